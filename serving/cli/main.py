@@ -1,0 +1,50 @@
+"""The `ctrserve` entry point. Commands import heavy libraries only when they run."""
+
+import logging
+import signal
+import sys
+from types import FrameType
+
+import typer
+
+from embedding_backend.errors import Error
+from serving.cli import train
+from serving.cli.console import err
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train.train,):
+    app.command()(command)
+
+
+@app.callback()
+def _about() -> None:
+    """Serve click-through-rate models on Triton, with an exact embedding cache."""
+
+
+def _unwind(number: int, _frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    """Run a command; a fault that the user can mend is one line and exit status 1."""
+    logging.basicConfig(format="%(message)s")
+    for package in ("embedding_backend", "serving"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    # Exit through `finally` blocks, which remove half-written files and stop the server.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _unwind)
+    try:
+        app()
+    except Error as error:
+        err.print(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        err.print(f"error: {where}{error.strerror or error}")
+        sys.exit(1)
