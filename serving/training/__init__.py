@@ -1,0 +1,1 @@
+"""The reference trainer: click logs in, a DLRM checkpoint out."""

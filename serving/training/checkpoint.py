@@ -1,0 +1,135 @@
+"""A trained DLRM, and the one safetensors file that holds it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import torch
+
+from embedding_backend.arrays import Array, Floats, Int64s
+from embedding_backend.errors import InputError
+from embedding_backend.files import written_aside
+from serving.training.dlrm import DenseNet, log1p_transform
+
+FORMAT = "ctrserve-dlrm"
+FORMAT_VERSION = 1
+
+# One metadata entry holds everything: safetensors orders several at random, and the same seed
+# should give the same bytes.
+_METADATA_KEY = "ctrserve"
+_SNIFF_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class TrainedTable:
+    """The admitted ids of one feature, in any order."""
+
+    name: str
+    ids: Int64s  # [n]
+    rows: Floats  # [n, W]
+    counts: Int64s  # [n] occurrences in the training log
+
+    def lookup(self, ids: Int64s) -> Floats:
+        """ids [B] to rows [B, W]; zeros for an id that has no row."""
+        if not len(self.ids):
+            return np.zeros((len(ids), self.rows.shape[1]), np.float32)
+        nearest = self._order.take(np.searchsorted(self.ids, ids, sorter=self._order), mode="clip")
+        return np.where((self.ids[nearest] == ids)[:, None], self.rows[nearest], np.float32(0))
+
+    @cached_property
+    def _order(self) -> Int64s:
+        return np.argsort(self.ids)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One table per feature, in feature order, and a net that takes log1p of the counts."""
+
+    tables: tuple[TrainedTable, ...]
+    net: DenseNet
+
+    def predict(self, dense: Floats, ids: Int64s) -> Floats:
+        """Raw dense [B, D] and ids [B, F] to click probabilities [B, 1]."""
+        columns = zip(self.tables, np.asarray(ids).T, strict=True)
+        embeddings = np.concatenate([table.lookup(column) for table, column in columns], axis=1)
+        with torch.no_grad():
+            counts = log1p_transform(torch.from_numpy(np.array(dense, np.float32)))
+            return torch.sigmoid(self.net(counts, torch.from_numpy(embeddings))).numpy()
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Write `path` whole or not at all."""
+    net = checkpoint.net
+    tensors: dict[str, Array] = {f"net.{key}": w.numpy() for key, w in net.state_dict().items()}
+    for table in checkpoint.tables:
+        for part in ("ids", "rows", "counts"):
+            tensors[f"tables.{table.name}.{part}"] = getattr(table, part)
+    description = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "tables": [table.name for table in checkpoint.tables],
+        "dense_features": net.dense_features,
+        "bottom": net.bottom_sizes,
+        "top": net.top_sizes,
+    }
+    data = safetensors.numpy.save(
+        {key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()},
+        {_METADATA_KEY: json.dumps(description)},
+    )
+    with written_aside(path) as aside:
+        aside.write_bytes(data)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether the file starts as a checkpoint does; it may still be truncated or too new."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_SNIFF_BYTES)
+    return start[8:9] == b"{" and FORMAT.encode() in start
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint into memory, refusing a foreign, newer or damaged file."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if not is_checkpoint(path):
+        raise InputError(f"{path} is not a checkpoint written by `ctrserve train`")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            description = json.loads(file.metadata()[_METADATA_KEY])
+            if (version := description["format_version"]) != FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has checkpoint format version {version}, but this release reads "
+                    f"version {FORMAT_VERSION}; upgrade ctrserve"
+                )
+            names = description["tables"]
+            net = DenseNet(
+                description["dense_features"], len(names), description["bottom"], description["top"]
+            )
+            net.load_state_dict(
+                {key: torch.from_numpy(file.get_tensor(f"net.{key}")) for key in net.state_dict()}
+            )
+            tables = tuple(_read_table(file, name, net.width) for name in names)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path} is a truncated or damaged checkpoint ({cause})") from error
+    return Checkpoint(tables, net.eval())
+
+
+def _read_table(file: safetensors.safe_open, name: str, width: int) -> TrainedTable:
+    ids, rows, counts = (
+        file.get_tensor(f"tables.{name}.{part}") for part in ("ids", "rows", "counts")
+    )
+    shapes = (ids.shape, rows.shape, counts.shape)
+    if shapes != ((len(ids),), (len(ids), width), (len(ids),)):
+        raise ValueError(f"the ids, rows and counts of table {name} have shapes {shapes}")
+    if (ids.dtype, rows.dtype, counts.dtype) != (np.int64, np.float32, np.int64):
+        raise ValueError(f"table {name} is not int64 ids, float32 rows and int64 counts")
+    return TrainedTable(name, ids, rows, counts)

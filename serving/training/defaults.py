@@ -1,0 +1,3 @@
+"""Training defaults that the command line shows without importing torch."""
+
+MIN_COUNT = 2

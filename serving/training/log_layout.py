@@ -1,0 +1,117 @@
+"""Where a click log keeps its label, counts and ids, worked out from its first lines."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedding_backend.errors import InputError
+
+DENSE_COLUMNS = tuple(f"I{number}" for number in range(1, 14))
+ID_COLUMNS = tuple(f"C{number}" for number in range(1, 27))
+FEATURES = DENSE_COLUMNS + ID_COLUMNS
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # in lower case
+
+_DELIMITERS = "\t,;|"
+_LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y")
+_ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")
+_SAMPLE_LINES = 1000
+_SURELY_AN_ID = re.compile(r"(?=.*[a-f])[0-9a-f]{8,16}")
+_NAME = re.compile(r"(?![0-9a-f]{8,16}$)[a-z_].*")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Positions count fields from 0."""
+
+    delimiter: str
+    width: int  # fields in a full row
+    label: int | None
+    features: tuple[int, ...]  # of I1..I13, then C1..C26
+    header: str | None = None  # the line, without its newline
+    skip: int = 0  # lines before the first row
+
+
+def find_layout(path: Path, lines: Sequence[str]) -> Layout:
+    """Go by the header's names where they are Criteo's, and otherwise by position."""
+    lines = lines[:_SAMPLE_LINES]
+    delimiter = max(_DELIMITERS, key="".join(lines).count)
+    rows = [[field.strip().strip('"').lower() for field in line.split(delimiter)] for line in lines]
+    start = next((n for n, row in enumerate(rows) if any(row) and not _is_title(row)), None)
+    if start is None:
+        if any(line.strip() for line in lines):
+            raise _not_criteo(path, lines)
+        raise InputError(f"{path} has no rows")
+
+    names: list[str] = []
+    header = None
+    if _is_header(rows[start]):
+        names, header = rows[start], lines[start].rstrip("\n")
+        start += 1
+    if any(name.upper() in DENSE_COLUMNS for name in names):
+        label, features = _by_name(f"{path}, line {start}", names)
+        return Layout(delimiter, len(names), label, features, header, start)
+
+    body = [row for row in rows[start:] if any(row)]
+    if not body:
+        raise InputError(f"{path} has no rows")
+    first = 0
+    while first < len(names) - len(FEATURES) and names[first] in _ROW_NUMBER_NAMES:
+        first += 1
+    labelled = _is_labelled([row[first:] for row in [names, *body] if row])
+    if labelled is None:
+        raise _not_criteo(path, lines, start, delimiter)
+    width = first + labelled + len(FEATURES)
+    features = tuple(range(first + labelled, width))
+    return Layout(delimiter, width, first if labelled else None, features, header, start)
+
+
+def _is_title(row: list[str]) -> bool:
+    """A caption, a comment or `sep=;`: a few words and nothing else, so not a damaged row."""
+    filled = [field for field in row if field]
+    return len(filled) < len(DENSE_COLUMNS) and not re.fullmatch(r"[-+.\d]*", filled[0])
+
+
+def _is_header(row: list[str]) -> bool:
+    # pandas names columns 0, 1, 2..., which would pass for a row.
+    numbered = [str(number) for number in range(len(FEATURES))]
+    if row[: len(numbered)] == numbered or row[: len(numbered) + 1] == ["", *numbered]:
+        return True
+    words = [name for name in row if name not in MISSING and _NAME.fullmatch(name)]
+    return len(words) > len(row) * 3 / 4
+
+
+def _by_name(where: str, names: list[str]) -> tuple[int | None, tuple[int, ...]]:
+    if absent := [name for name in FEATURES if name.lower() not in names]:
+        raise InputError(f"{where}: the header lacks {', '.join(absent)}")
+    label = next((name for name in _LABEL_NAMES if name in names), None)
+    for name in (*FEATURES, label):
+        if name and names.count(name.lower()) > 1:
+            raise InputError(f"{where}: the header names {name} more than once")
+    features = tuple(names.index(name.lower()) for name in FEATURES)
+    return (names.index(label) if label else None), features
+
+
+def _is_labelled(rows: list[list[str]]) -> bool | None:
+    """Whether a label precedes the features; None if the rows do not tell."""
+    # The width alone misleads when trailing empty fields were stripped, so look for C1 first.
+    for labelled in (False, True):
+        position = len(DENSE_COLUMNS) + labelled
+        values = [row[position] for row in rows if len(row) > position and row[position]]
+        if sum(bool(_SURELY_AN_ID.fullmatch(value)) for value in values) > len(values) / 2:
+            return labelled if max(map(len, rows)) > len(FEATURES) - len(ID_COLUMNS) / 2 else None
+    widths = {len(row) for row in rows}
+    if len(FEATURES) + 1 in widths:
+        return True
+    return False if widths == {len(FEATURES)} else None
+
+
+def _not_criteo(
+    path: Path, lines: Sequence[str], start: int = 0, delimiter: str = "\t"
+) -> InputError:
+    number, line = next((n, line) for n, line in enumerate(lines, 1) if n > start and line.strip())
+    return InputError(
+        f"{path}, line {number}: expected an optional label, 13 counts and 26 ids, separated by "
+        f"tabs, commas or semicolons, but found {line.count(delimiter) + 1} field(s) starting "
+        f"{line.strip()[:40]!r}; other layouts need a header that names I1..I13 and C1..C26"
+    )
