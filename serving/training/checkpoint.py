@@ -107,14 +107,15 @@ def load_checkpoint(path: Path) -> Checkpoint:
                     f"{path} has checkpoint format version {version}, but this release reads "
                     f"version {FORMAT_VERSION}; upgrade ctrserve"
                 )
-            names = description["tables"]
-            net = DenseNet(
-                description["dense_features"], len(names), description["bottom"], description["top"]
-            )
-            net.load_state_dict(
-                {key: torch.from_numpy(file.get_tensor(f"net.{key}")) for key in net.state_dict()}
-            )
-            tables = tuple(_read_table(file, name, net.width) for name in names)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        names = description["tables"]
+        net = DenseNet(
+            description["dense_features"], len(names), description["bottom"], description["top"]
+        )
+        net.load_state_dict(
+            {key: torch.from_numpy(tensors[f"net.{key}"]) for key in net.state_dict()}
+        )
+        tables = tuple(_table(tensors, name, net.width) for name in names)
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -123,13 +124,11 @@ def load_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(tables, net.eval())
 
 
-def _read_table(file: safetensors.safe_open, name: str, width: int) -> TrainedTable:
-    ids, rows, counts = (
-        file.get_tensor(f"tables.{name}.{part}") for part in ("ids", "rows", "counts")
-    )
+def _table(tensors: dict[str, Array], name: str, width: int) -> TrainedTable:
+    ids, rows, counts = (tensors[f"tables.{name}.{part}"] for part in ("ids", "rows", "counts"))
     shapes = (ids.shape, rows.shape, counts.shape)
     if shapes != ((len(ids),), (len(ids), width), (len(ids),)):
         raise ValueError(f"the ids, rows and counts of table {name} have shapes {shapes}")
-    if (ids.dtype, rows.dtype, counts.dtype) != (np.int64, np.float32, np.int64):
+    if [part.dtype.name for part in (ids, rows, counts)] != ["int64", "float32", "int64"]:
         raise ValueError(f"table {name} is not int64 ids, float32 rows and int64 counts")
     return TrainedTable(name, ids, rows, counts)

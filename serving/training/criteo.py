@@ -5,6 +5,7 @@ a row whose trailing empty fields were stripped, and would read an id like 12e45
 """
 
 import binascii
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from serving.training.log_text import read_blocks
 __all__ = ["DENSE_COLUMNS", "ID_COLUMNS", "Log", "read_chunks", "read_log"]
 
 _ID_DIGITS = 16
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -113,8 +116,17 @@ class _Parser:
         text = pc.utf8_trim(pa.array(lines, pa.string()), "\n\ufeff\x1a")
         skipped = _mask(pc.equal(pc.utf8_trim(text, f' "\t{layout.delimiter}'), ""))
         if layout.width == len(layout.features):
-            # With no label or row number, a full row of empty fields is a row of missing values.
-            skipped &= pc.count_substring(text, layout.delimiter).to_numpy() < layout.width - 1
+            # With no label or row number, a full line of empty fields may be a row of missing
+            # values, and dropping it would shift every later score.
+            full = pc.count_substring(text, layout.delimiter).to_numpy() >= layout.width - 1
+            if (empty := np.flatnonzero(skipped & full)).size:
+                logger.warning(
+                    "%s: %d row(s) from line %d on have only empty fields, read as missing values",
+                    self.path,
+                    empty.size,
+                    first_number + empty[0],
+                )
+            skipped &= ~full
         if layout.header is not None:
             skipped |= _mask(pc.equal(text, layout.header))
         if skipped.all():
@@ -177,8 +189,8 @@ def _unquoted(fields: pa.Array) -> pa.Array:
 
 
 def _labels(cells: _Cells) -> Floats:
-    clicked = cells.matching(r"1([.,]0+)?|true")
-    cells.refuse(~(clicked | cells.matching(r"0([.,]0+)?|false")), "is not 0 or 1")
+    clicked = cells.matching(r"1([.,]0+)?(e[-+]?0+)?|true")
+    cells.refuse(~(clicked | cells.matching(r"0([.,]0+)?(e[-+]?0+)?|false")), "is not 0 or 1")
     return clicked.astype(np.float32)
 
 
@@ -186,9 +198,9 @@ def _counts(cells: _Cells, delimiter: str) -> Floats:
     # A decimal comma is safe before one or two digits; before three it may group thousands.
     number = r"[-+]?(\d+\.?\d*|\.\d+|\d+,\d\d?)(e[-+]?\d+)?"
     text = cells.filled(number, "nan", "is not a plain number")
-    if delimiter == ";":
+    if delimiter != ",":
         grouped = cells.matching(r"[-+]?[1-9]\d{0,2}\.\d{3}")
-        cells.refuse(grouped, "is ambiguous; save the file without thousands separators")
+        cells.refuse(grouped, "may be a fraction or thousands; write counts as plain integers")
     values: Floats = pc.replace_substring(text, ",", ".").cast(pa.float32()).to_numpy().copy()
     cells.refuse(np.isinf(values), "is too large")
     return values.reshape(-1, len(DENSE_COLUMNS))

@@ -56,7 +56,8 @@ class GrowingTables:
 
     def lookup(self, batch: Int64s) -> Floats:
         """Embeddings [B, F * W], zeros for the ids not admitted."""
-        return self._rows[self._row_of[self._keys[batch]]].reshape(len(batch), -1)
+        rows: Floats = self._rows[self._row_of[self._keys[batch]]]
+        return rows.reshape(len(batch), -1)
 
     def update(self, batch: Int64s, gradients: Floats, rate: float) -> None:
         """One row-wise Adagrad step from the gradients [B, F * W] of `lookup(batch)`."""

@@ -16,6 +16,7 @@ _DELIMITERS = "\t,;|"
 _LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y")
 _ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")
 _SAMPLE_LINES = 1000
+_ROWS_WITH_A_FULL_ONE = 20  # this many short rows mean absent columns, not stripped empty fields
 _SURELY_AN_ID = re.compile(r"(?=.*[a-f])[0-9a-f]{8,16}")
 _NAME = re.compile(r"(?![0-9a-f]{8,16}$)[a-z_].*")
 
@@ -73,10 +74,11 @@ def _is_title(row: list[str]) -> bool:
 
 
 def _is_header(row: list[str]) -> bool:
-    # pandas names columns 0, 1, 2..., which would pass for a row.
-    numbered = [str(number) for number in range(len(FEATURES))]
-    if row[: len(numbered)] == numbered or row[: len(numbered) + 1] == ["", *numbered]:
-        return True
+    # Columns named 0, 1, 2..., as pandas names them, would pass for a row.
+    names = [name for name in row if name]
+    for first in (0, 1):
+        if len(names) >= len(FEATURES) and names == [str(first + n) for n in range(len(names))]:
+            return True
     words = [name for name in row if name not in MISSING and _NAME.fullmatch(name)]
     return len(words) > len(row) * 3 / 4
 
@@ -99,7 +101,8 @@ def _is_labelled(rows: list[list[str]]) -> bool | None:
         position = len(DENSE_COLUMNS) + labelled
         values = [row[position] for row in rows if len(row) > position and row[position]]
         if sum(bool(_SURELY_AN_ID.fullmatch(value)) for value in values) > len(values) / 2:
-            return labelled if max(map(len, rows)) > len(FEATURES) - len(ID_COLUMNS) / 2 else None
+            has_full_row = max(map(len, rows)) >= labelled + len(FEATURES)
+            return labelled if has_full_row or len(rows) < _ROWS_WITH_A_FULL_ONE else None
     widths = {len(row) for row in rows}
     if len(FEATURES) + 1 in widths:
         return True

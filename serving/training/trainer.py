@@ -22,7 +22,7 @@ from serving.training.schedule import Schedule
 _BOTTOM = (64, 16)
 _TOP = (64, 1)
 _DENSE_RATE = 3e-3  # Adam
-_SPARSE_RATE = 0.05  # Adagrad
+_SPARSE_RATE = 0.04  # Adagrad
 _STEPS = 600  # batches are sized to give about this many steps, within these limits:
 _BATCH_LIMITS = (4, 512)
 _WARMUP_SHARE = 0.05
