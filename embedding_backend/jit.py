@@ -1,0 +1,32 @@
+"""How CPU kernels are compiled: once, then cached on disk."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar, cast
+
+import numba
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# numba's cache watches only the file that defines a kernel, not the helpers compiled into it.
+# Naming each kernel after the whole package's source keeps stale machine code from running.
+_SOURCE = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+).hexdigest()[:12]
+
+
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile a function that Python calls."""
+    function.__qualname__ += f"_{_SOURCE}"
+    try:
+        compiled = numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # no writable folder for the cache: compile in every process
+        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    return cast(Callable[P, R], compiled)
+
+
+def helper(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile a function into the kernels that call it."""
+    return cast(Callable[P, R], numba.njit(error_model="numpy", forceinline=True)(function))

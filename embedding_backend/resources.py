@@ -1,0 +1,42 @@
+"""The processors and memory that this process may use, which in a container are not the host's."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def cpu_limit() -> int:
+    """Whole cores, at least one."""
+    limits = [len(os.sched_getaffinity(0))]
+    for folder in _cgroups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    limits.append(int(quota) // int(period))
+    return max(1, min(limits))
+
+
+def memory_limit() -> int:
+    """Bytes, page cache included."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in version 2 or version 1."""
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for line in lines:
+        _, controllers, own = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(own.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                yield CGROUP_ROOT / controllers / folder

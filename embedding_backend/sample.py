@@ -1,0 +1,42 @@
+"""Made-up requests over a model's own ids, for warming up and for checks."""
+
+import numpy as np
+
+from embedding_backend.arrays import Int32s, Int64s
+from embedding_backend.store import index
+from embedding_backend.store.reader import Store
+
+UNKNOWN_SHARE = 0.1
+_REGION = 512  # ids come from one stretch of the files, so a cold disk is barely read
+
+
+def known_ids(store: Store, table: int, count: int, rng: np.random.Generator) -> Int64s:
+    """`count` of a table's ids, with repeats; zeros if the table is empty."""
+    mapped = store.tables[table]
+    size = len(mapped.rows if mapped.index is None else mapped.index)
+    start = int(rng.integers(max(1, size - _REGION + 1)))
+    if mapped.index is None:
+        ids = np.arange(start, min(start + _REGION, size))
+    else:
+        ids = index.entries(mapped.index[start : start + _REGION])[0]
+    return rng.choice(ids, count) if len(ids) else np.zeros(count, np.int64)
+
+
+def sample_request(
+    store: Store, rows: int, seed: int, *, ragged: bool
+) -> tuple[Int64s, Int32s | None]:
+    """`ids` and `lengths`, some ids unknown; if ragged, some bags are empty and some long."""
+    rng = np.random.default_rng(seed)
+    lengths = np.tile(np.array([f.bag for f in store.schema.features], np.int32), (rows, 1))
+    if ragged:
+        lengths = rng.integers(0, 4, lengths.shape, dtype=np.int32)
+    totals = lengths.sum(axis=1)
+    owners = np.tile(store.schema.feature_tables, rows).repeat(lengths.ravel())
+    flat = rng.integers(-(1 << 63), (1 << 63) - 1, len(owners))
+    known = rng.random(len(owners)) >= UNKNOWN_SHARE
+    for table in range(len(store.tables)):
+        chosen = known & (owners == table)
+        flat[chosen] = known_ids(store, table, int(chosen.sum()), rng)
+    ids = np.zeros((rows, totals.max()), np.int64)
+    ids[np.arange(ids.shape[1]) < totals[:, None]] = flat
+    return ids, lengths if ragged else None

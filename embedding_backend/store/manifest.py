@@ -1,0 +1,85 @@
+"""manifest.json: a version folder's table of contents, written last."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from embedding_backend.errors import FormatError
+from embedding_backend.files import written_aside
+from embedding_backend.store.schema import Feature, Schema, Table
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    schema: Schema
+    files: dict[str, FileEntry]  # by path within the folder
+    model: dict[str, Any]  # kept for the layer above, and not interpreted here
+
+
+def table_file(number: int, kind: str) -> str:
+    """Files go by number, so that a table's name never becomes a path."""
+    return f"tables/{number}.{kind}"
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "model": manifest.model,
+        **asdict(manifest.schema),
+        "files": {name: asdict(entry) for name, entry in manifest.files.items()},
+    }
+    with written_aside(folder / MANIFEST) as aside:
+        aside.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Read a folder's manifest, and check that every file it lists is there at its full size."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise FormatError(f"{folder} is not a model version (REPO/NAME/<number>): {reason}")
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+        manifest = _parse(content) if version == FORMAT_VERSION else None
+    except KeyError as error:
+        raise FormatError(f"{path} is damaged: it lacks {error}") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise FormatError(f"{path} is damaged or truncated: {error}") from error
+    if manifest is None:
+        raise FormatError(
+            f"{path} has format version {version!r}, and this ctrserve reads version "
+            f"{FORMAT_VERSION}; a folder from a newer release needs that release"
+        )
+    for name, entry in manifest.files.items():
+        require_size(folder / name, entry.bytes)
+    return manifest
+
+
+def require_size(path: Path, expected: int) -> None:
+    if not path.is_file():
+        raise FormatError(f"{path} is missing")
+    size = path.stat().st_size
+    if size != expected:
+        state = "truncated" if size < expected else "damaged"
+        raise FormatError(f"{path} is {state}: it has {size:,} bytes and should have {expected:,}")
+
+
+def _parse(content: dict[str, Any]) -> Manifest:
+    tables = (Table(**{**item, "default": tuple(item["default"])}) for item in content["tables"])
+    features = (Feature(**item) for item in content["features"])
+    files = {
+        name: FileEntry(int(entry["bytes"]), entry["sha256"])
+        for name, entry in content["files"].items()
+    }
+    return Manifest(Schema(tuple(tables), tuple(features)), files, dict(content["model"]))

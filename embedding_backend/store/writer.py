@@ -1,0 +1,111 @@
+"""Writes tables chunk by chunk, so memory stays bounded whatever their size."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from embedding_backend.arrays import Array, Floats, Int64s
+from embedding_backend.errors import InputError
+from embedding_backend.files import sync
+from embedding_backend.store import codecs
+from embedding_backend.store.index import build_index
+from embedding_backend.store.manifest import FileEntry, Manifest, table_file, write_manifest
+from embedding_backend.store.schema import Feature, Schema, Table
+
+CHUNK_BYTES = 32 << 20  # what a reader should aim for in one chunk of float32 rows
+_ID_CHUNK_BYTES = 32 << 20
+_MAX_COUNT = np.iinfo(np.uint32).max
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one table. Either every chunk of a table has a field, or none has."""
+
+    rows: Floats  # [n, width]
+    ids: Int64s | None = None  # [n]; hashed tables only
+    counts: Array | None = None  # [n]: occurrences in training, which warm the cache
+    scores: Array | None = None  # [n] uint32: priorities for the custom eviction strategy
+
+
+def chunk_rows(width: int) -> int:
+    return max(1, CHUNK_BYTES // (4 * width))
+
+
+def write_table(folder: Path, number: int, table: Table, chunks: Iterable[Chunk]) -> Table:
+    """Write a table's files under `folder`; returns the table with its row count."""
+    rows_path = folder / table_file(number, "rows")
+    rows_path.parent.mkdir(parents=True, exist_ok=True)
+    count = 0
+    with ExitStack() as stack:
+        rows_file = stack.enter_context(rows_path.open("wb"))
+        ids_file = stack.enter_context(tempfile.TemporaryFile(dir=rows_path.parent))
+        extras: dict[str, IO[bytes]] = {}
+        for chunk in chunks:
+            _check(table, chunk, count)
+            rows_file.write(codecs.encode(table.dtype, chunk.rows).data)
+            if chunk.ids is not None:
+                ids_file.write(np.ascontiguousarray(chunk.ids, np.int64).data)
+            for kind, values in (("counts", chunk.counts), ("scores", chunk.scores)):
+                if values is not None:
+                    if kind not in extras:
+                        path = folder / table_file(number, kind)
+                        extras[kind] = stack.enter_context(path.open("wb"))
+                    clipped = np.clip(values.astype(np.float64), 0, _MAX_COUNT)
+                    extras[kind].write(clipped.astype(np.uint32).data)
+            count += len(chunk.rows)
+        for kind, file in extras.items():
+            if file.tell() != 4 * count:
+                raise InputError(f"table {table.name!r}: only some of the rows have {kind}")
+        table = replace(table, rows=count)
+        if table.hashed:
+            _write_index(folder / table_file(number, "index"), table, ids_file)
+    return table
+
+
+def seal(
+    folder: Path, tables: Sequence[Table], features: Sequence[Feature], model: dict[str, Any]
+) -> None:
+    """Sync every file in the folder, then write the manifest that lists them."""
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        sync(path)
+        if path.is_file():
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            files[path.relative_to(folder).as_posix()] = FileEntry(path.stat().st_size, digest)
+    write_manifest(folder, Manifest(Schema(tuple(tables), tuple(features)), files, model))
+
+
+def _write_index(path: Path, table: Table, ids_file: IO[bytes]) -> None:
+    ids_file.seek(0)
+    blocks = iter(lambda: ids_file.read(_ID_CHUNK_BYTES), b"")
+    repeated = build_index(path, (np.frombuffer(block, np.int64) for block in blocks), table.rows)
+    if repeated is not None:
+        raise InputError(f"table {table.name!r}: id {repeated} has more than one row")
+
+
+def _check(table: Table, chunk: Chunk, first_row: int) -> None:
+    owner, rows = f"table {table.name!r}", chunk.rows
+    if rows.dtype != np.float32 or rows.shape[1:] != (table.width,):
+        raise InputError(
+            f"{owner}: expected float32 rows {table.width} wide, got {rows.dtype} {rows.shape}"
+        )
+    if (chunk.ids is not None) != table.hashed:
+        raise InputError(f"{owner}: hashed tables, and only they, come with ids")
+    for values in (chunk.ids, chunk.counts, chunk.scores):
+        if values is not None and values.shape != (len(rows),):
+            raise InputError(f"{owner}: {len(rows)} rows came with {values.size} ids or counts")
+    largest = codecs.LARGEST[table.dtype]
+    if len(rows) and not (-largest <= rows.min() and rows.max() <= largest):
+        row, column = np.argwhere(~(np.abs(rows) <= largest))[0]
+        key = first_row + row if chunk.ids is None else chunk.ids[row]
+        raise InputError(
+            f"{owner}: the row of id {key} holds {rows[row, column]}, "
+            f"which is not a finite {table.dtype} value"
+        )
