@@ -8,7 +8,7 @@ from types import FrameType
 import typer
 
 from embedding_backend.errors import Error
-from serving.cli import train
+from serving.cli import convert, demo, inspect, predict, serve, train
 from serving.cli.console import err
 
 app = typer.Typer(
@@ -17,7 +17,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.train,):
+for command in (
+    demo.demo,
+    train.train,
+    convert.convert,
+    serve.serve,
+    predict.predict,
+    inspect.inspect,
+):
     app.command()(command)
 
 

@@ -1,0 +1,21 @@
+"""`ctrserve demo`: train, convert, serve and query, in one go."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="LOG", help="A labelled Criteo log. [default: a synthetic one]"),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="REPO", help="Where the model `demo` is kept.")
+    ] = Path("model_repo"),
+) -> None:
+    """Train a DLRM, serve it on Triton with a cache, and query it."""
+    from serving.cli.tour import run_tour
+
+    run_tour(data, out)

@@ -1,0 +1,75 @@
+"""`ctrserve inspect`: what a model folder holds and how to call it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from serving.cli.console import out, print_table
+
+
+def inspect(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="REPO, REPO/NAME or REPO/NAME/<version>.")
+    ],
+) -> None:
+    """Show a model's tensors, features and tables, and check that its files are whole."""
+    from embedding_backend.store.manifest import MANIFEST
+    from serving.model_folder import find_version, models, versions
+
+    is_repository = path.is_dir() and not versions(path) and not (path / MANIFEST).exists()
+    for number, model in enumerate((is_repository and models(path)) or [path]):
+        if number:
+            out.print()
+        _show(find_version(model))
+
+
+def _show(folder: Path) -> None:
+    from embedding_backend.store.manifest import FORMAT_VERSION, read_manifest, table_file
+    from serving.model_folder import model_info, versions
+
+    manifest = read_manifest(folder)
+    schema, info = manifest.schema, model_info(folder, manifest)
+    size = sum(entry.bytes for entry in manifest.files.values())
+    rows = sum(table.rows for table in schema.tables)
+    siblings = ", ".join(version.name for version in versions(folder.absolute().parent))
+    out.print(f"{folder}: {info.description}")
+    out.print(f"{rows:,} rows, {decimal(size)}; format {FORMAT_VERSION}; versions: {siblings}")
+
+    usual = sum(feature.bag for feature in schema.features)
+    scored = info.output == "score"
+    dense = ("dense", "in", f"FP32 [B, {info.dense_features}]", f"transform: {info.transform}")
+    print_table(
+        ("tensor", "", "type, shape", ""),
+        [
+            *([dense] if info.dense_features else []),
+            ("ids", "in", "INT64 [B, L]", f"L = {usual} without lengths"),
+            ("lengths", "in", f"INT32 [B, {len(schema.features)}]", "optional"),
+            (info.output, "out", f"FP32 [B, {1 if scored else schema.width}]", ""),
+            ("delta", "out", "INT32 [B, 1]", "on request"),
+        ],
+    )
+    if all((f.name, f.pooling, f.bag) == (f.table, "sum", 1) for f in schema.features):
+        out.print(f"\nfeatures, one id each: {', '.join(f.name for f in schema.features)}")
+    else:
+        print_table(
+            ("feature", "table", "pooling", ">bag"),
+            [(f.name, f.table, f.pooling, str(f.bag)) for f in schema.features],
+        )
+    lines = []
+    for number, table in enumerate(schema.tables):
+        notes = {
+            "modulo": table.modulo,
+            f"padding id {table.padding_id}": table.padding_id is not None,
+            "default vector": any(table.default),
+            "counts": table_file(number, "counts") in manifest.files,
+        }
+        lines.append(
+            (
+                *(table.name, "hashed" if table.hashed else "direct", f"{table.rows:,}"),
+                *(str(table.width), table.dtype, decimal(table.rows * table.row_bytes)),
+                ", ".join(note for note, applies in notes.items() if applies),
+            )
+        )
+    print_table(("table", "ids", ">rows", ">width", "type", ">size", "has"), lines)

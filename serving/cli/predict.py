@@ -1,0 +1,67 @@
+"""`ctrserve predict`: score a click log on a running server."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+from embedding_backend.errors import InputError
+from embedding_backend.files import written_aside
+from serving.cli.console import err, progress_bar
+from serving.cli.console import out as console
+
+
+def predict(
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="A log in Criteo's format.")],
+    model: Annotated[str, typer.Option(metavar="NAME", help="The model to ask.")],
+    url: Annotated[
+        str, typer.Option(metavar="HOST:HTTP_PORT", help="The server.")
+    ] = "127.0.0.1:8000",
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="SCORES.csv", help="The file to write. [default: standard output]"),
+    ] = None,
+) -> None:
+    """Score each row of a click log, in the log's order."""
+    import numpy as np
+
+    from serving.client import Client
+    from serving.quality import auc, log_loss
+    from serving.replay import score_log
+    from serving.training.criteo import read_chunks
+
+    if out is not None and out.exists() and log.exists() and out.samefile(log):
+        raise InputError(f"--out {out} is the log, which it would overwrite")
+    rows, labels, labelled_scores = 0, [], []
+    with Client(url, model, "http") as client, _output(out) as file, progress_bar() as bar:
+        task = bar.add_task("Scoring", total=None, visible=out is not None)
+        for chunk in read_chunks(log):
+            scores = score_log(client, chunk, first_row=rows)
+            file.write("" if rows else "score\n")
+            np.savetxt(file, scores, fmt="%.9g")
+            rows += len(scores)
+            bar.update(task, description=f"Scored {rows:,} rows")
+            if chunk.labels is not None:
+                labels.append(chunk.labels)
+                labelled_scores.append(scores)
+    summary = f"Scored {rows:,} rows" + (f" into {out}" if out else "")
+    if labels:
+        truth, scores = np.concatenate(labels), np.concatenate(labelled_scores)
+        summary += f": AUC {auc(truth, scores):.4f}, log loss {log_loss(truth, scores):.4f}"
+    (console if out else err).print(summary + ".")
+
+
+@contextlib.contextmanager
+def _output(path: Path | None) -> Iterator[TextIO]:
+    if path is None:
+        yield sys.stdout
+    elif path.exists() and not path.is_file():  # a pipe or a device cannot be renamed over
+        with path.open("w") as file:
+            yield file
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with written_aside(path.resolve()) as aside, aside.open("w") as file:
+            yield file

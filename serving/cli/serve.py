@@ -1,0 +1,58 @@
+"""`ctrserve serve`: a repository on real Triton."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from serving.cli.console import out
+from serving.server.settings import Settings
+
+
+def _port(protocol: str) -> Any:
+    return typer.Option(min=1, max=65535, metavar="PORT", help=f"The port for {protocol}.")
+
+
+def serve(
+    repository: Annotated[Path, typer.Argument(metavar="REPO", help="The model repository.")],
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = Settings.host,
+    http_port: Annotated[int, _port("HTTP")] = Settings.http_port,
+    grpc_port: Annotated[int, _port("gRPC")] = Settings.grpc_port,
+    metrics_port: Annotated[int, _port("Prometheus")] = Settings.metrics_port,
+    device: Annotated[
+        str, typer.Option(metavar="auto|cpu|cuda", help="cuda without a GPU is an error.")
+    ] = Settings.device,
+    cache: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Per model and instance: bytes (2GiB), a share of the rows (10%), or 0. "
+            "[default: automatic]",
+        ),
+    ] = None,
+    instances: Annotated[
+        int | None,
+        typer.Option(min=1, max=256, metavar="N", help="Per model; on GPUs, per GPU. [default: 1]"),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=1024, metavar="N", help="Per instance. [default: cores / instances]"
+        ),
+    ] = None,
+) -> None:
+    """Serve every model in a repository over HTTP and gRPC."""
+    from serving.server.launcher import Server
+
+    given = {"cache": cache, "threads": threads}
+    parameters = {key: str(value) for key, value in given.items() if value is not None}
+    settings = Settings(host, http_port, grpc_port, metrics_port, device, instances, parameters)
+    # Ctrl-C and SIGTERM are how a server is meant to end.
+    with contextlib.suppress(KeyboardInterrupt, SystemExit), Server(repository, settings) as server:
+        out.print(f"Ready: {', '.join(server.models)}")
+        out.print(f"  HTTP     {settings.address(http_port)}")
+        out.print(f"  gRPC     {settings.address(grpc_port)}")
+        out.print(f"  metrics  http://{settings.address(metrics_port)}/metrics")
+        out.print("Ctrl-C stops the server.")
+        server.wait()

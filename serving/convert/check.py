@@ -1,0 +1,95 @@
+"""Before a version is published, its files must score as torch scores the source's own rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from embedding_backend.arrays import Floats, Int32s, Int64s
+from embedding_backend.errors import Error
+from embedding_backend.store.schema import Feature, Table
+from embedding_backend.store.writer import Chunk
+from serving.convert.reference import torch_model
+from serving.convert.weights import DenseWeights
+from serving.engine import Engine
+
+TOLERANCE = 1e-5  # on a probability, beyond what float32 itself costs this model
+ROWS = 256
+_KEPT_PER_CHUNK = 16
+_MOST_KEPT = 1024
+
+
+class Witness:
+    """Keeps a few of a table's rows as they stream past, so the check does not trust the files."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.rows: dict[int, Floats] = {}
+
+    def watch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        first = 0
+        for chunk in chunks:
+            yield chunk
+            count = len(chunk.rows)
+            for row in np.linspace(0, count - 1, min(count, _KEPT_PER_CHUNK)).astype(int).tolist():
+                key = first + row if chunk.ids is None else int(chunk.ids[row])
+                if key != self.table.padding_id:
+                    self.rows[key] = chunk.rows[row].copy()
+            if len(self.rows) > _MOST_KEPT:
+                self.rows = dict(list(self.rows.items())[::2])
+            first += count
+
+
+def check_against_torch(
+    folder: Path, witnesses: Sequence[Witness], features: Sequence[Feature], weights: DenseWeights
+) -> float:
+    """The largest difference between the folder's scores and torch's; too large is an error."""
+    engine = Engine.load(folder, device="cpu", cache=0)
+    rng = np.random.default_rng(0)
+    ids, lengths, pooled = _request(witnesses, features, rng)
+    dense = rng.random((ROWS, weights.dense_features), np.float32)
+    if engine.info.transform != "none":
+        dense = dense * np.float32(20) - np.float32(2)
+        dense[rng.random(dense.shape) < 0.1] = np.nan
+    exact, single = (
+        torch_model(weights, engine.info.transform, dtype)(torch.from_numpy(dense), pooled).numpy()
+        for dtype in (torch.float64, torch.float32)
+    )
+    error = float(np.abs(engine.predict(dense, ids, lengths) - exact).max())
+    allowed = TOLERANCE + 4 * float(np.abs(single - exact).max())
+    if not error <= allowed:
+        raise Error(
+            f"the converted model's scores differ from torch's by {error:.1e}, more than the "
+            f"{allowed:.1e} allowed; nothing was published"
+        )
+    return error
+
+
+def _request(
+    witnesses: Sequence[Witness], features: Sequence[Feature], rng: np.random.Generator
+) -> tuple[Int64s, Int32s, torch.Tensor]:
+    """Bags of 0 to 2 witnessed ids, and their pooled vectors according to torch."""
+    by_name = {witness.table.name: witness for witness in witnesses}
+    lengths = rng.choice(3, (ROWS, len(features)), p=[0.1, 0.7, 0.2]).astype(np.int32)
+    ids = np.zeros((ROWS, 2 * len(features)), np.int64)
+    pooled = []
+    for number, feature in enumerate(features):
+        witness = by_name[feature.table]
+        if not witness.rows:
+            lengths[:, number] = 0
+            pooled.append(torch.zeros(ROWS, witness.table.width))
+            continue
+        sizes = lengths[:, number].astype(np.int64)
+        picks = rng.integers(len(witness.rows), size=sizes.sum())
+        row, place = np.nonzero(np.arange(2) < sizes[:, None])
+        ids[row, lengths[row, :number].sum(axis=1) + place] = np.array(list(witness.rows))[picks]
+        pooled.append(
+            torch.nn.functional.embedding_bag(
+                torch.from_numpy(picks),
+                torch.from_numpy(np.stack(list(witness.rows.values()))),
+                torch.from_numpy(sizes.cumsum() - sizes),
+                mode=feature.pooling,
+            )
+        )
+    return ids, lengths, torch.cat(pooled, dim=1)

@@ -1,0 +1,46 @@
+"""The dense part in plain torch: what the ONNX graph is checked against."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from embedding_backend.arrays import Floats
+from serving.convert.weights import DenseWeights, Linear
+
+
+def torch_model(
+    weights: DenseWeights, transform: str, dtype: torch.dtype, device: str = "cpu"
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function from raw dense [B, D] and embeddings [B, F * W] to probabilities [B, 1]."""
+
+    def tensor(array: Floats) -> Tensor:
+        return torch.tensor(array, dtype=dtype, device=device)
+
+    def pair(layer: Linear) -> tuple[Tensor, Tensor]:
+        return tensor(layer.weight), tensor(layer.bias)
+
+    bottom, top = [pair(layer) for layer in weights.bottom], [pair(layer) for layer in weights.top]
+    cross = [(tensor(layer.down), pair(layer.up)) for layer in weights.cross]
+
+    def forward(dense: Tensor, embeddings: Tensor) -> Tensor:
+        dense = dense.to(dtype)
+        if transform != "none":
+            dense = dense.nan_to_num(0.0)
+            dense = dense.clamp(min=0).log1p() if transform == "log1p" else (dense + 3).log()
+        for layer in bottom:
+            dense = linear(dense, *layer).relu()
+        x = joined = torch.cat([dense, embeddings.to(dtype)], dim=1)
+        for down, up in cross:
+            x = joined * linear(linear(x, down), *up) + x
+        if not cross:
+            vectors = joined.reshape(len(joined), -1, weights.width)
+            count = vectors.shape[1]
+            row, column = torch.triu_indices(count, count, 1, device=device)
+            x = torch.cat([dense, (vectors @ vectors.transpose(1, 2))[:, row, column]], dim=1)
+        for layer in top[:-1]:
+            x = linear(x, *layer).relu()
+        return linear(x, *top[-1]).sigmoid()
+
+    return forward

@@ -1,0 +1,97 @@
+"""SPEC.toml: what a checkpoint does not record. A misspelt key is an error, never ignored."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from embedding_backend.errors import InputError
+from embedding_backend.store.schema import Feature, Table
+from serving.model_folder import TRANSFORMS
+
+MAX_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Spec:
+    transform: str | None = None
+    tables: dict[str, dict[str, Any]] = field(default_factory=dict)  # overrides of Table fields
+    features: tuple[Feature, ...] = ()
+
+    def apply(self, tables: Sequence[Table]) -> list[Table]:
+        """The source's tables with this spec's settings."""
+        names = [table.name for table in tables]
+        for name in self.tables:
+            if name not in names:
+                raise InputError(
+                    f"the spec has settings for table {name!r}, but the source's tables are "
+                    + ", ".join(names)
+                )
+        return [replace(table, **self.tables.get(table.name, {})) for table in tables]
+
+
+def read_spec(path: Path) -> Spec:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, which is too large for a spec")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return _parse(tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _parse(content: dict[str, Any]) -> Spec:
+    _section(content, "the top level", ("dense", "tables", "features"))
+    dense = _section(content.get("dense", {}), "[dense]", ("transform", "output"))
+    if dense.get("transform", "none") not in TRANSFORMS:
+        raise InputError(f"transform must be none, log1p or log3p, not {dense['transform']!r}")
+    if dense.get("output", "logit") != "logit":
+        raise InputError(f"[dense] output is {dense['output']!r}, but the model ends in a logit")
+    tables = _section(content.get("tables", {}), "[tables]", None)
+    features = content.get("features", [])
+    if not isinstance(features, list):
+        raise InputError("each feature is a [[features]] section, with double brackets")
+    return Spec(
+        dense.get("transform"),
+        {name: _table(name, settings) for name, settings in tables.items()},
+        tuple(_feature(number, settings) for number, settings in enumerate(features, 1)),
+    )
+
+
+def _table(name: str, settings: object) -> dict[str, Any]:
+    parsed = dict(_section(settings, f"[tables.{name}]", ("modulo", "default", "padding_id")))
+    if "default" in parsed:
+        default = parsed["default"]
+        parsed["default"] = tuple(default) if isinstance(default, list) else (default,)
+    padding = parsed.get("padding_id")
+    if type(padding) is int and 1 << 63 <= padding < 1 << 64:
+        parsed["padding_id"] = padding - (1 << 64)
+    return parsed
+
+
+def _feature(number: int, settings: object) -> Feature:
+    where = f"[[features]] number {number}"
+    parsed = _section(settings, where, ("name", "table", "pooling", "bag"))
+    if "name" not in parsed:
+        raise InputError(f"{where} has no name")
+    return Feature(**{"table": parsed["name"], **parsed})
+
+
+def _section(value: object, where: str, keys: Sequence[str] | None) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{where} must be a section of keys, not {value!r}")
+    for key in value:
+        if keys is not None and key not in keys:
+            close = difflib.get_close_matches(key.lower(), keys, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(keys)}"
+            raise InputError(f"{where} has the unknown key {key!r}; {hint}")
+    return value

@@ -1,0 +1,75 @@
+"""The dense part: its input rules, and ONNX Runtime on a CPU."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import ArrayLike
+
+from embedding_backend.arrays import Floats
+from embedding_backend.errors import FormatError, InputError
+from embedding_backend.inputs import as_floats
+from serving.model_folder import ModelInfo
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+
+def checked_dense(info: ModelInfo, dense: ArrayLike | None, rows: int) -> Floats:
+    """`dense` as float32 [rows, D]; a fault names the row and the cause."""
+    shape = (rows, info.dense_features)
+    if dense is None:
+        if info.dense_features:
+            raise InputError(f"dense: missing; this model takes {info.dense_features} values a row")
+        return np.empty(shape, np.float32)
+    values = as_floats(dense, "dense")
+    if values.shape != shape:
+        raise InputError(
+            f"dense: expected shape {list(shape)} to go with the {rows} rows of ids, "
+            f"got {list(values.shape)}"
+        )
+    bad = ~np.isfinite(values) if info.transform == "none" else np.isinf(values)
+    if info.transform == "log3p":
+        bad |= values <= -3
+    if bad.any():
+        row, column = np.argwhere(bad)[0]
+        value = values[row, column]
+        if np.isnan(value):
+            cause = "is NaN, and this model has no transform that defines a missing value"
+        elif np.isinf(value):
+            cause = f"is infinite ({value})"
+        else:
+            cause = f"is {value}, and the log3p transform needs values above -3"
+        raise InputError(f"dense: row {row}, column {column} {cause}")
+    return values
+
+
+def open_session(graph: Path | bytes, threads: int, providers: Sequence[Any]) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    # A spinning worker would take the core that Triton needs for the next request.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = 3
+    try:
+        session = onnxruntime.InferenceSession(graph, options, providers=providers)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        name = graph if isinstance(graph, Path) else "the dense part"
+        raise FormatError(f"ONNX Runtime cannot load {name}: {error}") from error
+    session.disable_fallback()
+    return session
+
+
+class CpuDense:
+    """float32 [B, D] and [B, sum of widths] to probabilities [B, 1]."""
+
+    def __init__(self, graph: Path, threads: int) -> None:
+        self._session = open_session(graph, threads, [CPU_PROVIDER])
+
+    def __call__(self, dense: Floats, embeddings: Floats) -> Floats:
+        feed = {"embeddings": embeddings}
+        if dense.shape[1]:
+            feed["dense"] = dense
+        scores: Floats = self._session.run(["score"], feed)[0]
+        return scores

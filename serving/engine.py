@@ -1,0 +1,110 @@
+"""Scoring with no server. The Triton backend is a thin layer over this."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from embedding_backend.arrays import Floats
+from embedding_backend.bags import Bags
+from embedding_backend.errors import InputError
+from embedding_backend.sample import sample_request
+from embedding_backend.tables import Tables, open_tables
+from serving.dense import CpuDense, checked_dense
+from serving.model_folder import DENSE_GRAPH, ModelInfo, find_version, model_info
+from serving.scorer import HostScorer, Scorer
+
+_WARM_UP = ((1, False), (7, True), (256, False), (256, False), (100, True))  # rows, ragged
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Inputs that have passed every check."""
+
+    dense: Floats
+    bags: Bags
+
+
+class Engine:
+    """One model version, loaded and warm. Safe to share between threads.
+
+    `load`, `predict` and `tables` are public; the other members serve the Triton backend.
+    """
+
+    def __init__(self, tables: Tables, info: ModelInfo, scorer: Scorer) -> None:
+        self.tables, self.info, self.scorer = tables, info, scorer
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: str = "cpu",
+        cache: str | int | None = None,
+        threads: int = 1,
+    ) -> Self:
+        """Load the newest version in REPO/NAME, or the version REPO/NAME/<number>."""
+        if type(threads) is not int or not 1 <= threads <= 1024:
+            raise InputError(f"threads must be a whole number from 1 to 1,024, not {threads!r}")
+        folder = find_version(Path(path))
+        tables = open_tables(folder, device, cache)
+        info = model_info(folder, tables.store.manifest)
+        dense = CpuDense(folder / DENSE_GRAPH, threads) if info.output == "score" else None
+        engine = cls(tables, info, HostScorer(tables, dense))
+        for request in engine.samples():
+            engine.scorer(request.dense, request.bags, record=False)
+        return engine
+
+    def predict(
+        self, dense: ArrayLike | None, ids: ArrayLike, lengths: ArrayLike | None = None
+    ) -> Floats:
+        """Click probabilities [B, 1] for dense [B, D], ids [B, L] and bag sizes [B, F].
+
+        A model with no dense part returns its pooled vectors, [B, sum of widths].
+        """
+        (result,) = self.score([self.prepare(dense, ids, lengths)])
+        if isinstance(result, InputError):
+            raise result
+        return result
+
+    def prepare(
+        self, dense: ArrayLike | None, ids: ArrayLike, lengths: ArrayLike | None
+    ) -> Request:
+        bags = self.tables.layout.bags(ids, lengths)
+        return Request(checked_dense(self.info, dense, bags.rows), bags)
+
+    def score(self, requests: Sequence[Request]) -> list[Floats | InputError]:
+        """Join requests into one batch; each gets its own rows, or its own error."""
+        bags = self.tables.layout.join([request.bags for request in requests])
+        parts = [request.dense for request in requests]
+        scored = self.info.output == "score"
+        if bags.rows:
+            output = self.scorer(parts[0] if len(parts) == 1 else np.concatenate(parts), bags)
+        else:
+            output = np.empty((0, 1 if scored else self.tables.layout.width), np.float32)
+        overflowed = scored and not np.isfinite(output).all()
+        results: list[Floats | InputError] = []
+        start = 0
+        for request in requests:
+            own = output[start : start + request.bags.rows]
+            start += request.bags.rows
+            results.append(_unless_overflowed(own) if overflowed else own)
+        return results
+
+    def samples(self) -> Iterator[Request]:
+        """Requests that between them run every kernel, at several batch sizes."""
+        for seed, (rows, ragged) in enumerate(_WARM_UP):
+            dense = np.random.default_rng(seed).random((rows, self.info.dense_features))
+            yield self.prepare(dense, *sample_request(self.tables.store, rows, seed, ragged=ragged))
+
+
+def _unless_overflowed(scores: Floats) -> Floats | InputError:
+    bad = np.flatnonzero(~np.isfinite(scores))
+    if len(bad):
+        return InputError(
+            f"dense: row {bad[0]} has no score, because its values overflow the model"
+        )
+    return scores

@@ -1,0 +1,58 @@
+"""Finding models and versions in a repository, and what a manifest says of the dense part."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedding_backend.errors import FormatError, InputError
+from embedding_backend.store.manifest import MANIFEST, Manifest
+
+CONFIG = "config.pbtxt"
+DENSE_GRAPH = "dense.onnx"
+BACKEND_FILE = "model.py"
+TRANSFORMS = ("none", "log1p", "log3p")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The manifest's `model` section."""
+
+    dense_features: int = 0
+    transform: str = "none"
+    output: str = "embeddings"  # "score" when there is a dense part
+    description: str = ""
+
+
+def model_info(folder: Path, manifest: Manifest) -> ModelInfo:
+    try:
+        info = ModelInfo(**manifest.model)
+    except TypeError as error:
+        raise FormatError(f"{folder / MANIFEST} is damaged: {error}") from error
+    if info.transform not in TRANSFORMS or info.output not in ("score", "embeddings"):
+        raise FormatError(f"{folder / MANIFEST} is damaged: its model section is {manifest.model}")
+    return info
+
+
+def versions(model: Path) -> list[Path]:
+    """A model's version folders, oldest first."""
+    entries = model.iterdir() if model.is_dir() else ()
+    numbered = [e for e in entries if e.name.isascii() and e.name.isdigit() and e.is_dir()]
+    return sorted(numbered, key=lambda folder: int(folder.name))
+
+
+def find_version(path: Path) -> Path:
+    """`path` if it is a version folder; otherwise the newest version of the model there."""
+    if (path / MANIFEST).exists():
+        return path
+    if found := versions(path):
+        return found[-1]
+    if not path.is_dir():
+        raise InputError(f"{path}: there is no such folder")
+    if inside := models(path):
+        raise InputError(f"{path} is a repository; name one of its models, such as {inside[0]}")
+    raise FormatError(f"{path} is not a model (REPO/NAME): it has no version and no {MANIFEST}")
+
+
+def models(repository: Path) -> list[Path]:
+    """The model folders in a repository. Hidden folders are work in progress."""
+    entries = sorted(repository.iterdir())
+    return [entry for entry in entries if not entry.name.startswith(".") and versions(entry)]

@@ -1,0 +1,137 @@
+"""Adding a version to a repository, whole or not at all.
+
+The version is built in a hidden folder and published by one rename. Its builder holds a lock on
+that folder, so a later run can tell what a killed one left behind, and removes it.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from embedding_backend.errors import InputError
+from embedding_backend.files import sync, written_aside
+from serving.model_folder import CONFIG, versions
+from serving.server.config import read_config, signature
+
+STAGING_PREFIX = ".ctrserve-staging-"
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} cannot name a model: use up to 128 letters, digits, '_', '.' and '-', "
+            "and do not start with '.' or '-'"
+        )
+
+
+class NewVersion:
+    """Within `with`, fill `folder` and call `publish`; otherwise nothing is left behind."""
+
+    def __init__(self, repository: Path, name: str, config: str) -> None:
+        check_name(name)
+        self._repository, self._model, self._config = repository, repository / name, config
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._check_tensors()
+        with contextlib.ExitStack() as stack:
+            for folder in reversed((self._repository, *self._repository.parents)):
+                if not folder.exists():
+                    folder.mkdir(exist_ok=True)
+                    stack.callback(_remove_if_empty, folder)
+            # Beside the other versions if there are any: a model may be a mount of its own.
+            parent = self._model if self._model.is_dir() else self._repository
+            for place in {self._repository, parent}:
+                _sweep(place)
+            self._staging = parent / f"{STAGING_PREFIX}{secrets.token_hex(6)}"
+            stack.callback(shutil.rmtree, self._staging, ignore_errors=True)
+            self._staging.mkdir()
+            stack.callback(os.close, _lock(self._staging, wait=True))
+            self.folder = self._staging / "1"
+            self.folder.mkdir()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._cleanup.close()
+
+    def publish(self) -> Path:
+        """Make the folder the model's next version, and return it."""
+        if not self._model.exists():
+            self._write_config(self._staging)
+            if _rename(self._staging, self._model):
+                return self._model / self.folder.name
+        self._check_tensors()  # again: another run may have made the model meanwhile
+        if not (self._model / CONFIG).exists():
+            self._write_config(self._model)
+        while True:
+            taken = versions(self._model)
+            target = self._model / str(int(taken[-1].name) + 1 if taken else 1)
+            if _rename(self.folder, target):
+                return target
+
+    def _write_config(self, model: Path) -> None:
+        with written_aside(model / CONFIG) as aside:
+            aside.write_text(self._config)
+
+    def _check_tensors(self) -> None:
+        path = self._model / CONFIG
+        if path.exists():
+            old, new = signature(read_config(path)), signature(self._config)
+            if old != new:
+                raise InputError(
+                    f"{self._model} has the tensors {old}, but this version has {new}. "
+                    "Versions share one config, so give it another --name"
+                )
+
+
+def _rename(source: Path, target: Path) -> bool:
+    """False if another run took the name first."""
+    try:
+        source.rename(target)
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            return False
+        raise
+    sync(target.parent)
+    return True
+
+
+def _lock(folder: Path, *, wait: bool) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        if not wait:
+            os.close(descriptor)
+            raise
+        # A file system that cannot lock folders cannot be swept either, so this is safe.
+    return descriptor
+
+
+def _sweep(parent: Path) -> None:
+    for staging in parent.glob(f"{STAGING_PREFIX}*"):
+        # A builder locks its folder before putting anything in it, so an empty one may be live.
+        with contextlib.suppress(OSError):
+            if any(staging.iterdir()):
+                descriptor = _lock(staging, wait=False)
+                shutil.rmtree(staging, ignore_errors=True)
+                os.close(descriptor)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,1 @@
+"""The Triton model class, its config, its metrics and the launcher."""

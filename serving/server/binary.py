@@ -1,0 +1,64 @@
+"""Finding a real `tritonserver`: the one on PATH, else the one in the nvidia-pytriton wheel."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedding_backend.errors import Error
+
+
+@dataclass(frozen=True)
+class Triton:
+    command: list[str]
+    environment: dict[str, str]
+    bundled: bool
+
+
+def find_triton(scratch: Path) -> Triton:
+    """How to start Triton. `scratch` is an empty folder that outlives the server."""
+    environment = dict(os.environ)
+    # The backend's stub takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
+    _prepend(environment, "PATH", Path(sys.executable).parent)
+    if on_path := shutil.which("tritonserver"):
+        return Triton([on_path], environment, bundled=False)
+
+    found = importlib.util.find_spec("pytriton")
+    if found is None or found.origin is None:
+        raise Error("there is no tritonserver on PATH, and nvidia-pytriton is not installed")
+    package = Path(found.origin).parent
+    root = package / "tritonserver"
+    version = sysconfig.get_python_version()
+    backend = scratch / "python"
+    backend.mkdir(parents=True)
+    for source in (
+        root / "backends/python/libtriton_python.so",
+        root / "backends/python/triton_python_backend_utils.py",
+        root / f"python_backend_stubs/{version}/triton_python_backend_stub",
+    ):
+        if not source.exists():
+            raise Error(f"the nvidia-pytriton wheel lacks {source}")
+        (backend / source.name).symlink_to(source)
+    (backend / f"libpython{version}.so.1.0").symlink_to(_libpython(version))
+    _prepend(environment, "LD_LIBRARY_PATH", package.parent / "nvidia_pytriton.libs", backend)
+    command = [str(root / "bin/tritonserver"), f"--backend-directory={scratch}"]
+    return Triton(command, environment, bundled=True)
+
+
+def _libpython(version: str) -> Path:
+    name = f"libpython{version}.so.1.0"
+    for folder in (sysconfig.get_config_var("LIBDIR"), Path(sys.base_prefix, "lib")):
+        if folder and Path(folder, name).exists():
+            return Path(folder, name)
+    raise Error(
+        f"Triton's Python backend needs {name}, which this Python lacks. Install it (Debian and "
+        f"Ubuntu: apt install libpython{version}) or use a Python built with --enable-shared"
+    )
+
+
+def _prepend(environment: dict[str, str], variable: str, *folders: Path) -> None:
+    parts = [*map(str, folders), environment.get(variable, "")]
+    environment[variable] = os.pathsep.join(filter(None, parts))

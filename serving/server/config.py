@@ -1,0 +1,82 @@
+"""config.pbtxt: written once per model, and the user's to edit afterwards."""
+
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from embedding_backend.errors import FormatError
+from embedding_backend.store.schema import Schema
+from serving.model_folder import ModelInfo
+from serving.server.settings import MAX_IDS_PER_ROW, MAX_ROWS
+
+
+def model_config(info: ModelInfo, schema: Schema) -> str:
+    """The config's text. It holds only numbers and fixed words: no user's text, not even NAME."""
+    features = len(schema.features)
+    inputs = [
+        '{ name: "ids" data_type: TYPE_INT64 dims: [ -1 ] allow_ragged_batch: true }',
+        f'{{ name: "lengths" data_type: TYPE_INT32 dims: [ {features} ] optional: true }}',
+    ]
+    if info.dense_features:
+        inputs.insert(
+            0, f'{{ name: "dense" data_type: TYPE_FP32 dims: [ {info.dense_features} ] }}'
+        )
+    width = 1 if info.output == "score" else schema.width
+    separator = ",\n  "
+    return f"""\
+backend: "python"
+# The most rows in a request, and in a joined batch.
+max_batch_size: {MAX_ROWS}
+input [
+  {separator.join(inputs)}
+]
+output [
+  {{ name: "{info.output}" data_type: TYPE_FP32 dims: [ {width} ] }},
+  {{ name: "delta" data_type: TYPE_INT32 dims: [ 1 ] }}
+]
+# Requests that queue while a batch runs are joined into the next one; none waits for company.
+dynamic_batching {{ }}
+parameters {{ key: "max_ids_per_row" value {{ string_value: "{MAX_IDS_PER_ROW}" }} }}
+"""
+
+
+def read_config(path: Path) -> str:
+    """A config's text, checked to parse."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        parse_config(text)
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise FormatError(f"{path} is not a valid Triton config: {error}") from error
+    return text
+
+
+def parse_config(text: str) -> Any:
+    return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
+def signature(text: str) -> str:
+    """A config's tensors, such as `dense FP32 [13], ids INT64 [-1]`."""
+    config = parse_config(text)
+    return ", ".join(
+        f"{tensor.name} {model_config_pb2.DataType.Name(tensor.data_type)[5:]} {list(tensor.dims)}"
+        for group in (config.input, config.output)
+        for tensor in sorted(group, key=lambda tensor: tensor.name)
+    )
+
+
+def overridden(text: str, parameters: dict[str, str], *, gpu: bool, instances: int | None) -> str:
+    """A config with the launcher's choices. On GPUs, `instances` counts per GPU."""
+    config = parse_config(text)
+    for key, value in parameters.items():
+        config.parameters[key].string_value = value
+    kinds = model_config_pb2.ModelInstanceGroup
+    if instances is not None:
+        del config.instance_group[1:]
+    for group in config.instance_group or [config.instance_group.add()]:
+        group.kind = kinds.KIND_GPU if gpu else kinds.KIND_CPU
+        group.count = instances or group.count or 1
+        if not gpu:
+            del group.gpus[:]
+    return text_format.MessageToString(config)

@@ -1,0 +1,111 @@
+"""The class that Triton's Python backend runs: one per model instance, in a process of its own."""
+
+import json
+import logging
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from embedding_backend.arrays import Array
+from embedding_backend.errors import Error, InputError
+from serving.engine import Request
+from serving.server.instance import Instance, whole_parameter
+from serving.server.metrics import Metrics
+from serving.server.settings import LOG_PREFIX, MAX_IDS_PER_ROW
+
+log = logging.getLogger(__name__)
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        """Load and warm the version; Triton reports it ready only after this returns."""
+        _log_to_stderr(args["model_name"])
+        _check_tensor_round_trip()
+        config = json.loads(args["model_config"])
+        given = {key: item["string_value"] for key, item in config.get("parameters", {}).items()}
+        instances = sum(
+            group["count"] * max(1, len(group.get("gpus", ())))
+            for group in config["instance_group"]
+        )
+        self._max_ids = whole_parameter(given, "max_ids_per_row", MAX_IDS_PER_ROW)
+        self._instance = Instance(args, given, instances)
+        self._engine = self._instance.engine
+        self._metrics = Metrics(self._engine, args)
+        log.info("version %s is warm on %s", args["model_version"], self._engine.tables.device)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """Answer a dynamic batch with one lookup and one dense call; a bad request fails alone."""
+        started = time.perf_counter()
+        responses: list[Any] = [None] * len(requests)
+        accepted: dict[int, Request] = {}
+        for number, request in enumerate(requests):
+            try:
+                accepted[number] = self._prepare(request)
+            except InputError as error:
+                responses[number] = _refusal(error)
+        validated = time.perf_counter()
+        results = self._engine.score(list(accepted.values())) if accepted else []
+        scored = time.perf_counter()
+        outputs = []
+        for number, result in zip(accepted, results, strict=True):
+            if isinstance(result, InputError):
+                responses[number] = _refusal(result)
+            else:
+                responses[number] = self._reply(requests[number], result)
+                outputs.append(result)
+        self._metrics.record(
+            len(requests), outputs, validated - started, time.perf_counter() - scored
+        )
+        return responses
+
+    def finalize(self) -> None:
+        self._metrics.close()
+        self._instance.close()
+
+    def _prepare(self, request: Any) -> Request:
+        tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        # Once a model has an optional input, Triton only counts the inputs it is sent.
+        if "ids" not in tensors:
+            raise InputError("ids: missing")
+        ids = tensors["ids"]
+        if ids.shape[-1] > self._max_ids:
+            raise InputError(
+                f"ids: each row has {ids.shape[-1]} ids, over the limit of {self._max_ids} "
+                "(max_ids_per_row in the model's config)"
+            )
+        return self._engine.prepare(tensors.get("dense"), ids, tensors.get("lengths"))
+
+    def _reply(self, request: Any, output: Array) -> Any:
+        tensors = [pb_utils.Tensor(self._engine.info.output, output)]
+        if "delta" in request.requested_output_names():
+            tensors.append(pb_utils.Tensor("delta", np.zeros((len(output), 1), np.int32)))
+        return pb_utils.InferenceResponse(tensors)
+
+
+def _refusal(error: InputError) -> Any:
+    failure = pb_utils.TritonError(str(error), pb_utils.TritonError.INVALID_ARG)
+    return pb_utils.InferenceResponse([], failure)
+
+
+def _check_tensor_round_trip() -> None:
+    """Under NumPy 2 the backend's stub garbles tensors without any error."""
+    sent = np.arange(6, dtype=np.int64).reshape(2, 3)
+    tensor = pb_utils.Tensor("probe", sent)
+    if np.__version__.split(".")[0] != "1" or not np.array_equal(tensor.as_numpy(), sent):
+        raise Error(
+            f"Triton's Python backend garbles tensors under NumPy {np.__version__}; "
+            "install 'numpy<2'"
+        )
+
+
+def _log_to_stderr(model: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    layout = LOG_PREFIX + "%(model)s: %(message)s"
+    handler.setFormatter(logging.Formatter(layout, defaults={"model": model}))
+    for package in ("embedding_backend", "serving"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)

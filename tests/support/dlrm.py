@@ -1,0 +1,50 @@
+"""A small random DLRM that can be published, and scored in torch."""
+
+import numpy as np
+import torch
+
+from embedding_backend.store.schema import Feature
+from loadtests.models import random_weights
+from serving.convert.reference import torch_model
+from serving.convert.source import Source, SourceTable
+from serving.convert.spec import Spec
+from tests.support.models import Twin, random_table
+
+DENSE_FEATURES, WIDTH = 3, 8
+FEATURES = (
+    Feature("user", "user"),
+    Feature("item", "item"),
+    Feature("history", "item", "sum", bag=3),
+    Feature("tags", "tags", "mean", bag=2),
+)
+
+
+class Dlrm:
+    def __init__(self, seed=0, transform="none", cross_rank=0):
+        tables = [
+            random_table("user", 3000, WIDTH, hashed=True, seed=seed),
+            random_table("item", 2000, WIDTH, seed=seed),
+            random_table("tags", 12, WIDTH, seed=seed),
+        ]
+        self.twin, self.spec = Twin(tables, FEATURES), Spec(transform, features=FEATURES)
+        self.weights = random_weights(
+            (DENSE_FEATURES, 16, WIDTH), len(FEATURES), (24, 1), cross_rank=cross_rank, seed=seed
+        )
+
+    def source(self):
+        tables = (SourceTable(data.table, [data.chunk()]) for data in self.twin.tables.values())
+        return Source("test DLRM", tuple(tables), self.weights)
+
+    def publish(self, repository, name):
+        from serving.convert.pipeline import convert
+
+        return convert(self.source(), self.spec, repository, name).folder
+
+    def request(self, rng, rows, **options):
+        """dense, ids and lengths."""
+        dense = rng.standard_normal((rows, DENSE_FEATURES)).clip(-2.5).astype(np.float32)
+        return dense, *self.twin.request(rng, rows, **options)
+
+    def scores(self, dense, ids, lengths=None):
+        model = torch_model(self.weights, self.spec.transform, torch.float64)
+        return model(torch.tensor(dense), torch.tensor(self.twin.pool(ids, lengths))).numpy()

@@ -1,0 +1,76 @@
+"""The real command line and the real server, as child processes on loopback."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from serving.server.launcher import free_ports
+
+CTRSERVE = str(Path(sys.executable).parent / "ctrserve")
+
+
+def ctrserve(*arguments, check=True, **options):
+    done = subprocess.run(
+        [CTRSERVE, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen
+    log: Path
+    http: str
+    grpc: str
+    metrics: str
+
+    def url(self, protocol):
+        return {"http": self.http, "grpc": self.grpc}[protocol]
+
+    def scrape(self):
+        with urllib.request.urlopen(f"http://{self.metrics}/metrics", timeout=10) as reply:
+            return reply.read().decode()
+
+
+def port_flags(ports):
+    names = ("http", "grpc", "metrics")
+    return [f"--{name}-port={port}" for name, port in zip(names, ports, strict=True)]
+
+
+def eventually(condition, seconds=30):
+    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+@contextlib.contextmanager
+def serve(repository, *flags, env=None):
+    ports = free_ports(3)
+    with tempfile.NamedTemporaryFile("w", suffix=".log") as file:
+        log = Path(file.name)
+        command = [CTRSERVE, "serve", str(repository), *port_flags(ports), *flags]
+        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=env)
+        try:
+            eventually(lambda: "Ready:" in log.read_text() or process.poll() is not None, 300)
+            if process.poll() is not None:
+                pytest.fail(f"the server did not start:\n{log.read_text()}")
+            yield Running(process, log, *(f"127.0.0.1:{port}" for port in ports))
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
