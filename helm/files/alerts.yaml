@@ -1,0 +1,95 @@
+# Prometheus rules for ctrserve; docs/monitoring.md says what to do about each.
+# Alerts are per namespace, job and model. Triton's own series count only for ctrserve's models.
+groups:
+  - name: ctrserve
+    rules:
+      - alert: CtrserveHitRateDrop
+        # A model with no cache has a hit rate of 0 throughout, so it never drops.
+        expr: |
+          sum by (namespace, job, model) (rate(ctrserve_cache_hits_total[5m]))
+            / sum by (namespace, job, model) (
+                rate(ctrserve_cache_hits_total[5m]) + rate(ctrserve_cache_misses_total[5m]))
+          < sum by (namespace, job, model) (rate(ctrserve_cache_hits_total[6h] offset 15m))
+            / sum by (namespace, job, model) (
+                rate(ctrserve_cache_hits_total[6h] offset 15m)
+                + rate(ctrserve_cache_misses_total[6h] offset 15m))
+            - 0.1
+          and sum by (namespace, job, model) (rate(ctrserve_requests_total[5m])) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The cache hit rate of {{ $labels.model }} fell to {{ $value | humanizePercentage }}"
+          description: "That is over 10 points below the last six hours. Scores are unaffected; latency may rise."
+
+      - alert: CtrserveUnknownIdSurge
+        expr: |
+          sum by (namespace, job, model, table) (rate(ctrserve_unknown_ids_total[5m]))
+            / sum by (namespace, job, model, table) (
+                rate(ctrserve_unknown_ids_total[5m])
+                + rate(ctrserve_cache_hits_total[5m]) + rate(ctrserve_cache_misses_total[5m]))
+          > sum by (namespace, job, model, table) (rate(ctrserve_unknown_ids_total[6h] offset 15m))
+            / sum by (namespace, job, model, table) (
+                rate(ctrserve_unknown_ids_total[6h] offset 15m)
+                + rate(ctrserve_cache_hits_total[6h] offset 15m)
+                + rate(ctrserve_cache_misses_total[6h] offset 15m))
+            + 0.1
+          and on (namespace, job, model)
+            sum by (namespace, job, model) (rate(ctrserve_requests_total[5m])) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the ids for table {{ $labels.table }} of {{ $labels.model }} are unknown"
+          description: "That is over 10 points above the last six hours. These ids read the default vector, so scores are affected."
+
+      - alert: CtrserveSlowRequests
+        expr: |
+          sum by (namespace, job, model) (rate(nv_inference_request_duration_us[5m])) / 1e6
+            / sum by (namespace, job, model) (rate(nv_inference_request_success[5m]) > 0)
+          > 0.05
+          and on (namespace, job, model) ctrserve_cache_bytes
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A request to {{ $labels.model }} takes {{ $value | humanizeDuration }} on average"
+          description: "The time includes Triton's queue. If most of it is spent there, add replicas."
+
+      - alert: CtrserveSlowBatches
+        expr: |
+          histogram_quantile(0.99,
+            sum by (namespace, job, model, le) (rate(ctrserve_batch_seconds_bucket[5m])))
+          > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "One batch in 100 of {{ $labels.model }} takes over {{ $value | humanizeDuration }}"
+          description: "Time per stage shows whether the lookup or the dense part is slow."
+
+      - alert: CtrserveErrors
+        expr: |
+          sum by (namespace, job, model) (rate(nv_inference_request_failure[5m]))
+            / (sum by (namespace, job, model) (rate(nv_inference_request_failure[5m]))
+               + sum by (namespace, job, model) (rate(nv_inference_request_success[5m])))
+          > 0.01
+          and on (namespace, job, model) ctrserve_cache_bytes
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail"
+          description: "Triton counts them by reason in nv_inference_request_failure."
+
+      - alert: CtrserveBadRequests
+        expr: |
+          sum by (namespace, job, model) (rate(ctrserve_requests_total{outcome="refused"}[5m]))
+            / sum by (namespace, job, model) (rate(ctrserve_requests_total[5m]))
+          > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} refuses {{ $value | humanizePercentage }} of its requests as invalid"
+          description: "Each reply names the input, the row and the cause."
