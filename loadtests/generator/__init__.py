@@ -1,0 +1,1 @@
+"""The open-loop load generator behind `locustfile.py` and `capacity.py`."""

@@ -1,0 +1,65 @@
+"""The master's side: shares a plan among the workers and gathers what they saw."""
+
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+import gevent
+import locust.runners
+from locust.runners import MasterRunner, Runner
+
+from embedding_backend.errors import Error
+from loadtests.generator.outcome import Outcome, Tally, combine
+from loadtests.generator.schedule import Plan
+from loadtests.generator.users import ANSWER, ORDER
+from loadtests.generator.workload import Workload
+
+_PREPARE_SECONDS = 1800  # reading the ids of large tables
+_SLACK_SECONDS = 60
+# Locust ends a test after 3 s of silence, but an overloaded worker should get to report so.
+_SILENT_SECONDS = 20
+
+
+class Driver:
+    """Works with a master and its workers, or with one process that is both."""
+
+    def __init__(self, runner: Runner) -> None:
+        locust.runners.HEARTBEAT_LIVENESS = _SILENT_SECONDS
+        self._runner = runner
+        self._workers: list[str | None] = []
+        self._answers: list[dict[str, Any]] = []
+        runner.register_message(ANSWER, lambda msg, **_: self._answers.append(msg.data))
+
+    def workers(self) -> list[str | None]:
+        if not isinstance(self._runner, MasterRunner):
+            return [None]
+        clients = self._runner.clients
+        return [client.id for client in (*clients.ready, *clients.spawning, *clients.running)]
+
+    def prepare(self, workload: Workload) -> None:
+        """Have each worker's user connect, load its traffic and try one request."""
+        self._workers = self.workers()
+        shared = {"workload": asdict(workload), "workers": len(self._workers)}
+        self._order([{**shared, "worker": n} for n in range(len(self._workers))], _PREPARE_SECONDS)
+
+    def run(self, plan: Plan) -> Outcome:
+        share = asdict(replace(plan, rate=plan.rate / len(self._workers)))
+        limit = plan.seconds + plan.patience + plan.timeout + _SLACK_SECONDS
+        answers = self._order([share] * len(self._workers), limit)
+        return combine(plan, [Tally(**answer) for answer in answers])
+
+    def _order(self, orders: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
+        self._answers = []
+        for worker, order in zip(self._workers, orders, strict=True):
+            self._runner.send_message(ORDER, order, worker)
+        deadline = time.monotonic() + seconds
+        while len(self._answers) < len(orders):
+            if not set(self._workers) <= set(self.workers()):
+                raise Error("a locust worker stopped during the run")
+            if time.monotonic() > deadline:
+                raise Error(f"a locust worker gave no answer in {seconds:.0f} s")
+            gevent.sleep(0.02)
+        for answer in self._answers:
+            if "error" in answer:
+                raise Error(answer["error"])
+        return self._answers

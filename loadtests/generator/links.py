@@ -1,0 +1,140 @@
+"""Triton's two protocols with binary tensors, for use by many greenlets at once.
+
+Raw stubs rather than tritonclient's clients, whose gRPC one can hang locust's exit.
+"""
+
+import json
+from http import HTTPStatus
+from http.client import HTTPException
+from typing import Any, Protocol
+from urllib.parse import quote
+
+import gevent
+import grpc
+from geventhttpclient import HTTPClient
+from google.protobuf.json_format import MessageToDict
+from grpc.experimental.gevent import init_gevent
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from embedding_backend.errors import Error
+from loadtests.generator.signature import Reply, WrongReply
+from loadtests.generator.traffic import Tensors
+
+MAX_IN_FLIGHT = 900  # per worker; over HTTP each has a socket, and 1,024 is a usual limit
+
+_CONFIG_SECONDS = 30
+_DATATYPES = {"dense": "FP32", "ids": "INT64", "lengths": "INT32"}
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+
+
+class Link(Protocol):
+    """A refusal, a timeout or a lost connection is an `Error`."""
+
+    def __init__(self, url: str, model: str) -> None: ...
+
+    def config(self) -> dict[str, Any]: ...
+
+    def infer(self, request_id: str, tensors: Tensors, output: str, timeout: float) -> Reply: ...
+
+    def close(self) -> None: ...
+
+
+class HttpLink:
+    def __init__(self, url: str, model: str) -> None:
+        self._url, self._path = url, f"/v2/models/{quote(model, safe='')}"
+        host, _, port = url.rpartition(":")
+        self._client = HTTPClient(
+            host.strip("[]"),
+            int(port),
+            concurrency=MAX_IN_FLIGHT,
+            connection_timeout=None,
+            network_timeout=None,
+        )
+
+    def config(self) -> dict[str, Any]:
+        body, _ = self._call("GET", "config", b"", {}, _CONFIG_SECONDS)
+        try:
+            return dict(json.loads(body))
+        except (TypeError, ValueError) as error:
+            raise Error(f"what answers at {self._url} is not Triton") from error
+
+    def infer(self, request_id: str, tensors: Tensors, output: str, timeout: float) -> Reply:
+        inputs = [
+            {
+                "name": name,
+                "shape": values.shape,
+                "datatype": _DATATYPES[name],
+                "parameters": {"binary_data_size": values.nbytes},
+            }
+            for name, values in tensors.items()
+        ]
+        outputs = [{"name": output, "parameters": {"binary_data": True}}]
+        header = json.dumps({"id": request_id, "inputs": inputs, "outputs": outputs}).encode()
+        sent = b"".join([header, *(values.tobytes() for values in tensors.values())])
+        body, length = self._call("POST", "infer", sent, {_HEADER_LENGTH: len(header)}, timeout)
+        try:
+            reply = json.loads(body[: int(length)])
+            (got,) = reply["outputs"]
+            data = body[int(length) :]
+            return Reply(reply["id"], got["name"], got["datatype"], tuple(got["shape"]), data)
+        except (KeyError, TypeError, ValueError) as error:
+            raise WrongReply("the reply is not one binary tensor") from error
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _call(
+        self, method: str, action: str, body: bytes, headers: dict[str, int], timeout: float
+    ) -> tuple[bytes, Any]:
+        try:
+            with (
+                gevent.Timeout(timeout, Error(f"no reply in {timeout:g} s")),
+                self._client.request(method, f"{self._path}/{action}", body, headers) as reply,
+            ):
+                content = bytes(reply.read())
+        except (OSError, HTTPException) as error:
+            raise Error(f"no http server answers at {self._url}: {error}") from error
+        if reply.status_code != HTTPStatus.OK:
+            raise Error(f"HTTP {reply.status_code}: {content[:300].decode(errors='replace')}")
+        return content, reply.get(_HEADER_LENGTH)
+
+
+class GrpcLink:
+    def __init__(self, url: str, model: str) -> None:
+        init_gevent()  # or each call would block every greenlet
+        self._url, self._model = url, model
+        options = {
+            "grpc.max_send_message_length": -1,
+            "grpc.max_receive_message_length": -1,
+            "grpc.lb_policy_name": "round_robin",  # over every address of a headless Service
+        }
+        self._channel = grpc.insecure_channel(url, list(options.items()))
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def config(self) -> dict[str, Any]:
+        request = service_pb2.ModelConfigRequest(name=self._model)
+        reply = self._call(self._stub.ModelConfig, request, _CONFIG_SECONDS)
+        return MessageToDict(reply.config, preserving_proto_field_name=True)
+
+    def infer(self, request_id: str, tensors: Tensors, output: str, timeout: float) -> Reply:
+        request = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
+        for name, values in tensors.items():
+            request.inputs.add(name=name, datatype=_DATATYPES[name], shape=values.shape)
+            request.raw_input_contents.append(values.tobytes())
+        request.outputs.add(name=output)
+        reply = self._call(self._stub.ModelInfer, request, timeout)
+        if len(reply.outputs) != 1 or len(reply.raw_output_contents) != 1:
+            raise WrongReply("the reply is not one binary tensor")
+        got = reply.outputs[0]
+        return Reply(
+            reply.id, got.name, got.datatype, tuple(got.shape), reply.raw_output_contents[0]
+        )
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _call(self, method: Any, request: Any, timeout: float) -> Any:
+        try:
+            return method(request, timeout=timeout)
+        except grpc.RpcError as error:
+            raise Error(f"gRPC {error.code().name} at {self._url}: {error.details()}") from error

@@ -1,0 +1,38 @@
+"""The server's own count of hits and unknown ids during a run."""
+
+import logging
+import time
+
+from embedding_backend.errors import Error
+from loadtests.generator.outcome import Outcome
+from loadtests.generator.report import Step
+from serving.scrape import Scraper
+
+_SETTLE_SECONDS = 4  # counters reach the page on a timer
+
+log = logging.getLogger(__name__)
+
+
+class Lookups:
+    def __init__(self, scraper: Scraper, model: str) -> None:
+        self._scraper, self._model = scraper, model
+        self._before = scraper.lookup_totals(model)
+
+    def step(self, outcome: Outcome) -> Step:
+        """The run that has just ended, with the lookups counted since the last call."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        try:
+            while True:
+                now = self._scraper.lookup_totals(self._model)
+                change = {key: count - self._before[key] for key, count in now.items()}
+                if sum(change.values()) >= outcome.ids or time.monotonic() > deadline:
+                    break
+                time.sleep(0.1)
+        except Error as error:  # the latencies are still worth having
+            log.warning("%s", error)
+            return Step(outcome)
+        self._before = now
+        known, total = change["hits"] + change["misses"], sum(change.values())
+        if not total or min(change.values()) < 0:  # a restart or a new version resets the counts
+            return Step(outcome)
+        return Step(outcome, change["hits"] / known if known else None, change["unknown"] / total)

@@ -1,0 +1,177 @@
+"""The tensors of requests: a replayed click log, or Zipf-distributed ids."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.arrays import Array, Int64s
+from embedding_backend.errors import InputError
+from embedding_backend.store.reader import MappedTable, Store
+from loadtests.generator.signature import Signature
+from loadtests.generator.workload import Workload
+from serving.model_folder import find_version
+from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks
+
+MADE_UP_IDS = 1_000_000  # per table, when there is no repository to say
+LOG_ROWS = 2_000_000  # 500 MB in each worker
+
+_BLOCK_ROWS = 256  # the least that is drawn at once; more would delay the next request
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over [0, 1)
+
+Tensors = dict[str, Array]
+# The next rows, given their number and the time in seconds.
+Traffic = Callable[[int, float], Tensors]
+
+
+def open_traffic(workload: Workload, signature: Signature, worker: int, workers: int) -> Traffic:
+    """The traffic of one worker. All workers agree on which ids are hot."""
+    if workload.row_range[1] > signature.max_rows:
+        raise InputError(
+            f"--rows {workload.rows}: {workload.model} takes at most {signature.max_rows} rows"
+        )
+    if workload.log:
+        return _Replay(Path(workload.log), signature, worker / workers)
+    rng = np.random.default_rng([workload.seed, worker])
+    if not workload.repository:
+        columns = [_Ids(workload.ids or MADE_UP_IDS, None)] * signature.features
+        return _Zipf(workload, signature, columns, rng)
+    folder = find_version(Path(workload.repository, workload.model))
+    store = Store(folder)
+    if len(store.schema.features) != signature.features:
+        raise InputError(
+            f"{folder} has {len(store.schema.features)} features, "
+            f"but the server's {workload.model} has {signature.features}"
+        )
+    tables = [_table_ids(table, workload.ids) for table in store.tables]
+    owners = np.repeat(store.schema.feature_tables, [f.bag for f in store.schema.features])
+    if not len(owners):  # every usual bag is empty, and Triton refuses an empty tensor
+        owners = np.array(store.schema.feature_tables)
+        return _Zipf(workload, signature, [tables[owner] for owner in owners], rng)
+    return _Zipf(workload, signature, [tables[owner] for owner in owners], rng, usual_bags=True)
+
+
+class _Replay:
+    """A log's rows in order, over and over."""
+
+    def __init__(self, path: Path, signature: Signature, start_share: float) -> None:
+        if signature.dense != len(DENSE_COLUMNS) or signature.features > len(ID_COLUMNS):
+            raise InputError(
+                f"a click log has {len(DENSE_COLUMNS)} counts and {len(ID_COLUMNS)} ids a row, but "
+                f"the model takes {signature.dense} values and {signature.features} features"
+            )
+        chunks, self._rows = [], 0
+        for chunk in read_chunks(path):
+            chunks.append(chunk)
+            self._rows += len(chunk)
+            if self._rows >= LOG_ROWS:
+                break
+        self._tensors = {
+            "dense": np.concatenate([chunk.dense for chunk in chunks]),
+            "ids": np.concatenate([chunk.ids for chunk in chunks]),
+        }
+        self._next = int(start_share * self._rows)
+
+    def __call__(self, rows: int, _now: float) -> Tensors:
+        numbers = np.arange(self._next, self._next + rows) % self._rows
+        self._next += rows
+        return {name: values[numbers] for name, values in self._tensors.items()}
+
+
+@dataclass(frozen=True)
+class _Ids:
+    """The ids to draw from: those listed, or else 0 to count - 1."""
+
+    count: int
+    listed: Int64s | None
+
+
+def _table_ids(table: MappedTable, limit: int) -> _Ids:
+    count = min(limit or len(table.rows), len(table.rows))
+    if table.index is None or not count:
+        return _Ids(max(1, count), None)
+    listed, filled = np.empty(count, np.int64), 0
+    for ids, _ in table.scan():  # in hash order, so the first are a fair sample
+        part = ids[: count - filled]
+        listed[filled : filled + len(part)] = part
+        filled += len(part)
+        if filled == count:
+            break
+    return _Ids(count, listed)
+
+
+class _Zipf:
+    """Rank r is drawn about in proportion to (r + 1) ** -skew, and stands for one id at a time.
+
+    Ranks come from inverting the continuous power law, so a table of any size needs no array.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        signature: Signature,
+        columns: list[_Ids],
+        rng: np.random.Generator,
+        *,
+        usual_bags: bool = False,
+    ) -> None:
+        self._workload, self._signature, self._rng = workload, signature, rng
+        self._usual_bags = usual_bags
+        self._counts = np.array([column.count for column in columns], np.int64)
+        self._strides = np.array([_stride(column.count) for column in columns], np.int64)
+        self._listed = [(n, c.listed) for n, c in enumerate(columns) if c.listed is not None]
+        self._block: Tensors = {}
+        self._left = 0
+
+    def __call__(self, rows: int, now: float) -> Tensors:
+        if rows > self._left:
+            self._left = max(rows, _BLOCK_ROWS)
+            self._block = self._draw(self._left, now)
+        self._left -= rows
+        return {name: t[self._left : self._left + rows] for name, t in self._block.items()}
+
+    def _draw(self, rows: int, now: float) -> Tensors:
+        tensors: Tensors = {"ids": self._ids(rows, now)}
+        if self._signature.dense:  # values that every transform accepts
+            tensors["dense"] = self._rng.random((rows, self._signature.dense), np.float32)
+        if not self._usual_bags:
+            tensors["lengths"] = np.ones((rows, self._signature.features), np.int32)
+        return tensors
+
+    def _ids(self, rows: int, now: float) -> Int64s:
+        slots = self._ranks(rows)
+        if drift := self._workload.drift:
+            # Each rank moves once in 1 / drift minutes, at a moment of its own.
+            moves = np.floor(now / 60 * drift + _fraction(slots * _GOLDEN))
+            slots += (_fraction(moves * _GOLDEN) * self._counts).astype(np.int64)
+        ids = slots * self._strides % self._counts
+        for column, listed in self._listed:
+            ids[:, column] = listed[ids[:, column]]
+        if self._workload.unknown:
+            # Negative: out of range for a direct table, and all but never in a hashed one.
+            chosen = self._rng.random(ids.shape) < self._workload.unknown
+            ids[chosen] = self._rng.integers(-(1 << 63), -(1 << 62), np.count_nonzero(chosen))
+        return ids
+
+    def _ranks(self, rows: int) -> Int64s:
+        uniform = self._rng.random((rows, len(self._counts)))
+        span, power = np.log(2.0 * self._counts + 1), 1 - self._workload.skew
+        # The logarithm of twice a point between 0.5 and count + 0.5.
+        logs = np.log(1 + uniform * np.expm1(power * span)) / power if power else uniform * span
+        ranks: Int64s = np.minimum((np.exp(logs) - 1).astype(np.int64) >> 1, self._counts - 1)
+        return ranks
+
+
+def _fraction(values: Array) -> Array:
+    fractions: Array = values - np.floor(values)
+    return fractions
+
+
+def _stride(count: int) -> int:
+    """A step that visits every id once and scatters the hot ones, without overflowing."""
+    stride = max(1, min(int(count * _GOLDEN), (1 << 61) // count))
+    while math.gcd(stride, count) != 1:
+        stride -= 1
+    return stride

@@ -1,0 +1,106 @@
+"""What to send and where, and the command-line options that say so."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Self, TypeVar
+
+from embedding_backend.errors import InputError
+from loadtests.traces import ZIPF
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Plain values only, since the master sends it to its workers."""
+
+    url: str
+    model: str
+    protocol: str = "grpc"
+    rows: str = "100-700"
+    repository: str = ""
+    log: str = ""
+    ids: int = 0  # 0: all that a table has
+    skew: float = ZIPF
+    drift: float = 0.0
+    unknown: float = 0.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        host, _, port = self.url.rpartition(":")
+        if not re.fullmatch(r"[^/\s]+", host) or not port.isdecimal() or int(port) >= 1 << 16:
+            raise InputError(f"the server's address must be HOST:PORT, not {self.url!r}")
+        if not self.model:
+            raise InputError("--model is required")
+        sizes = re.fullmatch(r"\d+(-\d+)?", self.rows) and self.row_range
+        if not sizes or not 1 <= sizes[0] <= sizes[1]:
+            raise InputError(f"--rows must be like 1 or 100-700, not {self.rows!r}")
+        if self.log and (self.ids or self.drift or self.unknown or self.skew != ZIPF):
+            raise InputError("--log is sent as it is: drop --ids, --skew, --drift and --unknown")
+
+    @classmethod
+    def from_options(cls, url: str, options: argparse.Namespace) -> Self:
+        given = {field.name: getattr(options, field.name) for field in fields(cls)[1:]}
+        return cls(url.removeprefix("http://").rstrip("/"), **given)
+
+    @property
+    def row_range(self) -> tuple[int, int]:
+        least, _, most = self.rows.partition("-")
+        return int(least), int(most or least)
+
+    def __str__(self) -> str:
+        source = "the model's own ids" if self.repository else "made-up ids"
+        made = f"{source} (Zipf {self.skew:g}, drift {self.drift:g}, {self.unknown:.1%} unknown)"
+        return (
+            f"{self.model} at {self.url} over {self.protocol}, {self.rows} rows a request, "
+            f"{self.log or made}"
+        )
+
+
+def between(low: Number, high: float = math.inf) -> Callable[[str], Number]:
+    """An argparse type: a finite number of the same type as `low`."""
+
+    def number(text: str) -> Number:
+        value = type(low)(text)
+        if not low <= value <= high or value == math.inf:
+            span = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise argparse.ArgumentTypeError(f"must be {span}, not {text}")
+        return value
+
+    return number
+
+
+def add_option(
+    parser: argparse.ArgumentParser,
+    flag: str,
+    metavar: str,
+    kind: Callable[[str], object],
+    default: object,
+    meaning: str,
+) -> None:
+    shown = f" (default: {default})" if default else ""
+    parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=meaning + shown)
+
+
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    add_option(parser, "--model", "NAME", str, "", "the model to ask")
+    parser.add_argument(
+        "--protocol",
+        choices=("http", "grpc"),
+        default=Workload.protocol,
+        help=f"it must match the port (default: {Workload.protocol})",
+    )
+    for flag, metavar, kind, meaning in (
+        ("--rows", "N|LEAST-MOST", str, "rows in a request"),
+        ("--repository", "PATH", str, "draw from the model's own ids, in this repository"),
+        ("--log", "FILE", str, "replay this click log instead"),
+        ("--ids", "N", between(0, 1 << 48), "draw from at most N ids of each table"),
+        ("--skew", "S", between(0.0, 5), "the Zipf exponent; 0 is uniform"),
+        ("--drift", "SHARE", between(0.0, 600), "the share of ranks that change id each minute"),
+        ("--unknown", "SHARE", between(0.0, 1), "the share of ids that no table has"),
+        ("--seed", "N", between(0, 1 << 32), "the seed of arrival times, sizes and ranks"),
+    ):
+        add_option(parser, flag, metavar, kind, getattr(Workload, flag[2:]), meaning)
