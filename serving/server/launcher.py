@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import http.client
+import json
 import os
 import re
 import secrets
@@ -20,6 +21,8 @@ from typing import Self
 
 from embedding_backend.devices import choose_device
 from embedding_backend.errors import Error, InputError
+from embedding_backend.files import written_aside
+from serving.server import environment, heartbeat
 from serving.server.binary import find_triton
 from serving.server.mirror import mirror_repository
 from serving.server.settings import LOG_PREFIX, Settings
@@ -50,8 +53,10 @@ class Server:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
+            start_seconds = environment.seconds(environment.START_SECONDS) or START_SECONDS
             self._start(stack)
-            self._wait_until_ready()
+            self._wait_until_ready(start_seconds)
+            self._announce_models(stack)
             self._cleanup = stack.pop_all()
         return self
 
@@ -61,7 +66,8 @@ class Server:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        if kind is SystemExit:
+        # Triton would wait out the whole drain for an instance that will never answer.
+        if kind is SystemExit and not heartbeat.faults(self._status):
             self._grace = DRAIN_SECONDS + INTERRUPT_SECONDS
         self._cleanup.close()
 
@@ -93,6 +99,11 @@ class Server:
             "--disable-auto-complete-config",  # which would start each backend twice
             "--log-info=false",
         ]
+        if age := environment.seconds(environment.GRPC_CONNECTION_SECONDS):
+            # Clients then reconnect, and so find new replicas. Calls in flight are not cut short.
+            command.append(f"--grpc-max-connection-age={age * 1000}")
+        self._open_status(environment.status_folder() or scratch / "status")
+        triton.environment[environment.STATUS_DIR] = str(self._status)
         if not gpu:
             triton.environment["CUDA_VISIBLE_DEVICES"] = ""
         stack.callback(_remove_shared_memory, region)
@@ -113,6 +124,19 @@ class Server:
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
 
+    def _open_status(self, folder: Path) -> None:
+        self._status = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / environment.SERVED_MODELS).unlink(missing_ok=True)
+        heartbeat.forget_dead(folder)
+
+    def _announce_models(self, stack: contextlib.ExitStack) -> None:
+        """For the readiness probe, which cannot ask the repository: that may gain models."""
+        path = self._status / environment.SERVED_MODELS
+        with written_aside(path) as aside:
+            aside.write_text(json.dumps(self.models))
+        stack.callback(path.unlink, missing_ok=True)
+
     def _relay_output(self) -> None:
         """Until the server is ready only the backend's lines show; a failure is summed up once."""
         assert self._process.stdout is not None
@@ -125,8 +149,8 @@ class Server:
                     with contextlib.suppress(OSError, ValueError):  # keep draining the pipe
                         print(line.removeprefix(LOG_PREFIX), end="", file=sys.stderr, flush=True)
 
-    def _wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+    def _wait_until_ready(self, seconds: int) -> None:
+        deadline = time.monotonic() + seconds
         while not self._answers_ready():
             if self._process.poll() is not None:
                 self._relay.join(2)
@@ -134,7 +158,7 @@ class Server:
             if self._fatal.wait(0.05):
                 raise Error(self._failure("Triton's Python backend did not start"))
             if time.monotonic() > deadline:
-                raise Error(self._failure(f"Triton was not ready after {START_SECONDS} s"))
+                raise Error(self._failure(f"Triton was not ready after {seconds} s"))
         self._ready = True
 
     def _answers_ready(self) -> bool:

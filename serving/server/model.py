@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from typing import Any
@@ -12,6 +13,8 @@ import triton_python_backend_utils as pb_utils
 from embedding_backend.arrays import Array
 from embedding_backend.errors import Error, InputError
 from serving.engine import Request
+from serving.server.environment import status_folder
+from serving.server.heartbeat import Heartbeat
 from serving.server.instance import Instance, whole_parameter
 from serving.server.metrics import Metrics
 from serving.server.settings import LOG_PREFIX, MAX_IDS_PER_ROW
@@ -34,10 +37,21 @@ class TritonPythonModel:
         self._instance = Instance(args, given, instances)
         self._engine = self._instance.engine
         self._metrics = Metrics(self._engine, args)
+        name = f"model {args['model_name']} version {args['model_version']} (process {os.getpid()})"
+        self._heartbeat = Heartbeat(status_folder(), name)
         log.info("version %s is warm on %s", args["model_version"], self._engine.tables.device)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Answer a dynamic batch with one lookup and one dense call; a bad request fails alone."""
+        with self._heartbeat:
+            return self._answer(requests)
+
+    def finalize(self) -> None:
+        self._heartbeat.close()
+        self._metrics.close()
+        self._instance.close()
+
+    def _answer(self, requests: list[Any]) -> list[Any]:
         started = time.perf_counter()
         responses: list[Any] = [None] * len(requests)
         accepted: dict[int, Request] = {}
@@ -60,10 +74,6 @@ class TritonPythonModel:
             len(requests), outputs, validated - started, time.perf_counter() - scored
         )
         return responses
-
-    def finalize(self) -> None:
-        self._metrics.close()
-        self._instance.close()
 
     def _prepare(self, request: Any) -> Request:
         tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}

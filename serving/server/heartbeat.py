@@ -1,0 +1,102 @@
+"""Whether each model instance is alive and making progress. Triton's health routes cannot tell.
+
+An instance keeps one locked file in the status folder. A thread rewrites it with two readings of
+the machine's monotonic clock: now, and the start of the running batch. A reader then sees
+
+    dead     the lock is free, because the process has gone
+    frozen   the file is old, because the process is stopped or something holds the GIL
+    stuck    one batch has run for too long
+
+Overload shows as none of these: it lengthens the queue, not the batch. A batch costs one clock
+reading and two attribute writes. Probes import this module, so it uses the standard library only.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import struct
+import threading
+import time
+from pathlib import Path
+
+BEAT_SECONDS = 0.25
+STALL_SECONDS = 30  # far above the largest batch on a cold disk
+
+_SUFFIX = ".beat"
+_TIMES = struct.Struct("dd")  # the last beat, and the batch's start or _IDLE; then the name
+_IDLE = -1.0
+
+
+class Heartbeat:
+    """Beats until it is closed. Run each batch within `with`. With no folder it does nothing."""
+
+    def __init__(self, folder: Path | None, name: str) -> None:
+        self._batch_started = _IDLE
+        self._closing = threading.Event()
+        self._cleanup = contextlib.ExitStack()
+        if folder is None:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        # Locked and filled before it takes its name, and unlinked before it is unlocked.
+        aside = folder / f"{os.getpid()}-{secrets.token_hex(4)}"
+        self._file = self._cleanup.enter_context(aside.open("xb", buffering=0))
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        self._file.write(_TIMES.pack(time.monotonic(), _IDLE) + name.encode())
+        self._cleanup.callback(aside.rename(aside.with_suffix(_SUFFIX)).unlink, missing_ok=True)
+        thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+        thread.start()
+        self._cleanup.callback(thread.join)
+
+    def __enter__(self) -> None:
+        self._batch_started = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._batch_started = _IDLE
+
+    def close(self) -> None:
+        self._closing.set()
+        self._cleanup.close()
+
+    def _run(self) -> None:
+        while not self._closing.wait(BEAT_SECONDS):
+            os.pwrite(self._file.fileno(), _TIMES.pack(time.monotonic(), self._batch_started), 0)
+
+
+def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[str]:
+    """One sentence for each instance that is dead, frozen or stuck."""
+    found = []
+    for path in sorted(folder.glob(f"*{_SUFFIX}")):
+        try:
+            record, dead = _read(path)
+        except FileNotFoundError:  # unloaded since the listing
+            continue
+        beat, batch_started = _TIMES.unpack_from(record)
+        name = record[_TIMES.size :].decode()
+        silence = time.monotonic() - beat
+        if dead:
+            found.append(f"{name} has died")
+        elif silence > stall_seconds:
+            found.append(f"{name} has been frozen for {silence:.0f} s")
+        elif batch_started != _IDLE and beat - batch_started > stall_seconds:
+            found.append(f"{name} has been stuck in one batch for {beat - batch_started:.0f} s")
+    return found
+
+
+def forget_dead(folder: Path) -> None:
+    """Remove what an earlier server left: a pod's folders outlive a restart of its container."""
+    for path in folder.glob(f"*{_SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError):
+            if _read(path)[1]:
+                path.unlink()
+
+
+def _read(path: Path) -> tuple[bytes, bool]:
+    """A file's content, and whether its writer has died."""
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read(), False
+        path.stat()  # raises if the lock was freed by an orderly close
+        return file.read(), True
