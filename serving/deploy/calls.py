@@ -1,0 +1,26 @@
+"""Calls to Triton's HTTP routes with the standard library, which a probe imports quickly."""
+
+import contextlib
+import http.client
+from urllib.parse import quote
+
+from embedding_backend.errors import Error
+
+
+def model_route(model: str, action: str = "") -> str:
+    return f"/v2/models/{quote(model, safe='')}/{action}".removesuffix("/")
+
+
+def call(address: str, route: str, body: str | None = None, *, timeout: float) -> bytes:
+    """GET a route, or POST `body` to it. Any status but 200 is an error."""
+    try:
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=timeout)) as link:
+            link.request("GET" if body is None else "POST", route, body)
+            reply = link.getresponse()
+            content = reply.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise Error(f"no answer from {address}{route}: {error}") from error
+    if reply.status != 200:
+        detail = content.decode(errors="replace")[:500] or reply.reason
+        raise Error(f"{address}{route} answered {reply.status}: {detail}")
+    return content
