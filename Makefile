@@ -12,6 +12,13 @@ demo: $(VENV)/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
+# From the source tree, with the venv's Python if there is one and otherwise the machine's own.
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a CUDA GPU that torch can use")'
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/lookup
+	$(GPU_PYTHON) -m loadtests.bench.gpu
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -5,6 +5,7 @@ vectors out. It splits a wide vector into whatever registers the processor has. 
 int64, and need no alignment.
 """
 
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,18 @@ def prefetch(_typing: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(args[0], _I8.as_pointer()), read, keep, data])
 
     return types.void(types.int64), emit
+
+
+@_intrinsic
+def read_ahead(_typing: Any, page: Any, size: Any) -> Any:
+    """Ask the operating system to start reading some pages of a mapped file."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(_I32, [_I64, _I64, _I32])
+        madvise = cgutils.get_or_insert_function(builder.module, kind, "madvise")
+        builder.call(madvise, [*args, _I32(mmap.MADV_WILLNEED)])
+
+    return types.void(types.int64, types.int64), emit
 
 
 @_intrinsic

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
 
@@ -11,10 +12,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # numba's cache watches only the file that defines a kernel, not the helpers compiled into it.
-# Naming each kernel after the whole package's source keeps stale machine code from running.
-_SOURCE = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-).hexdigest()[:12]
+# Naming each kernel after all of that source keeps stale machine code from running.
+_PACKAGE = Path(__file__).parent
+_FILES = (sorted(_PACKAGE.glob(f"{part}/*.py")) for part in (".", "store", "cache", "cpu"))
+_SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, chain(*_FILES)))).hexdigest()[:12]
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+MEMINFO = Path("/proc/meminfo")
 
 
 def cpu_limit() -> int:
@@ -23,12 +24,31 @@ def cpu_limit() -> int:
 
 def memory_limit() -> int:
     """Bytes, page cache included."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for limit, _ in _memory_cgroups())])
+
+
+def memory_available() -> int:
+    """Bytes that can still be allocated, counting the page cache as free."""
+    host = 1024 * _field(MEMINFO.read_text(), "MemAvailable:")
+    return max(0, min([host, *(limit - used for limit, used in _memory_cgroups())]))
+
+
+def _memory_cgroups() -> Iterator[tuple[int, int]]:
+    """Each limit, and the memory under it that cannot be reclaimed."""
     for folder in _cgroups("memory"):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int((folder / name).read_text()))
-    return min(limits)
+        for name, fields in (
+            ("memory.max", ("anon", "shmem")),
+            ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+        ):
+            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                limit, stat = int((folder / name).read_text()), (folder / "memory.stat").read_text()
+                yield limit, sum(_field(stat, field) for field in fields)
+
+
+def _field(text: str, name: str) -> int:
+    words = text.split()
+    return int(words[words.index(name) + 1]) if name in words else 0
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

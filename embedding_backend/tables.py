@@ -3,19 +3,21 @@
 import os
 import threading
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
 from embedding_backend import counters
 from embedding_backend.arrays import Floats, Int64s
 from embedding_backend.bags import Bags, Layout
-from embedding_backend.cpu.lookup import CpuLookup
+from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.devices import choose_device
 from embedding_backend.errors import InputError
 from embedding_backend.inputs import as_ids
+from embedding_backend.options import Options
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Feature, Schema
+from embedding_backend.tiers import cpu_lookup, open_tiers
 
 _STATS = (counters.HITS, counters.MISSES, counters.UNKNOWNS, counters.CACHED_ROWS)
 
@@ -31,11 +33,14 @@ class Lookup(Protocol):
     def counters(self) -> Int64s:
         """int64 [tables, counters.COUNT]."""
 
+    def hot_set(self) -> HotSet | None:
+        """The ids in the first tier's slots, if there is a cache."""
+
 
 class Tables:
     """Made by `open_tables`. Safe to share between threads, which take turns.
 
-    `names`, `rows`, `pool` and `stats` are public; the other members serve the engine.
+    `names`, `rows`, `pool`, `stats` and `save_hot_set` are public; the rest serves the engine.
     """
 
     def __init__(self, store: Store, lookup: Lookup, device: str) -> None:
@@ -73,6 +78,13 @@ class Tables:
             for name, row in zip(self.names, values, strict=True)
         }
 
+    def save_hot_set(self, path: str | os.PathLike[str]) -> None:
+        """Write the cached ids, for a later `open_tables(..., hot_set=path)`; none, if no cache."""
+        with self.lock:
+            hot = self.lookup.hot_set()
+        if hot is not None and len(hot.ids):
+            save_hot_set(Path(path), self.store, hot)
+
     def _pool(self, layout: Layout, ids: ArrayLike, lengths: ArrayLike | None) -> Floats:
         bags = layout.bags(ids, lengths)
         with self.lock:
@@ -80,9 +92,19 @@ class Tables:
 
 
 def open_tables(
-    folder: str | os.PathLike[str], device: str = "cpu", cache: str | int | None = None
+    folder: str | os.PathLike[str],
+    device: str = "cpu",
+    cache: str | int | None = None,
+    **options: Any,
 ) -> Tables:
-    """Open the tables in a version folder, REPO/NAME/<number>."""
+    """Open the tables in a version folder, REPO/NAME/<number>. `options` are those of `Options`."""
+    checked = Options(cache, **options)
     device = choose_device(device)
-    store = Store(Path(folder))
-    return Tables(store, CpuLookup(store), device)
+    tiers = open_tiers(Path(folder), checked)
+    if device == "cpu":
+        return Tables(tiers.store, cpu_lookup(tiers), device)
+
+    from embedding_backend.gpu.card import Card
+    from embedding_backend.gpu.opening import gpu_lookup
+
+    return Tables(tiers.store, gpu_lookup(tiers, Card(device)), device)

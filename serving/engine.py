@@ -4,20 +4,25 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend.arrays import Floats
 from embedding_backend.bags import Bags
-from embedding_backend.errors import InputError
+from embedding_backend.cpu.pool import pool
+from embedding_backend.errors import DeviceError, InputError
 from embedding_backend.sample import sample_request
 from embedding_backend.tables import Tables, open_tables
 from serving.dense import CpuDense, checked_dense
 from serving.model_folder import DENSE_GRAPH, ModelInfo, find_version, model_info
 from serving.scorer import HostScorer, Scorer
 
+DENSE_MODES = ("synchronised", "stream", "graph")
+TOLERANCE, FP16_TOLERANCE = 2e-5, 5e-3  # between a GPU's probabilities and the CPU's
+
+_CHECK_ROUNDS = 3  # ONNX Runtime replays a graph only from its third run
 _WARM_UP = ((1, False), (7, True), (256, False), (256, False), (100, True))  # rows, ragged
 
 
@@ -45,17 +50,35 @@ class Engine:
         device: str = "cpu",
         cache: str | int | None = None,
         threads: int = 1,
+        *,
+        dense_mode: str = "synchronised",
+        dense_fp16: bool = False,
+        **options: Any,
     ) -> Self:
-        """Load the newest version in REPO/NAME, or the version REPO/NAME/<number>."""
+        """Load the newest version in REPO/NAME, or the version REPO/NAME/<number>.
+
+        `dense_mode` and `dense_fp16` apply to a GPU; `options` are those of `open_tables`.
+        """
         if type(threads) is not int or not 1 <= threads <= 1024:
             raise InputError(f"threads must be a whole number from 1 to 1,024, not {threads!r}")
+        if dense_mode not in DENSE_MODES:
+            raise InputError(
+                f"dense_mode must be one of {', '.join(DENSE_MODES)}, not {dense_mode!r}"
+            )
         folder = find_version(Path(path))
-        tables = open_tables(folder, device, cache)
+        tables = open_tables(folder, device, cache, **options)
         info = model_info(folder, tables.store.manifest)
         dense = CpuDense(folder / DENSE_GRAPH, threads) if info.output == "score" else None
-        engine = cls(tables, info, HostScorer(tables, dense))
-        for request in engine.samples():
-            engine.scorer(request.dense, request.bags, record=False)
+        if dense is None or tables.device == "cpu":
+            engine = cls(tables, info, HostScorer(tables, dense))
+            for request in engine.samples():
+                engine.scorer(request.dense, request.bags, record=False)
+            return engine
+
+        from serving.gpu_scorer import gpu_scorer
+
+        engine = cls(tables, info, gpu_scorer(tables, dense_mode, fp16=dense_fp16))
+        engine.check_against(dense, FP16_TOLERANCE if dense_fp16 else TOLERANCE)
         return engine
 
     def predict(
@@ -93,6 +116,23 @@ class Engine:
             start += request.bags.rows
             results.append(_unless_overflowed(own) if overflowed else own)
         return results
+
+    def check_against(self, dense: CpuDense, tolerance: float) -> None:
+        """Refuse a device whose scores are not the CPU's. This also warms it."""
+        layout, store = self.tables.layout, self.tables.store
+        requests = list(self.samples())
+        expected = [
+            dense(r.dense, pool(layout, r.bags, store.locate(r.bags.tables, r.bags.ids)))
+            for r in requests
+        ]
+        for request, scores in list(zip(requests, expected, strict=True)) * _CHECK_ROUNDS:
+            error = np.abs(self.scorer(request.dense, request.bags, record=False) - scores).max()
+            if not error <= tolerance:
+                raise DeviceError(
+                    f"{self.tables.device} failed the check at load: its scores differ from the "
+                    f"CPU's by {error:.1e}, and {tolerance:.0e} is allowed. Leave dense_mode and "
+                    "dense_fp16 unset, or serve on the CPU"
+                )
 
     def samples(self) -> Iterator[Request]:
         """Requests that between them run every kernel, at several batch sizes."""

@@ -3,6 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from embedding_backend.devices import choose_device
+
+# Triton reads this when it is first imported.
+if choose_device("auto") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 @pytest.fixture(scope="session")
 def reference_data():

@@ -1,30 +1,43 @@
-"""The lookup on a CPU: locate every id, then pool."""
+"""The lookup on a CPU: locate every id, pool, and then let the caches learn from the batch."""
 
 import numpy as np
 
 from embedding_backend import counters
 from embedding_backend.arrays import Floats, Int32s, Int64s
 from embedding_backend.bags import Bags, Layout
+from embedding_backend.cache.warm import HotSet
 from embedding_backend.counters import MISSES, UNKNOWNS
+from embedding_backend.cpu.cache import HostCache
 from embedding_backend.cpu.pool import pool
 from embedding_backend.jit import kernel
-from embedding_backend.store.reader import UNKNOWN, Store
+from embedding_backend.store.reader import UNKNOWN, RowSource
 
 
 class CpuLookup:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.cache_bytes = 0
-        self._counters = np.zeros((len(store.tables), counters.COUNT), np.int64)
+    """Counters describe the first tier: `source` if it is a cache; otherwise every id misses."""
+
+    def __init__(self, source: RowSource, tables: int) -> None:
+        self.source = source
+        self._cache = source if isinstance(source, HostCache) else None
+        self.cache_bytes = self._cache.geometry.bytes if self._cache else 0
+        self._totals = (
+            self._cache.totals if self._cache else np.zeros((tables, counters.COUNT), np.int64)
+        )
 
     def pool(self, layout: Layout, bags: Bags, *, record: bool = True) -> Floats:
-        locations = self._store.locate(bags.tables, bags.ids)
+        locations = self.source.locate(bags.tables, bags.ids)
+        pooled = pool(layout, bags, locations)
         if record:
-            _tally(bags.tables, locations, self._counters)
-        return pool(layout, bags, locations)
+            self.source.commit()
+            if self._cache is None:
+                _tally(bags.tables, locations, self._totals)
+        return pooled
 
     def counters(self) -> Int64s:
-        return self._counters.copy()
+        return self._totals.copy()
+
+    def hot_set(self) -> HotSet | None:
+        return self._cache.hot_set() if self._cache else None
 
 
 @kernel

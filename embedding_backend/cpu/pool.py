@@ -18,6 +18,7 @@ from embedding_backend.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.intrinsics import CACHE_LINE, address, peek, prefetch, zeros
 from embedding_backend.jit import helper, kernel
+from embedding_backend.memory import aligned_empty
 from embedding_backend.store.codecs import CODECS, FP16, FP32, INT8_TRAILER, row_bytes
 from embedding_backend.store.reader import UNKNOWN
 
@@ -28,11 +29,7 @@ PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by it
 
 def pool(layout: Layout, bags: Bags, locations: Int64s) -> Floats:
     """float32 [rows, layout.width], from each id's location."""
-    # Aligned, so that no vector store straddles two cache lines.
-    size = bags.rows * layout.width
-    memory = np.empty(size + CACHE_LINE // 4, np.float32)
-    skip = -memory.__array_interface__["data"][0] % CACHE_LINE // 4
-    out = memory[skip : skip + size].reshape(bags.rows, layout.width)
+    out = aligned_empty(bags.rows * layout.width, np.float32).reshape(bags.rows, layout.width)
     for (width, dtype), members in layout.groups.items():
         copy_rows, sum_bags = _kernels_for(width, dtype)
         if bags.regular and layout.one_hot:

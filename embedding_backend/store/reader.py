@@ -2,15 +2,16 @@
 
 import contextlib
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from embedding_backend.arrays import Array, Int32s, Int64s
-from embedding_backend.intrinsics import prefetch
-from embedding_backend.jit import kernel
+from embedding_backend.intrinsics import peek, prefetch, read_ahead
+from embedding_backend.jit import helper, kernel
 from embedding_backend.store import index
 from embedding_backend.store.manifest import Manifest, read_manifest, require_size, table_file
 
@@ -21,8 +22,19 @@ EXTENT = np.dtype(
     [(name, "i8") for name in ("rows_at", "rows", "row_bytes", "index_at", "buckets")]
 )
 
+_PAGE = mmap.PAGESIZE
 _SCAN_ROWS = 1 << 20
 _BLOCK = 128  # ids whose buckets are in flight at once
+
+
+class RowSource(Protocol):
+    """A tier on the host."""
+
+    def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
+        """The location of each (table number, id), good until the next call of either method."""
+
+    def commit(self) -> None:
+        """The last locations are no longer needed: learn from that batch."""
 
 
 @dataclass(frozen=True)
@@ -51,23 +63,62 @@ class Store:
         self.folder = folder
         self.manifest: Manifest = read_manifest(folder)
         self.schema = self.manifest.schema
+        self.on_disk = False
+        self._mappings: list[mmap.mmap] = []
         self.tables = [self._map_table(number) for number in range(len(self.schema.tables))]
         self.extents = np.zeros(len(self.tables), EXTENT)
         for number, table in enumerate(self.tables):
             where = (0, 0) if table.index is None else (table.index.ctypes.data, len(table.index))
             self.extents[number] = (table.rows.ctypes.data, *table.rows.shape, *where)
+        self._scores_at = np.array(
+            [0 if t.scores is None else t.scores.ctypes.data for t in self.tables]
+        )
+
+    def expect_disk_reads(self) -> None:
+        """For tables larger than memory: read only the pages needed, a whole batch's at once."""
+        self.on_disk = True
+        for mapping in self._mappings:
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_NOHUGEPAGE)
+            mapping.madvise(mmap.MADV_RANDOM)
 
     def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
-        """The location of each (table number, id)."""
         locations = np.empty(len(ids), np.int64)
+        if self.on_disk:
+            _request_buckets(self.extents, tables, ids)
         _locate(self.extents, tables, ids, locations)
+        if self.on_disk:
+            _request_rows(self.extents, tables, locations)
         return locations
+
+    def commit(self) -> None:
+        """The store has nothing to learn."""
+
+    def scores(self, tables: Int32s, ids: Int64s) -> Int64s:
+        """Each id's custom score, or 0 if it is unknown."""
+        scores = np.empty(len(ids), np.int64)
+        _locate(self.extents, tables, ids, scores)
+        _to_scores(self.extents, self._scores_at, tables, scores)
+        return scores
+
+    def copied(self, tables: Iterable[int], copy: Callable[[Array], int]) -> Array:
+        """Extents in which some tables have moved to wherever `copy` puts each of their arrays."""
+        extents = self.extents.copy()
+        for number in tables:
+            table = self.tables[number]
+            if not len(table.rows):
+                extents["buckets"][number] = 0  # as a direct table, it has no index to copy
+                continue
+            extents["rows_at"][number] = copy(table.rows)
+            if table.index is not None:
+                extents["index_at"][number] = copy(table.index)
+        return extents
 
     def _map_table(self, number: int) -> MappedTable:
         table = self.schema.tables[number]
 
         def mapped(kind: str, dtype: np.dtype[np.generic], count: int) -> Array:
-            return _map(self.folder / table_file(number, kind), dtype, count)
+            return self._map(self.folder / table_file(number, kind), dtype, count)
 
         def per_row(kind: str) -> Array | None:
             present = table_file(number, kind) in self.manifest.files
@@ -82,17 +133,31 @@ class Store:
             per_row("scores"),
         )
 
+    def _map(self, path: Path, dtype: np.dtype[np.generic], count: int) -> Array:
+        require_size(path, count * dtype.itemsize)
+        if count == 0:
+            return np.empty(0, dtype)
+        with path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        # Random rows miss the TLB on small pages. Not every kernel can map a file with huge ones.
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._mappings.append(mapping)
+        return np.frombuffer(mapping, dtype)
 
-def _map(path: Path, dtype: np.dtype[np.generic], count: int) -> Array:
-    require_size(path, count * dtype.itemsize)
-    if count == 0:
-        return np.empty(0, dtype)
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    # Random rows miss the TLB on small pages. Not every kernel can map a file with huge ones.
-    with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, dtype)
+
+@helper
+def _row_location(table: Any, row: int) -> int:
+    known = np.uint64(row) < np.uint64(table.rows)
+    return int(table.rows_at + row * table.row_bytes) if known else UNKNOWN
+
+
+@helper
+def locate_one(table: Any, key: int) -> int:
+    if table.buckets:
+        bucket = index.home(table.index_at, table.buckets, key)
+        return _row_location(table, index.find(table.index_at, table.buckets, bucket, key))
+    return _row_location(table, key)
 
 
 @kernel
@@ -108,12 +173,40 @@ def _locate(extents: Array, tables: Int32s, ids: Int64s, locations: Int64s) -> N
                 locations[i] = index.home(table.index_at, table.buckets, key)
                 prefetch(locations[i])
             else:
-                known = np.uint64(key) < np.uint64(table.rows)
-                locations[i] = table.rows_at + key * table.row_bytes if known else UNKNOWN
+                locations[i] = _row_location(table, key)
         if hashed:
             for i in range(np.uint64(start), np.uint64(stop)):
                 table = extents[np.uint32(tables[i])]
                 if table.buckets:
                     row = index.find(table.index_at, table.buckets, locations[i], ids[i])
-                    known = np.uint64(row) < np.uint64(table.rows)
-                    locations[i] = table.rows_at + row * table.row_bytes if known else UNKNOWN
+                    locations[i] = _row_location(table, row)
+
+
+@kernel
+def _request_buckets(extents: Array, tables: Int32s, ids: Int64s) -> None:
+    for i in range(len(ids)):
+        table = extents[tables[i]]
+        if table.buckets:
+            _request(index.home(table.index_at, table.buckets, ids[i]), index.BUCKET_BYTES)
+
+
+@kernel
+def _request_rows(extents: Array, tables: Int32s, locations: Int64s) -> None:
+    for i in range(len(locations)):
+        if locations[i] != UNKNOWN:
+            _request(locations[i], extents[tables[i]].row_bytes)
+
+
+@helper
+def _request(start: int, size: int) -> None:
+    """Start a read and do not wait for it, so that the disk has a whole batch in its queue."""
+    read_ahead(start & -_PAGE, size + (start & (_PAGE - 1)))
+
+
+@kernel
+def _to_scores(extents: Array, scores_at: Int64s, tables: Int32s, locations: Int64s) -> None:
+    for i in range(len(locations)):
+        if locations[i] != UNKNOWN:
+            table = extents[tables[i]]
+            row = (locations[i] - table.rows_at) // table.row_bytes
+            locations[i] = peek(scores_at[tables[i]] + 4 * row, np.uint32)

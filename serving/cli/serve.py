@@ -6,7 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from embedding_backend.cache.size import parse_size
+from embedding_backend.errors import InputError
 from serving.cli.console import out
+from serving.server.parameters import parse_parameters
 from serving.server.settings import Settings
 
 
@@ -31,6 +34,13 @@ def serve(
             "[default: automatic]",
         ),
     ] = None,
+    host_cache: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Host memory for rows, per model and instance. [default: automatic]",
+        ),
+    ] = None,
     instances: Annotated[
         int | None,
         typer.Option(min=1, max=256, metavar="N", help="Per model; on GPUs, per GPU. [default: 1]"),
@@ -41,12 +51,20 @@ def serve(
             min=1, max=1024, metavar="N", help="Per instance. [default: cores / instances]"
         ),
     ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A model parameter, such as eviction=lru."),
+    ] = None,
 ) -> None:
     """Serve every model in a repository over HTTP and gRPC."""
     from serving.server.launcher import Server
 
-    given = {"cache": cache, "threads": threads}
-    parameters = {key: str(value) for key, value in given.items() if value is not None}
+    given = {"cache": cache, "host_cache": host_cache, "threads": threads}
+    parameters = _assigned(assignments or [])
+    parameters |= {key: str(value) for key, value in given.items() if value is not None}
+    parse_parameters(parameters)
+    for key in ("cache", "host_cache"):
+        parse_size(parameters.get(key), "--" + key.replace("_", "-"))
     settings = Settings(host, http_port, grpc_port, metrics_port, device, instances, parameters)
     # Ctrl-C and SIGTERM are how a server is meant to end.
     with contextlib.suppress(KeyboardInterrupt, SystemExit), Server(repository, settings) as server:
@@ -56,3 +74,10 @@ def serve(
         out.print(f"  metrics  http://{settings.address(metrics_port)}/metrics")
         out.print("Ctrl-C stops the server.")
         server.wait()
+
+
+def _assigned(assignments: list[str]) -> dict[str, str]:
+    for text in assignments:
+        if "=" not in text:
+            raise InputError(f"--set takes KEY=VALUE, not {text!r}")
+    return dict(text.split("=", 1) for text in assignments)

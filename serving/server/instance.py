@@ -1,28 +1,52 @@
 """The engine of one Triton model instance, set up from its config's `parameters`."""
 
+import logging
+import threading
 from pathlib import Path
 
-from embedding_backend.errors import InputError
 from embedding_backend.resources import cpu_limit
 from serving.engine import Engine
+from serving.server.parameters import parse_parameters
+from serving.server.settings import MAX_IDS_PER_ROW
+
+log = logging.getLogger(__name__)
+
+HOT_SET_SECONDS = 300  # a new replica starts while the old ones still run
 
 
 class Instance:
     def __init__(self, args: dict[str, str], parameters: dict[str, str], instances: int) -> None:
+        options = parse_parameters(parameters)
+        self.max_ids_per_row: int = options.pop("max_ids_per_row", MAX_IDS_PER_ROW)
+        options.setdefault("threads", max(1, cpu_limit() // instances))
+        hot_sets = options.pop("hot_sets", None)
+        self._hot_set = Path(hot_sets, f"{args['model_name']}.npz") if hot_sets else None
         on_gpu = args["model_instance_kind"] == "GPU"
         self.engine = Engine.load(
             Path(args["model_repository"], args["model_version"]),
             device=f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu",
-            cache=parameters.get("cache"),
-            threads=whole_parameter(parameters, "threads", max(1, cpu_limit() // instances)),
+            hot_set=self._hot_set,
+            instances=instances,
+            **options,
         )
+        self._closing = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, name="hot set", daemon=True)
+        self._saver.start()
 
     def close(self) -> None:
-        pass
+        self._closing.set()
+        self._saver.join()
+
+    def _keep_saving(self) -> None:
+        closing = False
+        while self._hot_set is not None and not closing:
+            closing = self._closing.wait(HOT_SET_SECONDS)
+            try:
+                self.engine.tables.save_hot_set(self._hot_set)
+            except OSError as error:
+                log.warning("the hot set was not saved to %s: %s", self._hot_set, error.strerror)
 
 
 def whole_parameter(parameters: dict[str, str], key: str, default: int) -> int:
-    text = parameters.get(key, str(default))
-    if not text.isdecimal() or int(text) < 1:
-        raise InputError(f"the parameter {key} must be a whole number above 0, not {text!r}")
-    return int(text)
+    value: int = parse_parameters(parameters).get(key, default)
+    return value

@@ -1,0 +1,1 @@
+"""Cache admission and eviction, which decide where a row is read from and never what it is."""

@@ -1,0 +1,114 @@
+"""Which rows deserve a slot. The GPU kernels mirror these rules, and share their constants.
+
+A slot holds a `count` and the `stamp` of its last use, from which each strategy derives a
+*coldness*. A newcomer takes the coldest slot of its set unless it is strictly colder itself.
+Batches are probed against the cache as it was, and all changes come after, so the outcome does
+not depend on the order of work within a batch.
+
+The default, `adaptive`, takes as coldness the wait that a row's history predicts:
+
+    HORIZON / uses + idle time
+
+Its clock advances only when a missed id turns out to have been seen before. Hits and scans leave
+it still, so frequency rules while traffic is steady; a shift in traffic makes it run, so rows that
+have gone quiet lose their places. That is why it needs no ageing period. Ids outside the cache are
+remembered as *ghosts*: 32 bits each of tag, time and count, in a table where the newest wins.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedding_backend.arrays import Int32s
+from embedding_backend.errors import InputError
+from embedding_backend.hashing import mix
+from embedding_backend.jit import helper, kernel
+
+STRATEGIES = ("adaptive", "lru", "lfu", "epoch-lru", "epoch-lfu", "custom")
+ADAPTIVE, LRU, LFU, EPOCH_LRU, EPOCH_LFU, CUSTOM = range(len(STRATEGIES))
+STEPS_PER_EPOCH = 1000  # batches
+
+CLOCK_MASK = (1 << 30) - 1  # stamps wrap; only their differences are used
+MAX_USES = 1 << 30
+SCORE_BIAS = 1 << 31  # a custom score is a uint32, kept in `count` as an int32
+
+TICKS_PER_TURNOVER = 256  # adaptive ticks in as many returning ids as there are slots
+HORIZON = 768  # ticks: the wait expected of an id seen once
+ONE_USE = 16  # adaptive counts are fixed point, so that a ghost's can fade
+MAX_ADAPTIVE = 255 * ONE_USE
+GHOST_HALF_LIFE = 256  # ticks
+GHOST_TAG, GHOST_TIME, GHOST_COUNT = (1 << 9) - 1, (1 << 14) - 1, (1 << 8) - 1  # high to low bits
+
+TABLE_SALT = 0x2545F4914F6CDD1D
+
+
+@dataclass(frozen=True)
+class Policy:
+    strategy: int = ADAPTIVE
+    steps_per_epoch: int = STEPS_PER_EPOCH
+
+    def clock_rate(self, slots: int) -> tuple[int, int]:
+        """The time is `events * rate[0] // rate[1]`; an event is a returning id or a batch."""
+        if self.strategy == ADAPTIVE:
+            return TICKS_PER_TURNOVER, max(1, slots)
+        # Epochs follow the order of batches, so (epoch, time) ranks rows exactly as time does.
+        return 1, self.steps_per_epoch if self.strategy == EPOCH_LFU else 1
+
+
+def choose_policy(eviction: str | None, steps_per_epoch: int, *, has_scores: bool) -> Policy:
+    """With no choice made, a model converted with scores uses them."""
+    if eviction is None:
+        eviction = "custom" if has_scores else "adaptive"
+    if eviction not in STRATEGIES:
+        raise InputError(f"eviction must be one of {', '.join(STRATEGIES)}, not {eviction!r}")
+    if eviction == "custom" and not has_scores:
+        raise InputError("custom eviction needs a model converted with --score FILE.py:FUNCTION")
+    if type(steps_per_epoch) is not int or not 1 <= steps_per_epoch < 1 << 31:
+        raise InputError(f"steps_per_epoch must be a whole number above 0, not {steps_per_epoch!r}")
+    return Policy(STRATEGIES.index(eviction), steps_per_epoch)
+
+
+@helper
+def slot_hash(table: int, key: int) -> np.uint64:
+    return mix(key + np.int64(table) * TABLE_SALT)
+
+
+@kernel
+def use_scale(strategy: int) -> tuple[int, int]:
+    """What one use adds to a count, and where counts stop."""
+    return (ONE_USE, MAX_ADAPTIVE) if strategy == ADAPTIVE else (1, MAX_USES)
+
+
+@helper
+def coldness(strategy: int, count: int, idle: int) -> int:
+    if strategy == ADAPTIVE:
+        return int(np.uint32(HORIZON * ONE_USE) // np.uint32(min(count, MAX_ADAPTIVE))) + idle
+    if strategy == EPOCH_LFU:
+        return (idle << 32) - count
+    if strategy in (LFU, CUSTOM):
+        return -count
+    return idle
+
+
+@helper
+def _ghost(ghosts: Int32s, hashed: np.uint64) -> tuple[int, int]:
+    """An id's place among the ghosts, and its tag."""
+    bits = np.int64(hashed)
+    return int((bits & 0x7FFFFFFF) * len(ghosts) >> 31), int(bits >> 32 & GHOST_TAG)
+
+
+@helper
+def recall(ghosts: Int32s, hashed: np.uint64, now: int) -> int:
+    """The faded count of an id's ghost, or 0."""
+    place, tag = _ghost(ghosts, hashed)
+    ghost = ghosts[place]
+    if ghost >> 22 != tag:
+        return 0
+    idle = (now - (ghost >> 8)) & GHOST_TIME
+    return int((ghost & GHOST_COUNT) * GHOST_HALF_LIFE // (GHOST_HALF_LIFE + idle))
+
+
+@helper
+def remember(ghosts: Int32s, hashed: np.uint64, count: int, stamp: int) -> None:
+    place, tag = _ghost(ghosts, hashed)
+    ghosts[place] = tag << 22 | (stamp & GHOST_TIME) << 8 | min(count, GHOST_COUNT)

@@ -1,0 +1,120 @@
+"""A set-associative cache in host memory, in front of a slower source of rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedding_backend import counters
+from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.cache.geometry import WAYS, Geometry
+from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, Policy
+from embedding_backend.cache.slots import Slots, cached_rows
+from embedding_backend.cache.warm import HotSet, hot_set, slot_rows, warm_slots
+from embedding_backend.cpu import cache_kernels as kernels
+from embedding_backend.memory import aligned_copy, aligned_empty
+from embedding_backend.store.reader import RowSource, Store
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    """What `locate` found, kept for `commit`."""
+
+    tables: Int32s
+    locations: Int64s
+    held: Int32s
+    missed_tables: Int32s
+    missed_ids: Int64s
+    found: Int64s
+    repeats: Int64s
+
+
+class HostCache:
+    """A `RowSource` itself, so it serves as the CPU's cache and as the tier below a device's.
+
+    With `hold_rows` off it makes every decision but copies no row, to measure a size that would
+    not fit; its locations must then not be read.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        source: RowSource,
+        geometry: Geometry,
+        policy: Policy,
+        saved: HotSet | None = None,
+        *,
+        hold_rows: bool = True,
+    ) -> None:
+        self._store, self._source, self._policy = store, source, policy
+        self.geometry = geometry
+        self.slots: Slots = warm_slots(store, geometry, policy, saved)
+        self.totals = np.zeros((len(store.tables), counters.COUNT), np.int64)
+        self.totals[:, counters.CACHED_ROWS] = cached_rows(geometry, self.slots.owners)
+        self._extents = store.extents.copy()
+        self.memory: list[Array] = []
+        if hold_rows:
+            self._routes = geometry.routes(self._load_rows())
+        else:
+            self._routes = geometry.routes([0] * len(geometry.groups))
+            self._routes["slots_at"], self._routes["row_bytes"] = 1, 0
+        self._events = 0
+        self._batch: _Batch | None = None
+        self._compile()
+
+    def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
+        locations, held = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
+        keys, owners = self.slots.keys, self.slots.owners
+        count = kernels.probe(
+            self._routes, self._extents, keys, owners, tables, ids, locations, held
+        )
+        missed_tables, missed_ids, repeats = kernels.distinct_misses(
+            tables, ids, held, count, locations
+        )
+        found = self._source.locate(missed_tables, missed_ids)
+        kernels.resolve(held, found, locations)
+        self._batch = _Batch(tables, locations, held, missed_tables, missed_ids, found, repeats)
+        return locations
+
+    def commit(self) -> None:
+        batch, self._batch = self._batch, None
+        assert batch is not None
+        strategy, now = self._policy.strategy, self._now()
+        missed = (batch.missed_tables, batch.missed_ids)
+        merits = self._store.scores(*missed) if strategy == CUSTOM else batch.repeats
+        kernels.touch(
+            self.slots, strategy, now, batch.tables, batch.locations, batch.held, self.totals
+        )
+        returned = kernels.admit(
+            self.slots, self._routes, strategy, now, *missed, batch.found, merits, self.totals
+        )
+        self._events += returned if strategy == ADAPTIVE else 1
+        self._source.commit()  # only now: it may evict the rows that were just copied from it
+
+    def hot_set(self) -> HotSet:
+        return hot_set(self.slots, self._policy, self._now())
+
+    def _compile(self) -> None:
+        """Run upkeep on an empty batch, so that the first real one does not wait for numba."""
+        self.locate(np.empty(0, np.int32), np.empty(0, np.int64))
+        self.commit()
+        self._events = 0
+
+    def _now(self) -> int:
+        ticks, per = self._policy.clock_rate(self.geometry.sets * WAYS)
+        return self._events * ticks // per & CLOCK_MASK
+
+    def _load_rows(self) -> list[int]:
+        """Copy whole tables and warm rows; returns where each group's slots start."""
+
+        def keep(array: Array) -> int:
+            self.memory.append(array)
+            return int(array.ctypes.data)
+
+        self._extents = self._store.copied(self.geometry.whole, lambda a: keep(aligned_copy(a)))
+        starts = []
+        for group in self.geometry.groups:
+            rows = aligned_empty(group.slots * group.row_bytes, np.uint8)
+            for offset, piece in slot_rows(self._store, self.slots, group):
+                rows[offset : offset + len(piece)] = piece
+            starts.append(keep(rows))
+        return starts

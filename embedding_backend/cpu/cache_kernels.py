@@ -1,0 +1,234 @@
+"""The cache's kernels on a CPU. `probe` only reads; `touch` and `admit` run after the lookup."""
+
+from typing import Any
+
+import numpy as np
+
+from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.cache import policy
+from embedding_backend.cache.geometry import BIDS, WAYS
+from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, LFU, SCORE_BIAS, slot_hash
+from embedding_backend.cache.slots import BLOCKED, EMPTY, Slots
+from embedding_backend.counters import ADMISSIONS, CACHED_ROWS, EVICTIONS, HITS, MISSES, UNKNOWNS
+from embedding_backend.hashing import spread
+from embedding_backend.intrinsics import (
+    CACHE_LINE,
+    address,
+    copy_bytes,
+    lowest_bit,
+    matches,
+    prefetch,
+)
+from embedding_backend.jit import helper, kernel
+from embedding_backend.store.reader import UNKNOWN, locate_one
+
+WHOLE, MISSED = -1, -2  # in `held`, where any other value is the slot that was hit
+LAST = (1 << 31) - 1  # a bid is `rank << 31 | LAST - order`: higher rank wins, then earlier order
+_BLOCK = 64  # ids whose sets are in flight at once
+
+
+@helper
+def _home_set(route: Any, hashed: np.uint64) -> int:
+    return int(route.first_set + spread(hashed, route.sets))
+
+
+@kernel
+def probe(
+    routes: Array,
+    extents: Array,
+    keys: Int64s,
+    owners: Array,
+    tables: Int32s,
+    ids: Int64s,
+    locations: Int64s,
+    held: Int32s,
+) -> int:
+    """Fill `locations` for whole tables and hits, and `held`; returns how many ids missed."""
+    missed = 0
+    for start in range(0, len(ids), _BLOCK):
+        stop = min(start + _BLOCK, len(ids))
+        for i in range(start, stop):
+            route = routes[tables[i]]
+            if route.sets:
+                held[i] = _home_set(route, slot_hash(tables[i], ids[i])) * WAYS
+                prefetch(address(keys) + 8 * held[i])
+                prefetch(address(keys) + 8 * held[i] + CACHE_LINE)
+                prefetch(address(owners) + 2 * held[i])
+        for i in range(start, stop):
+            route = routes[tables[i]]
+            if route.whole:
+                locations[i], held[i] = locate_one(extents[tables[i]], ids[i]), WHOLE
+                continue
+            first, held[i] = held[i], MISSED
+            same = matches(address(keys) + 8 * first, ids[i], WAYS) if route.sets else 0
+            while same:
+                slot = first + lowest_bit(same)
+                if owners[slot] == tables[i]:
+                    locations[i], held[i] = route.slots_at + slot * route.row_bytes, slot
+                    break
+                same &= same - 1
+            missed += held[i] == MISSED
+    return missed
+
+
+@kernel
+def distinct_misses(
+    tables: Int32s, ids: Int64s, held: Int32s, missed: int, locations: Int64s
+) -> tuple[Int32s, Int64s, Int64s]:
+    """Tables, ids and occurrences, in order of first appearance.
+
+    A missed id's entry in `locations` becomes its number in that list.
+    """
+    size = 16
+    while size < 2 * missed:
+        size *= 2
+    numbers = np.full(size, -1, np.int32)
+    own_tables, own_ids = np.empty(missed, np.int32), np.empty(missed, np.int64)
+    repeats = np.zeros(missed, np.int64)
+    count = 0
+    for i in range(len(ids)):
+        if held[i] == MISSED:
+            entry = spread(slot_hash(tables[i], ids[i]), size)
+            n = numbers[entry]
+            while n >= 0 and (own_ids[n] != ids[i] or own_tables[n] != tables[i]):
+                entry = (entry + 1) & (size - 1)
+                n = numbers[entry]
+            if n < 0:
+                n = count
+                numbers[entry], own_tables[n], own_ids[n] = n, tables[i], ids[i]
+                count += 1
+            locations[i] = n
+            repeats[n] += 1
+    return own_tables[:count], own_ids[:count], repeats[:count]
+
+
+@kernel
+def resolve(held: Int32s, found: Int64s, locations: Int64s) -> None:
+    for i in range(len(held)):
+        if held[i] == MISSED:
+            locations[i] = found[locations[i]]
+
+
+@kernel
+def touch(
+    slots: Slots,
+    strategy: int,
+    now: int,
+    tables: Int32s,
+    locations: Int64s,
+    held: Int32s,
+    totals: Int64s,
+) -> None:
+    """Count every occurrence, and credit the slots that were hit."""
+    step, most = policy.use_scale(strategy)
+    counts, stamps = slots.counts, slots.stamps
+    for i in range(len(held)):
+        slot = held[i]
+        kind = UNKNOWNS if locations[i] == UNKNOWN else MISSES if slot == MISSED else HITS
+        totals[tables[i], kind] += 1
+        if slot >= 0:
+            stamps[slot] = now
+            if strategy != CUSTOM:
+                counts[slot] = min(counts[slot] + step, most)
+
+
+@kernel
+def admit(
+    slots: Slots,
+    routes: Array,
+    strategy: int,
+    now: int,
+    tables: Int32s,
+    ids: Int64s,
+    found: Int64s,
+    merits: Int64s,
+    totals: Int64s,
+) -> int:
+    """Offer distinct missed ids to their sets; returns how many of them had a ghost.
+
+    `merits` are occurrences in the batch, or custom scores. An unknown id changes nothing.
+    """
+    step, most = policy.use_scale(strategy)
+    keys, owners, counts, stamps, bids, ghosts = slots
+    homes = np.full(len(ids), -1, np.int64)
+    ranks = merits.copy() if strategy == CUSTOM else np.minimum(merits * step, most)
+    returned = 0
+    for n in range(len(ids)):
+        if found[n] != UNKNOWN and routes[tables[n]].sets:
+            hashed = slot_hash(tables[n], ids[n])
+            homes[n] = _home_set(routes[tables[n]], hashed)
+            if strategy == ADAPTIVE:
+                ranks[n] = min(ranks[n] + policy.recall(ghosts, hashed, now), most)
+                returned += ranks[n] > step
+    for n in range(len(ids)):
+        if homes[n] >= 0:
+            if strategy == ADAPTIVE:
+                policy.remember(ghosts, slot_hash(tables[n], ids[n]), ranks[n], now)
+            bid = ranks[n] << 31 | (LAST - n)
+            for place in range(homes[n] * BIDS, (homes[n] + 1) * BIDS):
+                bids[place], bid = max(bids[place], bid), min(bids[place], bid)
+                if not bid:
+                    break
+    for home in homes[homes >= 0]:
+        for place in range(home * BIDS, (home + 1) * BIDS):
+            if not bids[place]:
+                break
+            n, bids[place] = LAST - (bids[place] & LAST), 0
+            count = ranks[n] - SCORE_BIAS if strategy == CUSTOM else ranks[n]
+            slot, coldest = _coldest(owners, counts, stamps, home, strategy, now)
+            if strategy != LFU and policy.coldness(strategy, count, 0) > coldest:
+                continue
+            victim = owners[slot]
+            if victim != EMPTY:
+                totals[victim, EVICTIONS] += 1
+                totals[victim, CACHED_ROWS] -= 1
+                if strategy == ADAPTIVE:
+                    policy.remember(
+                        ghosts, slot_hash(victim, keys[slot]), counts[slot], stamps[slot]
+                    )
+            keys[slot], owners[slot], counts[slot], stamps[slot] = ids[n], tables[n], count, now
+            route = routes[tables[n]]
+            copy_bytes(route.slots_at + slot * route.row_bytes, found[n], route.row_bytes)
+            totals[tables[n], ADMISSIONS] += 1
+            totals[tables[n], CACHED_ROWS] += 1
+    return returned
+
+
+@helper
+def _coldest(
+    owners: Array, counts: Int32s, stamps: Int32s, home: int, strategy: int, now: int
+) -> tuple[int, int]:
+    """The first of a set's coldest slots, and its coldness. Nothing is colder than an empty one."""
+    chosen, coldest = home * WAYS, -(1 << 62)
+    for slot in range(home * WAYS, (home + 1) * WAYS):
+        if owners[slot] == EMPTY:
+            return slot, 1 << 62
+        if owners[slot] != BLOCKED:
+            cold = policy.coldness(strategy, counts[slot], (now - stamps[slot]) & CLOCK_MASK)
+            if cold > coldest:
+                chosen, coldest = slot, cold
+    return chosen, coldest
+
+
+@kernel
+def seat(slots: Slots, routes: Array, tables: Int32s, ids: Int64s, counts: Int32s) -> None:
+    """Put ids, in the order given, into whatever empty slots their sets have."""
+    for n in range(len(ids)):
+        first = _home_set(routes[tables[n]], slot_hash(tables[n], ids[n])) * WAYS
+        for slot in range(first, first + WAYS):
+            if slots.owners[slot] == EMPTY:
+                slots.keys[slot], slots.owners[slot] = ids[n], tables[n]
+                slots.counts[slot] = counts[n]
+            if slots.owners[slot] == tables[n] and slots.keys[slot] == ids[n]:
+                break
+
+
+@kernel
+def copy_rows(sources: Int64s, targets: Int64s, row_bytes: Int64s) -> None:
+    """Copy each row that exists from its location to its target."""
+    for n in range(len(sources)):
+        ahead = sources[min(n + 8, len(sources) - 1)]
+        for offset in range(0, row_bytes[n], CACHE_LINE):
+            prefetch(ahead + offset)
+        if sources[n] != UNKNOWN:
+            copy_bytes(targets[n], sources[n], row_bytes[n])

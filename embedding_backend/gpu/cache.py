@@ -1,0 +1,104 @@
+"""The cache's memory on the device: whole tables, slots, filters and counters."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedding_backend import counters
+from embedding_backend.arrays import Array, Int64s
+from embedding_backend.cache.geometry import WAYS, Geometry
+from embedding_backend.cache.policy import CLOCK_MASK, CUSTOM, Policy
+from embedding_backend.cache.slots import Slots, cached_rows, empty_slots
+from embedding_backend.cache.warm import HotSet, hot_set, slot_rows
+from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.common import NOW
+from embedding_backend.gpu.upkeep_kernels import STRIPES
+from embedding_backend.store.filter import build_filter
+from embedding_backend.store.reader import Store
+
+VECTOR_BYTES = 16  # the widest load
+_UPLOAD_BYTES = 64 << 20
+
+
+class DeviceCache:
+    """With `zero_copy`, the extents of tables that can miss point at pinned copies on the host."""
+
+    def __init__(
+        self, card: Card, store: Store, geometry: Geometry, policy: Policy, *, zero_copy: bool
+    ) -> None:
+        self._card, self._store = card, store
+        self.geometry, self.policy = geometry, policy
+        self.memory: list[Tensor] = []  # besides the directory and the slots' rows
+        self._pinned: list[Array] = []
+        sizes = [store.schema.tables[number].row_bytes for number in geometry.partial]
+        self.longest_row, self.alignment = max(sizes, default=4), math.gcd(VECTOR_BYTES, *sizes)
+
+        self.rows = [card.zeros(g.slots * g.row_bytes, torch.uint8) for g in geometry.groups]
+        routes = geometry.routes([rows.data_ptr() for rows in self.rows])
+        extents = store.copied(geometry.whole, self._keep)
+        for number in geometry.filtered:
+            index = store.tables[number].index
+            assert index is not None
+            words = build_filter(index, len(store.tables[number].rows))
+            routes["filter_at"][number], routes["filter_words"][number] = (
+                self._keep(words),
+                len(words),
+            )
+        if zero_copy:
+            extents[geometry.partial] = store.copied(geometry.partial, self._pin)[geometry.partial]
+            for number in geometry.partial if policy.strategy == CUSTOM else ():
+                if (scores := store.tables[number].scores) is not None:
+                    routes["scores_at"][number] = self._pin(scores)
+        self.routes, self.extents = (
+            self.upload(array.view(np.int64)) for array in (routes, extents)
+        )
+
+        cold = empty_slots(geometry)
+        self.directory = [self.upload(array) for array in cold]
+        self.keys, self.owners, self.counts, self.stamps, self.bids, self.ghosts = self.directory
+        self.clock = self.upload(np.array([0, 0, *policy.clock_rate(geometry.sets * WAYS)]))
+        self.totals = card.zeros(len(store.tables) * counters.COUNT * STRIPES, torch.int64)
+        self._rows_at_start = cached_rows(geometry, cold.owners)
+
+    def restart(self, slots: Slots) -> None:
+        """Forget all traffic, and hold the ids in `slots`."""
+        for tensor, array in zip(self.directory, slots, strict=True):
+            tensor[: len(array)] = torch.from_numpy(array)
+        for group, rows in zip(self.geometry.groups, self.rows, strict=True):
+            for offset, piece in slot_rows(self._store, slots, group):
+                rows[offset : offset + len(piece)] = torch.from_numpy(piece)
+        self.clock[:2] = 0
+        self.totals.zero_()
+        self._rows_at_start = cached_rows(self.geometry, slots.owners)
+
+    def counters(self) -> Int64s:
+        totals: Int64s = self.totals.view(-1, counters.COUNT, STRIPES).sum(2).cpu().numpy()
+        growth = totals[:, counters.ADMISSIONS] - totals[:, counters.EVICTIONS]
+        totals[:, counters.CACHED_ROWS] = self._rows_at_start + growth
+        return totals
+
+    def hot_set(self) -> HotSet:
+        used = self.geometry.sets * WAYS
+        keys, owners, counts, stamps = (t[:used].cpu().numpy() for t in self.directory[:4])
+        slots = Slots(keys, owners, counts, stamps, keys[:0], counts[:0])
+        return hot_set(slots, self.policy, int(self.clock[NOW.value]) & CLOCK_MASK)
+
+    def upload(self, array: Array) -> Tensor:
+        """A flat copy on the device, made in pieces since `array` may be a mapped file."""
+        flat = array.reshape(-1)
+        tensor = self._card.zeros(len(flat), torch.from_numpy(flat[:0].copy()).dtype)
+        step = _UPLOAD_BYTES // flat.itemsize
+        for start in range(0, len(flat), step):
+            piece = torch.from_numpy(flat[start : start + step].copy())
+            tensor[start : start + len(piece)] = piece
+        return tensor
+
+    def _keep(self, array: Array) -> int:
+        self.memory.append(self.upload(array.reshape(-1).view(np.uint8)))
+        return self.memory[-1].data_ptr()
+
+    def _pin(self, array: Array) -> int:
+        self._pinned.append(self._card.pinned_copy(array))
+        return int(self._pinned[-1].ctypes.data)

@@ -1,0 +1,111 @@
+"""The lookup on a GPU. One batch at a time runs on one stream, so cache writes need no locks:
+
+    upload, probe, fetch misses, pool, [the caller's work and its copy to the host], upkeep
+
+The caller waits only for its own copy; upkeep runs while the host sends the reply.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedding_backend.arrays import Floats, Int64s
+from embedding_backend.bags import Bags, Layout
+from embedding_backend.cache.warm import HotSet
+from embedding_backend.gpu.cache import DeviceCache
+from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.launches import Launches
+from embedding_backend.gpu.staged import StagedMisses
+from embedding_backend.gpu.workspace import SMALLEST_BUCKET, Workspace, bucket, needs
+
+
+class GpuLookup:
+    """Misses go through `staged` if it is given; otherwise kernels read the pinned host copy."""
+
+    def __init__(
+        self, card: Card, cache: DeviceCache, staged: StagedMisses | None, *, graphs: bool
+    ) -> None:
+        self.card, self.cache, self.staged = card, cache, staged
+        self.cache_bytes = cache.geometry.bytes
+        self._zero_copy = staged is None and bool(cache.geometry.partial)
+        self._launches = Launches(card, cache, zero_copy=self._zero_copy)
+        self._use_graphs = graphs
+        self._graphs: dict[tuple[object, ...], Callable[[], None]] = {}
+        self.space = Workspace(card, (SMALLEST_BUCKET, 0, 0), staged=staged is not None)
+
+    @contextmanager
+    def pooled(self, layout: Layout, bags: Bags, *, record: bool = True) -> Iterator[Tensor]:
+        """Yield float32 [bucket(rows), width] on the device; rows past the batch hold anything.
+
+        What the block puts on the stream has finished when it ends.
+        """
+        with self.card.active():
+            try:
+                self.upload(layout, bags)
+                yield self.look_up(layout, bags)
+                self.card.mark()
+                if record:
+                    self.upkeep(bags)
+                self.card.wait_for_mark()
+            except BaseException:
+                self.card.synchronize()  # the next batch will overwrite the pinned buffers
+                raise
+
+    def pool(self, layout: Layout, bags: Bags, *, record: bool = True) -> Floats:
+        if not bags.rows:
+            return np.empty((0, layout.width), np.float32)
+        with self.pooled(layout, bags, record=record) as pooled:
+            return torch.empty(bags.rows, layout.width).copy_(pooled[: bags.rows]).numpy()
+
+    def counters(self) -> Int64s:
+        with self.card.active():
+            return self.cache.counters()
+
+    def hot_set(self) -> HotSet | None:
+        with self.card.active():
+            return self.cache.hot_set()
+
+    def upload(self, layout: Layout, bags: Bags) -> None:
+        room = tuple(map(max, self.space.room, needs(layout, bags)))
+        if room != self.space.room:
+            self.card.synchronize()
+            self._graphs.clear()
+            self.space = Workspace(self.card, room, staged=self.staged is not None)
+        self._launches.prepare(layout)
+        self.space.upload(layout, bags)
+
+    def look_up(self, layout: Layout, bags: Bags) -> Tensor:
+        space, launches = self.space, self._launches
+        ids, rows = bucket(len(bags.ids), SMALLEST_BUCKET), bucket(bags.rows)
+
+        def without_the_host() -> None:
+            launches.probe(space, ids)
+            if self._zero_copy:
+                launches.fetch(space, ids)
+            launches.pool(space, layout, rows)
+
+        if self.staged is None:
+            self._run((layout, ids, rows), without_the_host)
+        else:
+            self._run(("probe", ids), lambda: launches.probe(space, ids))
+            self.staged.fetch(space)
+            self._run((layout, rows), lambda: launches.pool(space, layout, rows))
+        return space.out[: rows * layout.width].view(rows, layout.width)
+
+    def upkeep(self, bags: Bags) -> None:
+        ids = bucket(len(bags.ids), SMALLEST_BUCKET)
+        self._run(("upkeep", ids), lambda: self._launches.upkeep(self.space, ids))
+        if self.staged is not None:
+            self.staged.source.commit()
+
+    def _run(self, key: tuple[object, ...], launches: Callable[[], None]) -> None:
+        """Launch directly the first time, which compiles, and record a graph for later times."""
+        if replay := self._graphs.get(key):
+            replay()
+            return
+        launches()
+        if self._use_graphs:
+            self._graphs[key] = self.card.capture(launches)

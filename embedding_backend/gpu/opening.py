@@ -1,0 +1,94 @@
+"""Setting a GPU lookup up: its size, its miss path, the check at load, and the warm start."""
+
+import logging
+
+import numpy as np
+import torch
+
+from embedding_backend.bags import Layout
+from embedding_backend.cache.geometry import Geometry, plan_geometry, whole_bytes
+from embedding_backend.cache.policy import CUSTOM
+from embedding_backend.cache.warm import warm_slots
+from embedding_backend.cpu.pool import pool
+from embedding_backend.errors import DeviceError
+from embedding_backend.gpu.cache import DeviceCache
+from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.lookup import GpuLookup
+from embedding_backend.gpu.staged import StagedMisses
+from embedding_backend.sample import sample_request
+from embedding_backend.store.reader import Store
+from embedding_backend.tiers import Tiers, announce
+
+log = logging.getLogger(__name__)
+
+# (seed, ragged). Repeats bring hits on rows just admitted, and replay graphs on other inputs.
+_CHECKS = ((0, False), (1, False), (0, False), (2, True), (3, True), (2, True))
+_CHECKED_ROWS = 24
+_DENORMAL = 1e-36  # a GPU may flush what is smaller to zero
+
+
+def gpu_lookup(tiers: Tiers, card: Card) -> GpuLookup:
+    store, size = tiers.store, tiers.cache_size
+    geometry = plan_geometry(
+        store.schema, tiers.automatic(card.free_bytes()) if size is None else size, filters=True
+    )
+    announce(f"cache on {card.name}", geometry)
+    zero_copy = _may_pin(tiers, geometry)
+    with card.active():
+        try:
+            cache = DeviceCache(card, store, geometry, tiers.policy, zero_copy=zero_copy)
+        except torch.cuda.OutOfMemoryError as error:
+            raise DeviceError(
+                f"a cache of {geometry.bytes:,} bytes does not fit in the free memory of {card.name}"
+            ) from error
+        staged = None
+        if geometry.partial and not zero_copy:
+            staged = StagedMisses(card, store, store, scores=tiers.policy.strategy == CUSTOM)
+        lookup = GpuLookup(card, cache, staged, graphs=tiers.options.cuda_graphs)
+        check_lookup(lookup, store)
+        cache.restart(warm_slots(store, geometry, tiers.policy, tiers.saved))
+        card.synchronize()
+    if staged is not None:  # only now, so that the check's ids take no place in a host cache
+        staged.source = tiers.host_source(geometry)
+    return lookup
+
+
+def check_lookup(lookup: GpuLookup, store: Store) -> None:
+    """Refuse a GPU whose vectors are not the CPU's."""
+    layout = Layout(store.schema)
+    for seed, ragged in _CHECKS:
+        bags = layout.bags(*sample_request(store, _CHECKED_ROWS, seed, ragged=ragged))
+        expected = pool(layout, bags, store.locate(bags.tables, bags.ids))
+        wrong = ~np.isclose(lookup.pool(layout, bags), expected, rtol=0, atol=_DENORMAL)
+        if wrong.any():
+            raise DeviceError(
+                f"{lookup.card.name} failed the check at load: {wrong.sum():,} of {wrong.size:,} "
+                "pooled values differ from the CPU's. Try misses=staged and cuda_graphs=false, "
+                "or serve on the CPU"
+            )
+
+
+def _may_pin(tiers: Tiers, geometry: Geometry) -> bool:
+    """Whether misses are read from a pinned copy, which counts against the host budget."""
+    if not geometry.partial or tiers.options.misses == "staged":
+        return False
+    tables = [geometry.schema.tables[number] for number in geometry.partial]
+    needed = sum(map(whole_bytes, tables))
+    if tiers.policy.strategy == CUSTOM:
+        needed += sum(4 * table.rows for table in tables)
+    budget = tiers.host_budget()
+    if budget.share is None:
+        fits = needed <= budget.bytes
+    else:
+        fits = sum(t.rows for t in tables) <= budget.share * sum(
+            t.rows for t in geometry.schema.tables
+        )
+    if fits and not tiers.store.on_disk:
+        log.info("misses: zero-copy, from %s bytes of pinned host memory", f"{needed:,}")
+        return True
+    log.log(
+        logging.WARNING if tiers.options.misses == "zero-copy" else logging.INFO,
+        "misses: staged, because a pinned copy of %s bytes is over the host budget (host_cache)",
+        f"{needed:,}",
+    )
+    return False

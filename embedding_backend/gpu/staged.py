@@ -1,0 +1,46 @@
+"""The staged miss path: one sync per batch, and the CPU gathers the rows. It suits any source."""
+
+import numpy as np
+import torch
+
+from embedding_backend.cpu.cache_kernels import copy_rows
+from embedding_backend.gpu.cache import VECTOR_BYTES
+from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.common import DISTINCT, HEADER_WORDS
+from embedding_backend.gpu.workspace import Workspace, bucket
+from embedding_backend.store.reader import UNKNOWN, RowSource, Store
+
+
+class StagedMisses:
+    def __init__(self, card: Card, store: Store, source: RowSource, *, scores: bool) -> None:
+        self._card, self._store, self._scores = card, store, scores
+        self.source = source
+        self._header = card.pinned(HEADER_WORDS, torch.int64)
+        self._host, self._device = card.pinned(0, torch.uint8), card.zeros(0, torch.uint8)
+
+    def fetch(self, space: Workspace) -> None:
+        """Wait for the probe, then send the rows it wants and fill `space.found`."""
+        self._header.copy_(space.header, non_blocking=True)
+        self._card.synchronize()
+        count = int(self._header.numpy()[DISTINCT.value])
+        wanted = space.wanted.numpy()[: 2 * count].reshape(count, 2)
+        tables, ids = wanted[:, 0].astype(np.int32), wanted[:, 1].copy()
+        sources = self.source.locate(tables, ids)
+        if not count:
+            return
+        known = sources != UNKNOWN
+        sizes = self._store.extents["row_bytes"][tables] * known
+        padded = (sizes + (VECTOR_BYTES - 1)) & -VECTOR_BYTES
+        ends = padded.cumsum()
+        starts, total = ends - padded, int(ends[-1])
+        if total > len(self._host):
+            room = bucket(total)
+            self._host = self._card.pinned(room, torch.uint8)
+            self._device = self._card.zeros(room, torch.uint8)
+        copy_rows(sources, self._host.data_ptr() + starts, sizes)
+        # The list has been read, so its pinned buffer can carry the answers back.
+        wanted[:, 0] = np.where(known, self._device.data_ptr() + starts, UNKNOWN)
+        if self._scores:
+            wanted[:, 1] = self._store.scores(tables, ids)
+        self._device[:total].copy_(self._host[:total], non_blocking=True)
+        space.found[: 2 * count].copy_(space.wanted[: 2 * count], non_blocking=True)

@@ -1,0 +1,64 @@
+"""The buffers that one batch passes through. They never move, so graphs can be replayed."""
+
+import torch
+from torch import Tensor
+
+from embedding_backend.bags import Bags, Layout
+from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.common import HEADER_WORDS
+
+SMALLEST_BUCKET = 128  # ids
+CLAIMS_PER_ID = 2  # the table of distinct misses is at most half full
+
+
+def bucket(count: int, smallest: int = 1) -> int:
+    """Batch sizes are rounded up to a power of two, which bounds the number of graphs."""
+    return max(smallest, 1 << (count - 1).bit_length())
+
+
+def needs(layout: Layout, bags: Bags) -> tuple[int, int, int]:
+    """Room for ids, bags and output values."""
+    rows = bucket(bags.rows)
+    return bucket(len(bags.ids), SMALLEST_BUCKET), rows * len(layout.names), rows * layout.width
+
+
+class Workspace:
+    def __init__(self, card: Card, room: tuple[int, ...], *, staged: bool) -> None:
+        self.room = room
+        ids, bags, values = room
+        self.request = card.zeros(HEADER_WORDS + ids, torch.int64)  # one copy brings both parts
+        self.header, self.ids = self.request[:HEADER_WORDS], self.request[HEADER_WORDS:]
+        self.tables = card.zeros(ids, torch.int32)
+        self.offsets = card.zeros(bags + 1, torch.int32)
+        self._host = [
+            card.pinned(len(t), t.dtype) for t in (self.request, self.tables, self.offsets)
+        ]
+        self._host_arrays = [tensor.numpy() for tensor in self._host]
+        self._regular: tuple[Layout | None, int] = (None, 0)  # what tables and offsets hold
+
+        self.locations = card.zeros(ids, torch.int64)
+        self.held = card.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
+        # Distinct misses. `numbers` takes an entry of `claims` to a place in the other three.
+        self.claims = card.zeros(2 * CLAIMS_PER_ID * ids, torch.int32)
+        self.numbers = card.zeros(CLAIMS_PER_ID * ids, torch.int32)
+        self.entries = card.zeros(ids, torch.int32)
+        self.wanted = (card.pinned if staged else card.zeros)(2 * ids, torch.int64)  # table, id
+        self.found = card.zeros(2 * ids, torch.int64)  # location, custom score
+        self.out = card.zeros(values, torch.float32)
+
+    def upload(self, layout: Layout, bags: Bags) -> None:
+        """Start copying a batch in. The last batch's copies must have finished."""
+        count = len(bags.ids)
+        request, tables, offsets = self._host_arrays
+        request[:4] = (count, bags.rows, CLAIMS_PER_ID * bucket(count, SMALLEST_BUCKET) - 1, 0)
+        request[HEADER_WORDS : HEADER_WORDS + count] = bags.ids
+        _send(self.request, self._host[0], HEADER_WORDS + count)
+        if not (bags.regular and self._regular[0] is layout and bags.rows <= self._regular[1]):
+            tables[:count], offsets[: len(bags.offsets)] = bags.tables, bags.offsets
+            _send(self.tables, self._host[1], count)
+            _send(self.offsets, self._host[2], len(bags.offsets))
+            self._regular = (layout if bags.regular else None, bags.rows)
+
+
+def _send(device: Tensor, host: Tensor, count: int) -> None:
+    device[:count].copy_(host[:count], non_blocking=True)

@@ -1,0 +1,32 @@
+"""Settings that change how fast a lookup is, and never what it returns."""
+
+import os
+from dataclasses import dataclass
+
+from embedding_backend.cache.policy import STEPS_PER_EPOCH
+from embedding_backend.cache.size import parse_size
+from embedding_backend.errors import InputError
+
+MISS_PATHS = ("auto", "staged", "zero-copy")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `open_tables`; docs/cache.md describes each."""
+
+    cache: str | int | None = None
+    host_cache: str | int | None = None
+    eviction: str | None = None
+    steps_per_epoch: int = STEPS_PER_EPOCH
+    hot_set: str | os.PathLike[str] | None = None
+    misses: str = "auto"
+    cuda_graphs: bool = True
+    instances: int = 1  # how many share this machine's memory, for automatic sizes
+
+    def __post_init__(self) -> None:
+        parse_size(self.cache, "cache")
+        parse_size(self.host_cache, "host_cache")
+        if self.misses not in MISS_PATHS:
+            raise InputError(f"misses must be auto, staged or zero-copy, not {self.misses!r}")
+        if type(self.instances) is not int or self.instances < 1:
+            raise InputError(f"instances must be a whole number above 0, not {self.instances!r}")

@@ -1,0 +1,99 @@
+"""Choosing the tiers between a lookup and the store, and their sizes."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedding_backend import resources
+from embedding_backend.cache.geometry import Geometry, plan_geometry, whole_bytes
+from embedding_backend.cache.policy import Policy, choose_policy
+from embedding_backend.cache.size import Size, parse_size
+from embedding_backend.cache.warm import HotSet, load_hot_set
+from embedding_backend.cpu.cache import HostCache
+from embedding_backend.cpu.lookup import CpuLookup
+from embedding_backend.errors import InputError
+from embedding_backend.options import Options
+from embedding_backend.store.reader import RowSource, Store
+
+log = logging.getLogger(__name__)
+
+HOST_TO_DEVICE = 10  # an automatic host cache is this many times the cache above it
+FREE_MEMORY_SHARE = 0.5  # automatic sizes leave the rest for the next version, and for batches
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """What both devices need to build their first tier."""
+
+    store: Store
+    options: Options
+    policy: Policy
+    saved: HotSet | None
+
+    @property
+    def cache_size(self) -> Size | None:
+        return parse_size(self.options.cache, "cache")
+
+    def automatic(self, free_bytes: int) -> Size:
+        return Size(bytes=int(free_bytes * FREE_MEMORY_SHARE / self.options.instances))
+
+    def host_budget(self) -> Size:
+        given = parse_size(self.options.host_cache, "host_cache")
+        return self.automatic(resources.memory_available()) if given is None else given
+
+    def host_source(self, above: Geometry) -> RowSource:
+        """Where the misses of the cache `above` go: a host cache if there is one, or the store."""
+        size = self.host_budget()
+        if self.options.host_cache is None:
+            if not self.store.on_disk:
+                return self.store
+            size = Size(bytes=min(size.bytes, HOST_TO_DEVICE * above.bytes or size.bytes))
+        if not size or not above.partial:
+            return self.store
+        geometry = plan_geometry(self.store.schema, size)
+        return self.host_cache("host cache", self.store, geometry, Policy())
+
+    def host_cache(
+        self, name: str, source: RowSource, geometry: Geometry, policy: Policy
+    ) -> HostCache:
+        if geometry.bytes > (limit := resources.memory_limit()):
+            raise InputError(
+                f"the {name} would take {geometry.bytes:,} bytes, and this process may use {limit:,}"
+            )
+        announce(name, geometry)
+        return HostCache(self.store, source, geometry, policy, self.saved)
+
+
+def open_tiers(folder: Path, options: Options) -> Tiers:
+    store = Store(folder)
+    size, limit = sum(map(whole_bytes, store.schema.tables)), resources.memory_limit()
+    if size > limit:
+        log.info("the tables (%s) exceed memory (%s): reading from disk", _mib(size), _mib(limit))
+        store.expect_disk_reads()
+    has_scores = all(table.scores is not None or not len(table.rows) for table in store.tables)
+    has_scores &= any(table.scores is not None for table in store.tables)
+    policy = choose_policy(options.eviction, options.steps_per_epoch, has_scores=has_scores)
+    saved = None if options.hot_set is None else load_hot_set(Path(options.hot_set), store)
+    return Tiers(store, options, policy, saved)
+
+
+def cpu_lookup(tiers: Tiers) -> CpuLookup:
+    """By default no cache stands before local tables, since the page cache does that job."""
+    geometry = plan_geometry(tiers.store.schema, tiers.cache_size or Size())
+    source = tiers.host_source(geometry)
+    if tiers.cache_size:
+        source = tiers.host_cache("cache", source, geometry, tiers.policy)
+    return CpuLookup(source, len(tiers.store.tables))
+
+
+def announce(name: str, geometry: Geometry) -> None:
+    tables = geometry.schema.tables
+    log.info(
+        "%s: %s for %s of %s rows; %d of %d tables whole",
+        *(name, _mib(geometry.bytes), f"{geometry.rows:,}", f"{sum(t.rows for t in tables):,}"),
+        *(len(geometry.whole), len(tables)),
+    )
+
+
+def _mib(size: int) -> str:
+    return f"{size / (1 << 20):,.1f} MiB"

@@ -1,0 +1,188 @@
+"""The GPU's lookups and latency beside torch and the card's own limits, in one run."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedding_backend import open_tables
+from embedding_backend.arrays import Int64s
+from embedding_backend.counters import HITS, MISSES
+from embedding_backend.gpu.common import DISTINCT
+from embedding_backend.gpu.lookup import GpuLookup
+from embedding_backend.store.schema import Table
+from embedding_backend.tables import Tables
+from loadtests.bench.gpu_latency import latency
+from loadtests.bench.rounds import interleave, print_markdown, rate, ratio
+from loadtests.models import write_tables
+from loadtests.traces import raw_ids, zipf_rows
+
+TABLES, ROWS, WIDTH = 26, 400_000, 128
+BATCH = 8192  # rows, so 212,992 ids
+WARM_BATCHES, BATCHES, ROUNDS = 60, 8, 9
+ROW_BYTES = 4 * WIDTH
+
+
+class Workload:
+    """Fresh Zipf batches for every call, since a repeated batch would flatter a cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self.direct, self.hashed = (
+            write_tables(
+                folder / str(kind), [Table(f"t{n}", WIDTH, kind, ROWS) for n in range(TABLES)]
+            )
+            for kind in (False, True)
+        )
+        shape = (WARM_BATCHES + BATCHES * (ROUNDS + 1), BATCH, TABLES)
+        batches = zipf_rows(np.random.default_rng(0), ROWS, shape)
+        self.warm, self.batches = batches[:WARM_BATCHES], batches[WARM_BATCHES:]
+        store = open_tables(self.direct).store
+        rows = np.concatenate([table.rows.view(np.float32) for table in store.tables])
+        self.joined = torch.from_numpy(rows)  # the peers' one table, on the host
+        self.joined_ids = torch.from_numpy(self.batches + ROWS * np.arange(TABLES)).flatten(1)
+
+    def opened(self, cache: str, *, hashed: bool = False, **options: object) -> Tables:
+        tables = open_tables(self.hashed if hashed else self.direct, "cuda", cache, **options)
+        look_up = from_host(tables, raw_ids(self.warm) if hashed else self.warm)
+        for batch in range(len(self.warm) if cache != "100%" else 1):
+            look_up(batch)
+        pooled = tables.pool(raw_ids(self.warm[0]) if hashed else self.warm[0])
+        expected = self.joined.numpy()[self.warm[0] + ROWS * np.arange(TABLES)]
+        np.testing.assert_array_equal(pooled, expected.reshape(BATCH, -1))
+        return tables
+
+
+def _gpu(tables: Tables) -> GpuLookup:
+    assert isinstance(tables.lookup, GpuLookup)
+    return tables.lookup
+
+
+def from_host(tables: Tables, batches: Int64s) -> Callable[[int], None]:
+    """As in serving: ids on the host, vectors on the device, and a wait for each batch."""
+
+    def look_up(batch: int) -> None:
+        with _gpu(tables).pooled(tables.layout, tables.layout.bags(batches[batch])):
+            pass
+
+    return look_up
+
+
+def from_device(tables: Tables, batches: Int64s) -> Callable[[int], None]:
+    """The same kernels, upkeep included, with the ids on the device and no wait between batches."""
+    lookup, bags = _gpu(tables), tables.layout.bags(batches[0])
+    requests = []
+    with lookup.card.active():
+        for ids in batches:
+            lookup.upload(tables.layout, tables.layout.bags(ids))
+            requests.append(lookup.space.request.clone())
+            lookup.card.synchronize()
+
+    def look_up(batch: int) -> None:
+        with lookup.card.active():
+            lookup.space.request.copy_(requests[batch])
+            lookup.look_up(tables.layout, bags)
+            lookup.upkeep(bags)
+
+    return look_up
+
+
+def bandwidth(target: Tensor, source: Tensor) -> float:
+    """Bytes copied per second."""
+    copy = {"copy": lambda _: target.copy_(source, non_blocking=True)}
+    return source.nbytes / float(np.median(interleave(copy, 4, 5, torch.cuda.synchronize)["copy"]))
+
+
+def all_cached(work: Workload, copy_rate: float) -> Iterator[Sequence[object]]:
+    table, ids = work.joined.cuda(), work.joined_ids.cuda()
+    offsets = torch.arange(BATCH * TABLES, device="cuda")
+    for hashed in (False, True):
+        tables = work.opened("100%", hashed=hashed)
+        seconds = interleave(
+            {
+                "ours": from_device(tables, raw_ids(work.batches) if hashed else work.batches),
+                "peer": lambda n: torch.nn.functional.embedding_bag(
+                    ids[n], table, offsets, mode="sum"
+                ),
+            },
+            *(BATCHES, ROUNDS, torch.cuda.synchronize),
+        )
+        share = BATCH * TABLES * ROW_BYTES / np.median(seconds["ours"]) / copy_rate
+        yield (
+            "hashed" if hashed else "direct",
+            *(rate(BATCH * TABLES, seconds[name]) for name in ("ours", "peer")),
+            *(ratio(seconds["ours"], seconds["peer"]), f"{share:.0%}"),
+        )
+
+
+def tenth_cached(work: Workload, bus_rate: float) -> Iterator[Sequence[object]]:
+    pinned = torch.empty(BATCH * TABLES, WIDTH, pin_memory=True)
+    target = torch.empty_like(pinned, device="cuda")
+
+    def gather_and_copy(batch: int) -> None:
+        torch.index_select(work.joined, 0, work.joined_ids[batch], out=pinned)
+        target.copy_(pinned, non_blocking=True)
+        torch.cuda.synchronize()
+
+    for misses, hashed, start in (
+        ("zero-copy", False, from_device),
+        ("zero-copy", False, from_host),
+        ("zero-copy", True, from_device),
+        ("zero-copy", True, from_host),
+        ("staged", False, from_host),
+    ):
+        tables = work.opened("10%", hashed=hashed, misses=misses)
+        assert (_gpu(tables).staged is None) == (misses == "zero-copy")
+        batches = raw_ids(work.batches) if hashed else work.batches
+        before = tables.lookup.counters().sum(axis=0)
+        contenders = {"ours": start(tables, batches), "peer": gather_and_copy}
+        seconds = interleave(contenders, BATCHES, ROUNDS, torch.cuda.synchronize)
+        change = tables.lookup.counters().sum(axis=0) - before
+        # What must cross the bus: each distinct missed row once, and the ids if they start there.
+        least = int(_gpu(tables).space.header[DISTINCT.value]) * ROW_BYTES
+        least += batches[0].nbytes * (start is from_host)
+        yield (
+            *(misses, "hashed" if hashed else "direct", "host" if start is from_host else "device"),
+            f"{change[HITS] / (change[HITS] + change[MISSES]):.1%}",
+            *(rate(BATCH * TABLES, seconds[name]) for name in ("ours", "peer")),
+            ratio(seconds["ours"], seconds["peer"]),
+            f"{least / bus_rate / np.median(seconds['ours']):.0%}",
+        )
+
+
+def main() -> None:
+    started = time.monotonic()
+    device = torch.empty(1 << 28, dtype=torch.uint8, device="cuda").random_()
+    copy_rate = bandwidth(torch.empty_like(device), device)
+    bus_rate = bandwidth(device, device.cpu().pin_memory())
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {torch.get_num_threads()} CPU "
+        f"threads for the peer. Copies: {copy_rate / 1e9:,.0f} GB/s on the device, "
+        f"{bus_rate / 1e9:.1f} GB/s from the host.\n"
+        f"{TABLES} tables x {ROWS:,} x {WIDTH}, Zipf 1.05, {BATCH * TABLES:,} ids a call."
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        work = Workload(Path(folder))
+        print_markdown(
+            ("all rows cached", "ids/s", "embedding_bag", "ratio", "of the copy rate"),
+            all_cached(work, copy_rate),
+        )
+        print_markdown(
+            (
+                *("10% cached", "ids", "ids start on", "hit rate", "ids/s"),
+                *("CPU gather + copy", "ratio", "of the bus's bound"),
+            ),
+            tenth_cached(work, bus_rate),
+        )
+        print_markdown(
+            ("256 rows, host to host", "dense part", "p50", "p99"),
+            latency(work.opened, work.batches.reshape(-1, TABLES), Path(folder)),
+        )
+    print(f"\nThe benchmark took {time.monotonic() - started:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()

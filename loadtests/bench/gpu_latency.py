@@ -1,0 +1,85 @@
+"""The time from host ids to host scores, for a Terabyte-size DLRM on a GPU."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+
+from embedding_backend.arrays import Int64s
+from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.lookup import GpuLookup
+from embedding_backend.tables import Tables
+from loadtests.models import random_weights
+from serving.convert.graph import build_graph
+from serving.convert.reference import torch_model
+from serving.convert.weights import DenseWeights
+from serving.dense import CpuDense
+from serving.engine import DENSE_MODES, TOLERANCE, Engine
+from serving.gpu_dense import CUDA_PROVIDER, OnnxOnDevice, cuda_session
+from serving.gpu_scorer import DevicePart, GpuScorer
+from serving.model_folder import ModelInfo
+
+ROWS, REQUESTS = 256, 1000
+BOTTOM, TOP = (13, 512, 256, 128), (1024, 1024, 512, 256, 1)
+
+
+class TorchCopy:
+    """The dense part in torch, as one CUDA graph, for where ONNX Runtime has no CUDA provider."""
+
+    def __init__(self, card: Card, weights: DenseWeights, transform: str) -> None:
+        self._card = card
+        with card.active():
+            self._model = torch_model(weights, transform, torch.float32, str(card.device))
+        self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
+
+    def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+        def launches() -> None:
+            scores.copy_(self._model(dense, embeddings))
+
+        key = (len(scores), embeddings.data_ptr())
+        if key not in self._graphs:
+            launches()
+            self._graphs[key] = self._card.capture(launches)
+        self._graphs[key]()
+
+
+def latency(
+    opened: Callable[..., Tables], ids: Int64s, scratch: Path
+) -> Iterator[Sequence[object]]:
+    weights = random_weights(BOTTOM, ids.shape[1], TOP)
+    graph = scratch / "dense.onnx"
+    graph.write_bytes(build_graph(weights, ids.shape[1], "log1p").SerializeToString())
+    dense = np.random.default_rng(0).integers(0, 100, (ROWS, BOTTOM[0])).astype(np.float32)
+    for label, cache, options in (
+        ("all rows cached", "100%", {}),
+        ("10% cached, zero-copy", "10%", {"misses": "zero-copy"}),
+        ("10% cached, staged", "10%", {"misses": "staged"}),
+        ("10% cached, staged, no graphs", "10%", {"misses": "staged", "cuda_graphs": False}),
+    ):
+        tables = opened(cache, **options)
+        for number, (name, part) in enumerate(_dense_parts(tables, weights, graph)):
+            engine = Engine(tables, ModelInfo(BOTTOM[0], "log1p", "score"), GpuScorer(tables, part))
+            engine.check_against(CpuDense(graph, 1), TOLERANCE)
+            seconds = []
+            for request in range(number * REQUESTS, (number + 1) * REQUESTS):
+                first = request * ROWS % len(ids)
+                start = time.perf_counter()
+                engine.predict(dense, ids[first : first + ROWS])
+                seconds.append(time.perf_counter() - start)
+            yield label, name, *(f"{us:,.0f} µs" for us in np.percentile(seconds, [50, 99]) * 1e6)
+
+
+def _dense_parts(
+    tables: Tables, weights: DenseWeights, graph: Path
+) -> Iterator[tuple[str, DevicePart]]:
+    assert isinstance(tables.lookup, GpuLookup)
+    card = tables.lookup.card
+    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        yield "a torch copy (no CUDA provider here)", TorchCopy(card, weights, "log1p")
+        return
+    for mode in DENSE_MODES:
+        yield f"ONNX Runtime, {mode}", OnnxOnDevice(cuda_session(graph, card, mode), card, mode)

@@ -1,0 +1,76 @@
+"""ONNX Runtime's CUDA provider, bound to buffers that are already on the device.
+
+`synchronised` waits for the lookup, and runs on the provider's own stream. `stream` puts the
+provider on the lookup's stream instead, and `graph` also replays it as a CUDA graph; both run
+whole buckets of rows, because a graph gives stale results if a shape or an address changes.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from torch import Tensor
+
+from embedding_backend.errors import DeviceError
+from embedding_backend.gpu.card import Card
+from serving.dense import open_session
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+
+class OnnxOnDevice:
+    def __init__(self, session: Any, card: Card, mode: str) -> None:
+        self._session, self._card, self._mode = session, card, mode
+        self._fixed: dict[tuple[int, int], tuple[Any, Any]] = {}
+
+    def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+        if self._mode == "synchronised":
+            binding = self._bind(rows, dense, embeddings, scores)
+            self._card.synchronize()
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            return
+        key = (len(scores), embeddings.data_ptr())
+        if key not in self._fixed:
+            options = onnxruntime.RunOptions()
+            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+            if self._mode == "graph":
+                options.add_run_config_entry("gpu_graph_id", str(len(self._fixed) + 1))
+            self._fixed[key] = (self._bind(len(scores), dense, embeddings, scores), options)
+        self._session.run_with_iobinding(*self._fixed[key])
+
+    def _bind(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> Any:
+        binding, device = self._session.io_binding(), self._card.device
+        for bind, name, tensor in (
+            (binding.bind_input, "dense", dense),
+            (binding.bind_input, "embeddings", embeddings),
+            (binding.bind_output, "score", scores),
+        ):
+            if columns := tensor.shape[1]:
+                where = (device.type, device.index or 0)
+                bind(name, *where, np.float32, [rows, columns], tensor.data_ptr())
+        return binding
+
+
+def cuda_session(graph: Path | bytes, card: Card, mode: str) -> Any:
+    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        raise DeviceError(
+            "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in place of "
+            "onnxruntime, or use --device cpu"
+        )
+    onnxruntime.preload_dlls()  # CUDA and cuDNN from the wheels that came with torch
+    # TF32, the provider's default, would move scores by about 1e-3.
+    settings = {"device_id": str(card.device.index), "use_tf32": "0"}
+    if mode != "synchronised":
+        settings["user_compute_stream"] = str(card.stream.cuda_stream)
+    if mode == "graph":
+        settings["enable_cuda_graph"] = "1"
+    session = open_session(graph, 1, [(CUDA_PROVIDER, settings)])
+    # Without its libraries, the provider only logs a warning and leaves the work to the CPU.
+    if CUDA_PROVIDER not in session.get_providers():
+        raise DeviceError(
+            "ONNX Runtime could not start its CUDA provider, which needs CUDA 13 and cuDNN 9; "
+            "install them, or use --device cpu"
+        )
+    return session

@@ -1,0 +1,132 @@
+"""What is particular to a GPU: the checks at load, the dense part's bindings, and races."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from embedding_backend import DeviceError, open_tables
+from embedding_backend.gpu.launches import Launches
+from embedding_backend.store.schema import Table
+from loadtests.bench.gpu_latency import TorchCopy
+from loadtests.models import write_tables
+from loadtests.traces import raw_ids, zipf_rows
+from serving import Engine
+from serving.convert.pipeline import describe, write_version
+from serving.dense import CPU_PROVIDER, CpuDense, open_session
+from serving.engine import DENSE_MODES, FP16_TOLERANCE, TOLERANCE
+from serving.gpu_dense import CUDA_PROVIDER, OnnxOnDevice
+from serving.gpu_scorer import GpuScorer
+from serving.half_precision import with_fp16_products
+from serving.model_folder import model_info
+from tests.support.devices import ON_CARD, needs_card, open_on
+from tests.support.dlrm import Dlrm
+from tests.support.models import assert_same_bits
+
+HAS_PROVIDER = CUDA_PROVIDER in onnxruntime.get_available_providers()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    dlrm, folder = Dlrm(transform="log1p"), tmp_path_factory.mktemp("dlrm")
+    write_version(folder, dlrm.source(), *describe(dlrm.source(), dlrm.spec))
+    return dlrm, folder
+
+
+@pytest.fixture(scope="module")
+def tables(model):
+    return open_on("gpu", model[1], "5%", check_at_load=True)
+
+
+def engine_with(tables, part):
+    info = model_info(tables.store.folder, tables.store.manifest)
+    return Engine(tables, info, GpuScorer(tables, part))
+
+
+def assert_scores(engine, dlrm, tolerance=1e-5):
+    rng = np.random.default_rng(0)
+    for rows in (3, 4, 3, 40, 1, 3):  # buckets repeat, and the buffers move once
+        request = dlrm.request(rng, rows, ragged=rows == 4)
+        np.testing.assert_allclose(engine.predict(*request), dlrm.scores(*request), atol=tolerance)
+
+
+@pytest.mark.skipif(ON_CARD, reason="the CPU provider stands in only for the interpreter")
+@pytest.mark.parametrize("mode", DENSE_MODES[:2])
+def test_onnx_runtime_reads_the_pooled_vectors_in_place(model, tables, mode):
+    session = open_session(model[1] / "dense.onnx", 1, [CPU_PROVIDER])
+    assert_scores(engine_with(tables, OnnxOnDevice(session, tables.lookup.card, mode)), model[0])
+
+
+@needs_card
+def test_a_dense_part_on_the_lookups_stream_gets_each_batchs_vectors(model, tables):
+    engine = engine_with(tables, TorchCopy(tables.lookup.card, model[0].weights, "log1p"))
+    engine.check_against(CpuDense(model[1] / "dense.onnx", 1), TOLERANCE)
+    assert_scores(engine, model[0])
+
+
+@needs_card
+@pytest.mark.skipif(not HAS_PROVIDER, reason="needs onnxruntime-gpu")
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize("mode", DENSE_MODES)
+def test_the_cuda_provider(model, mode, fp16):
+    engine = Engine.load(model[1], "cuda", "5%", dense_mode=mode, dense_fp16=fp16)
+    assert_scores(engine, model[0], FP16_TOLERANCE if fp16 else 1e-5)
+
+
+@needs_card
+@pytest.mark.skipif(HAS_PROVIDER, reason="needs an ONNX Runtime without the CUDA provider")
+def test_without_the_cuda_provider_there_is_no_silent_fallback(model):
+    with pytest.raises(DeviceError, match="no CUDA provider"):
+        Engine.load(model[1], "cuda")
+
+
+def test_fp16_products_stay_close_even_for_counts_beyond_fp16(model):
+    dlrm, folder = model
+    dense, ids, _ = dlrm.request(np.random.default_rng(0), 50)
+    dense[:, 0] = 1e6
+    session = open_session(with_fp16_products(folder / "dense.onnx"), 1, [CPU_PROVIDER])
+    scores = session.run(None, {"dense": dense, "embeddings": dlrm.twin.pool(ids)})[0]
+    np.testing.assert_allclose(scores, dlrm.scores(dense, ids), atol=FP16_TOLERANCE)
+
+
+@pytest.mark.parametrize("lost", ["fill", "fetch"])
+def test_a_lookup_that_goes_wrong_is_refused_at_load(model, monkeypatch, lost):
+    launch = Launches.launch
+
+    def faulty(self, kernel, *arguments, **constants):
+        if kernel.fn.__name__ != lost:
+            launch(self, kernel, *arguments, **constants)
+
+    monkeypatch.setattr(Launches, "launch", faulty)
+    with pytest.raises(DeviceError, match="failed the check at load"):
+        open_on("gpu", model[1], "5%", misses="zero-copy", check_at_load=True)
+
+
+def test_a_dense_part_that_returns_stale_scores_is_refused_at_load(model, tables, monkeypatch):
+    monkeypatch.setattr("serving.engine._WARM_UP", ((4, False), (4, False)))
+    dense, seen = CpuDense(model[1] / "dense.onnx", 1), []
+
+    def stale(rows, values, embeddings, scores):
+        if not seen:
+            seen.append(dense(values.cpu().numpy(), embeddings.cpu().numpy()))
+        scores.copy_(scores.new_tensor(seen[0]))
+
+    with pytest.raises(DeviceError, match="failed the check at load"):
+        engine_with(tables, stale).check_against(dense, TOLERANCE)
+
+
+@needs_card
+@pytest.mark.parametrize("misses", ["zero-copy", "staged"])
+@pytest.mark.parametrize(
+    ("cache", "eviction"), [("0.01%", "lru"), ("5%", "adaptive"), ("5%", "lru")]
+)
+def test_large_churning_batches_never_race(tmp_path, misses, cache, eviction):
+    folder = write_tables(tmp_path, [Table(f"t{n}", 32, True, 100_000) for n in range(4)])
+    on_gpu = open_tables(folder, "cuda", cache, misses=misses, eviction=eviction)
+    on_cpu, rng = open_tables(folder), np.random.default_rng(0)
+    for _ in range(60):
+        ids = raw_ids(zipf_rows(rng, 110_000, (int(rng.integers(1, 30_000)), 4)))
+        assert np.array_equal(on_gpu.pool(ids), on_cpu.pool(ids))
+    assert_same_bits(on_gpu.pool(ids), on_cpu.pool(ids))
+    hot = on_gpu.lookup.hot_set()
+    assert len(set(zip(hot.tables.tolist(), hot.ids.tolist(), strict=True))) == len(hot.ids)
+    assert sum(table["cached_rows"] for table in on_gpu.stats().values()) == len(hot.ids)

@@ -1,0 +1,66 @@
+"""Where the GPU code runs in tests: on a card if there is one, else in Triton's interpreter."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+from embedding_backend import open_tables
+from embedding_backend.memory import aligned_copy
+from embedding_backend.options import Options
+from embedding_backend.tables import Tables
+from embedding_backend.tiers import open_tiers
+
+ON_CARD = os.environ.get("TRITON_INTERPRET") != "1"
+needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA GPU")
+
+
+def card():
+    from embedding_backend.gpu.card import Card
+
+    class Interpreter(Card):
+        """The host stands in for the card. Kernels and everything above them are the real code."""
+
+        name = "the interpreter"
+
+        def __init__(self):
+            self.device = torch.device("cpu")
+
+        def active(self):
+            return contextlib.nullcontext()
+
+        def free_bytes(self):
+            return 1 << 30
+
+        def pinned(self, count, dtype):
+            return self.zeros(count, dtype)
+
+        def pinned_copy(self, array):
+            return aligned_copy(array)
+
+        def capture(self, launches):
+            return launches  # like a graph, it keeps the buffers and grids that it first saw
+
+        def mark(self):
+            """Kernels run as they are launched, so there is nothing to wait for."""
+
+        wait_for_mark = synchronize = mark
+
+    return Card("cuda:0") if ON_CARD else Interpreter()
+
+
+def open_on(device, folder, cache=None, *, check_at_load=False, **options):
+    """`device` is "cpu", or "gpu" for the GPU code wherever it can run.
+
+    The interpreter takes seconds over the check at load, so there it runs only on request.
+    """
+    if device == "cpu" or ON_CARD:
+        return open_tables(folder, "cpu" if device == "cpu" else "cuda", cache, **options)
+    from embedding_backend.gpu import opening
+
+    tiers = open_tiers(folder, Options(cache, **options))
+    with pytest.MonkeyPatch.context() as patch:
+        if not check_at_load:
+            patch.setattr(opening, "check_lookup", lambda *_: None)
+        return Tables(tiers.store, opening.gpu_lookup(tiers, card()), "interpreter")
