@@ -1,0 +1,121 @@
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from embedding_backend.errors import Error
+from serving.deploy.fetch import fetch
+from tests.support.dlrm import Dlrm
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The model `ads`, in versions 9 and 10."""
+    repository = tmp_path_factory.mktemp("source")
+    Dlrm(0).publish(repository, "ads").rename(repository / "ads/9")
+    Dlrm(1).publish(repository, "ads")
+    return repository
+
+
+@pytest.fixture
+def copy(bucket, source, tmp_path):
+    bucket.upload(source, "repo")
+
+    def run(prefix="/repo"):
+        fetch(bucket.url + prefix, tmp_path / "models", bucket.endpoint)
+        return tmp_path / "models"
+
+    return run
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def names(folder):
+    return sorted(entry.name for entry in folder.iterdir())
+
+
+def test_only_the_newest_version_is_copied_and_a_second_run_keeps_it(bucket, copy, source, capsys):
+    bucket.write("repo/ads/10/__pycache__/model.pyc", b"stale")
+    bucket.write("repo/.staging/1/manifest.json", b"{}")
+    bucket.write("repo/notes/todo.txt", b"")
+    bucket.write("repository/other/1/manifest.json", b"{}")
+    models = copy("/repo/")
+    assert names(models) == ["ads"]
+    assert names(models / "ads") == ["10", "config.pbtxt"]
+    assert contents(models / "ads/10") == contents(source / "ads/10")
+    assert (models / "ads/config.pbtxt").read_text() == (source / "ads/config.pbtxt").read_text()
+    assert f"skipped {bucket.url}/repo/notes" in capsys.readouterr().out
+    copy()
+    assert "kept" in capsys.readouterr().out
+
+
+def test_a_version_policy_brings_every_version(bucket, copy, source):
+    config = (source / "ads/config.pbtxt").read_bytes()
+    bucket.write("repo/ads/config.pbtxt", config + b"# version_policy { all {} }\n")
+    assert names(copy() / "ads") == ["10", "config.pbtxt"]
+    bucket.write("repo/ads/config.pbtxt", config + b"version_policy { all {} }\n")
+    assert names(copy() / "ads") == ["10", "9", "config.pbtxt"]
+
+
+@pytest.mark.parametrize("path", ["manifest.json", "model.py", "dense.onnx"])
+def test_an_upload_in_progress_gives_way_to_the_version_before(bucket, copy, capsys, path):
+    bucket.store.rm(f"{bucket.url}/repo/ads/10/{path}")
+    assert names(copy() / "ads") == ["9", "config.pbtxt"]
+    assert f"ads/10, which is incomplete: {path} is missing" in capsys.readouterr().out
+
+
+def test_a_model_with_no_complete_version_is_an_error(bucket, copy):
+    for version in (9, 10):
+        bucket.write(f"repo/ads/{version}/dense.onnx", b"short")
+    with pytest.raises(Error, match="repo/ads has no complete version"):
+        copy()
+
+
+def test_a_damaged_file_leaves_nothing_to_serve_and_a_later_run_succeeds(
+    bucket, copy, source, tmp_path
+):
+    graph = (source / "ads/10/dense.onnx").read_bytes()
+    bucket.write("repo/ads/10/dense.onnx", graph[::-1])
+    with pytest.raises(Error, match=r"ads/10/dense\.onnx is damaged: its checksum is wrong"):
+        copy()
+    assert names(tmp_path / "models/ads") == []
+    bucket.write("repo/ads/10/dense.onnx", graph)
+    shutil.copytree(source / "ads", tmp_path / "models/ads/.10.partial")  # from a killed run
+    assert contents(copy() / "ads/10") == contents(source / "ads/10")
+
+
+def test_a_wrong_address_says_what_is_there(bucket, copy, tmp_path):
+    for prefix, message in [
+        ("/repo/ads", "is a model; name its repository"),
+        ("/rep", "no such bucket or folder"),
+        ("-absent/repo", "no such bucket or folder"),
+        ("", "holds no model"),
+    ]:
+        with pytest.raises(Error, match=message):
+            copy(prefix)
+    with pytest.raises(Error, match="must be s3://BUCKET"):
+        fetch("models/repo", tmp_path, bucket.endpoint)
+
+
+def test_missing_credentials_are_named(bucket, copy, monkeypatch):
+    for name in bucket.keys:
+        monkeypatch.delenv(name)
+    with pytest.raises(Error, match="Unable to locate credentials"):
+        copy()
+
+
+def test_an_unreachable_endpoint_is_one_line(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        command = ["-m", "serving.deploy.fetch", bucket.url, tmp_path, f"--endpoint={endpoint}"]
+        done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(f"error: cannot copy {bucket.url}")
+    assert endpoint in line
