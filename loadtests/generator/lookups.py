@@ -8,7 +8,7 @@ from loadtests.generator.outcome import Outcome
 from loadtests.generator.report import Step
 from serving.scrape import Scraper
 
-_SETTLE_SECONDS = 4  # counters reach the page on a timer
+_SETTLE_SECONDS = 8  # a busy model's counters reach the page only every few seconds
 
 log = logging.getLogger(__name__)
 

@@ -70,10 +70,11 @@ class Outcome:
         if not self.requests:
             return "no request was due; raise the rate or the seconds"
         if self.verdict is Verdict.GENERATOR:
+            skipped = f"{self.skipped:,} of {self.requests:,} skipped, " if self.skipped else ""
             return (
-                f"the generator could not keep its rate ({self.skipped:,} of {self.requests:,} "
-                f"requests skipped, p99 lag {self.lag_p99_ms:,.1f} ms, {self.generator_cpu:.0%} of "
-                "a core), so this says nothing about the server; give it more workers or cores"
+                f"the generator could not keep its rate ({skipped}p99 lag {self.lag_p99_ms:,.1f} "
+                f"ms, {self.generator_cpu:.0%} of a core), so this says nothing about the server; "
+                "give it more workers or cores"
             )
         if self.errors:
             cause = max(self.errors, key=self.errors.__getitem__)

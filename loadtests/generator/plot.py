@@ -15,7 +15,7 @@ from loadtests.generator.report import Report
 def write_plot(report: Report, path: Path) -> None:
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     workload = report.workload
-    title = f"{workload.model} over {workload.protocol}, {workload.rows} rows a request"
+    title = f"{workload.model} over {workload.protocol}, {workload.size}"
     figure.suptitle(title, parse_math=False)
     _latency(figure.add_subplot(1, 2, 1), report)
     _hit_rate(figure.add_subplot(1, 2, 2), report)

@@ -67,10 +67,10 @@ class Report:
         if limit and limit.verdict is Verdict.WRONG:
             lines = ["The server gave wrong replies, so no rate counts."]
         if best:
-            bound = "" if limit and limit.verdict is Verdict.MISSED else "at least "
+            bound = "" if limit and limit.verdict is Verdict.MISSED else ", and perhaps more"
             lines = [
-                f"The server holds {target} at {bound}{self.rate:,.0f} requests/s "
-                f"({best.outcome.rows_per_second:,.0f} rows/s)."
+                f"The server holds {target} at {self.rate:,.0f} requests/s "
+                f"({best.outcome.rows_per_second:,.0f} rows/s){bound}."
             ]
         if limit:
             lines.append(f"At {limit.plan.rate:,.0f} requests/s: {limit.explanation()}.")

@@ -1,17 +1,25 @@
 """When requests are due. The times never depend on replies, so a slow server cannot hide."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-SPIKE_BASE = 0.2  # of the peak rate
 
-# The share of the peak rate, given the share of the run that has passed.
-SHAPES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "ramp": lambda done: done,
-    "spike": lambda done: 1.0 if 0.4 <= done < 0.6 else SPIKE_BASE,
+@dataclass(frozen=True)
+class Shape:
+    mean: float  # of the rate, as a share of the peak
+    time: Callable[[float], float]  # the share of the run by which a share of the requests is due
+
+
+SHAPES = {
+    "constant": Shape(1.0, lambda sent: sent),
+    "ramp": Shape(0.5, math.sqrt),
+    # The peak lasts for the middle fifth of the run; the rest has a fifth of its rate.
+    "spike": Shape(
+        0.36, lambda sent: float(np.interp(0.36 * sent, (0, 0.08, 0.28, 0.36), (0, 0.4, 0.6, 1)))
+    ),
 }
 
 
@@ -36,8 +44,8 @@ class Plan:
 
 
 def arrivals(plan: Plan, rng: np.random.Generator) -> Iterator[float]:
-    """Poisson arrivals, in seconds from the start: drawn at the peak rate, then thinned."""
-    share, due = SHAPES[plan.shape], 0.0
-    while (due := due + rng.exponential(1 / plan.rate)) < plan.seconds:
-        if rng.random() < share(due / plan.seconds):
-            yield due
+    """Poisson arrivals in seconds from the start, but of an exact number: no run is lucky."""
+    shape, unsent = SHAPES[plan.shape], 1.0
+    for left in range(round(plan.rate * plan.seconds * shape.mean), 0, -1):
+        unsent *= rng.random() ** (1 / left)  # the largest of `left` uniform numbers
+        yield plan.seconds * shape.time(1 - unsent)

@@ -44,6 +44,8 @@ class Sender:
                 if (lag := time.perf_counter() - due) > plan.patience:
                     tally.lags.append(lag)
                     tally.skipped += 1
+                    if tally.skipped % 1000 == 0:
+                        gevent.sleep(0)  # replies and heartbeats still need their turn
                     continue
                 # Wall time, so that workers drift together.
                 tensors = self._traffic(int(self._rng.integers(least, most + 1)), time.time())

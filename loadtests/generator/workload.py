@@ -51,13 +51,14 @@ class Workload:
         least, _, most = self.rows.partition("-")
         return int(least), int(most or least)
 
+    @property
+    def size(self) -> str:
+        return f"{self.rows} {'row' if self.row_range[1] == 1 else 'rows'} a request"
+
     def __str__(self) -> str:
         source = "the model's own ids" if self.repository else "made-up ids"
         made = f"{source} (Zipf {self.skew:g}, drift {self.drift:g}, {self.unknown:.1%} unknown)"
-        return (
-            f"{self.model} at {self.url} over {self.protocol}, {self.rows} rows a request, "
-            f"{self.log or made}"
-        )
+        return f"{self.model} at {self.url} over {self.protocol}, {self.size}, {self.log or made}"
 
 
 def between(low: Number, high: float = math.inf) -> Callable[[str], Number]:
@@ -81,7 +82,7 @@ def add_option(
     default: object,
     meaning: str,
 ) -> None:
-    shown = f" (default: {default})" if default else ""
+    shown = f" (default: {default})".replace("%", "%%") if default else ""
     parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=meaning + shown)
 
 

@@ -5,6 +5,7 @@ two lists, and a thread sums them up and sends what changed, within a budget of 
 """
 
 import logging
+import math
 import os
 import threading
 import time
@@ -18,7 +19,8 @@ from serving.engine import Engine
 from serving.server.series import Family, Histogram
 
 FLUSH_SECONDS = 1.0
-UPDATES_PER_SECOND = 80  # a model with many tables is flushed less often
+UPDATES_PER_SECOND = 30  # a busy model with many tables is flushed less often
+SAVED_SECONDS = 60.0  # of unused budget that may be spent at once
 
 _STAGES = ("validate", "lookup", "dense", "reply")
 _ROW_BOUNDS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -114,16 +116,15 @@ class Metrics:
             histogram.close()
 
     def _run(self) -> None:
-        due = 0.0
-        while not self._closing.wait(max(0.1, min(FLUSH_SECONDS, due - time.monotonic()))):
+        paid_until = -math.inf  # when the budget will have covered the updates so far
+        while not self._closing.wait(FLUSH_SECONDS):
             try:
                 self._sum_up()  # even when no flush is due, so that the lists stay short
-                if time.monotonic() >= due:
-                    pause = max(FLUSH_SECONDS, self._send() / UPDATES_PER_SECOND)
-                    due = time.monotonic() + pause
+                if (now := time.monotonic()) >= paid_until:
+                    cost = self._send() / UPDATES_PER_SECOND
+                    paid_until = max(paid_until, now - SAVED_SECONDS) + cost
             except Exception:  # what was not sent goes with the next flush
                 log.exception("metrics were not updated")
-                due = time.monotonic() + FLUSH_SECONDS
 
     def _sum_up(self) -> None:
         rows, seconds, scores = self._histograms

@@ -1,0 +1,50 @@
+"""The usual backend, with metrics that the benchmark can switch off and that time themselves."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedding_backend.arrays import Floats
+from loadtests.metrics_cost import BOARD, ENABLED, FLUSHING, RECORD_SECONDS, THREAD_SECONDS
+from serving.engine import Engine
+from serving.server import metrics, model
+from serving.server.metrics import Metrics
+from serving.server.model import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
+
+
+class _SwitchedMetrics(Metrics):
+    def __init__(self, engine: Engine, args: dict[str, str]) -> None:
+        path = Path(args["model_repository"], args["model_version"], BOARD)
+        self._board: Any = np.memmap(path, np.float64, "r+").data  # quicker than the array
+        self._updates = 0
+        super().__init__(engine, args)
+
+    def record(
+        self, requests: int, outputs: list[Floats], validate_seconds: float, reply_seconds: float
+    ) -> None:
+        if self._board[ENABLED]:
+            start = time.perf_counter()
+            Metrics.record(self, requests, outputs, validate_seconds, reply_seconds)
+            self._board[RECORD_SECONDS] += time.perf_counter() - start
+
+    def _sum_up(self) -> None:
+        if self._board[ENABLED]:
+            start = time.thread_time()
+            super()._sum_up()
+            self._board[THREAD_SECONDS] += time.thread_time() - start
+
+    def _send(self) -> int:
+        if self._board[ENABLED]:
+            self._board[FLUSHING], start = True, time.thread_time()
+            self._updates = super()._send()
+            self._board[FLUSHING] = False
+            self._board[THREAD_SECONDS] += time.thread_time() - start
+        return self._updates  # even when off, so that the timer keeps its period
+
+
+vars(model)["Metrics"] = _SwitchedMetrics
+metrics.SAVED_SECONDS = metrics.FLUSH_SECONDS  # as after long traffic, with the savings spent
