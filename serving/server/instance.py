@@ -45,8 +45,3 @@ class Instance:
                 self.engine.tables.save_hot_set(self._hot_set)
             except OSError as error:
                 log.warning("the hot set was not saved to %s: %s", self._hot_set, error.strerror)
-
-
-def whole_parameter(parameters: dict[str, str], key: str, default: int) -> int:
-    value: int = parse_parameters(parameters).get(key, default)
-    return value

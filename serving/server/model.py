@@ -15,9 +15,9 @@ from embedding_backend.errors import Error, InputError
 from serving.engine import Request
 from serving.server.environment import status_folder
 from serving.server.heartbeat import Heartbeat
-from serving.server.instance import Instance, whole_parameter
+from serving.server.instance import Instance
 from serving.server.metrics import Metrics
-from serving.server.settings import LOG_PREFIX, MAX_IDS_PER_ROW
+from serving.server.settings import LOG_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,8 @@ class TritonPythonModel:
             group["count"] * max(1, len(group.get("gpus", ())))
             for group in config["instance_group"]
         )
-        self._max_ids = whole_parameter(given, "max_ids_per_row", MAX_IDS_PER_ROW)
         self._instance = Instance(args, given, instances)
-        self._engine = self._instance.engine
+        self._engine, self._max_ids = self._instance.engine, self._instance.max_ids_per_row
         self._metrics = Metrics(self._engine, args)
         name = f"model {args['model_name']} version {args['model_version']} (process {os.getpid()})"
         self._heartbeat = Heartbeat(status_folder(), name)

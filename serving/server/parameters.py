@@ -6,6 +6,8 @@ from typing import Any
 
 from embedding_backend.errors import InputError
 
+LOG_COLUMNS = "log_columns_"
+
 
 def _whole(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 1 << 31:
@@ -36,10 +38,10 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def parse_parameters(given: Mapping[str, str]) -> dict[str, Any]:
-    """A misspelt key is an error. Keys in capitals are Triton's own, and are left to it."""
+    """A misspelt key is an error. Keys in capitals are Triton's, and log columns are for clients."""
     parsed = {}
     for key, text in given.items():
-        if key.isupper():
+        if key.isupper() or key.startswith(LOG_COLUMNS):
             continue
         if key not in _PARSERS:
             close = difflib.get_close_matches(key, _PARSERS, 1)
