@@ -12,7 +12,7 @@ fills the index one window at a time, in bounded memory and without random write
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,9 @@ ABSENT = -1
 
 WINDOW_BUCKETS = 1 << 21  # 128 MiB of index is filled at a time
 _ENTRY = np.dtype([("id", "<i8"), ("row", "<u4")])
+_ENTRIES_AT_ONCE = 1 << 22  # one id repeated without end must not fill the memory
+
+Repeated = Callable[[Int64s, Int64s, Int64s], None]  # ids, their first rows, and their later rows
 
 
 def bucket_count(rows: int) -> int:
@@ -65,8 +68,8 @@ def entries(buckets: Array) -> tuple[Int64s, Int64s]:
     return buckets["ids"][used], buckets["rows"][used].astype(np.int64)
 
 
-def build_index(path: Path, chunks: Iterable[Int64s], rows: int) -> int | None:
-    """Index `rows` ids, given in row order. Returns an id that occurs twice, if any does."""
+def build_index(path: Path, chunks: Iterable[Int64s], rows: int, repeated: Repeated) -> None:
+    """Index `rows` ids, given in row order. An id's first row counts; `repeated` gets the rest."""
     buckets = bucket_count(rows)
     with path.open("wb") as file:
         # Reserved now, since a full disk under a mapping is a crash rather than an error.
@@ -83,13 +86,14 @@ def build_index(path: Path, chunks: Iterable[Int64s], rows: int) -> int | None:
                     spill.write(part.data)
             first_row += len(ids)
         for window in filter(Path.exists, windows):
-            part = np.fromfile(window, _ENTRY)
+            with window.open("rb") as spilled:
+                while len(part := np.fromfile(spilled, _ENTRY, _ENTRIES_AT_ONCE)):
+                    firsts = _insert(np.asarray(index), part)
+                    if len(again := part[firsts != ABSENT]):
+                        ids, later = again["id"], again["row"].astype(np.int64)
+                        repeated(ids, firsts[firsts != ABSENT], later)
             window.unlink()
-            repeat = _insert(np.asarray(index), part)
-            if repeat != ABSENT:
-                return int(part["id"][repeat])
     index.flush()
-    return None
 
 
 @kernel
@@ -108,8 +112,9 @@ def _by_window(ids: Int64s, first_row: int, windows: int, ordered: Array) -> Int
 
 
 @kernel
-def _insert(index: Array, part: Array) -> int:
-    """Returns the position of the first id that was there already, or ABSENT."""
+def _insert(index: Array, part: Array) -> Int64s:
+    """For each entry, the row that its id had already, or ABSENT."""
+    firsts = np.full(len(part), ABSENT, np.int64)
     for i in range(len(part)):
         key = part[i]["id"]
         number = spread(mix(key), len(index))
@@ -118,7 +123,9 @@ def _insert(index: Array, part: Array) -> int:
             fill = bucket["fill"]
             for place in range(min(fill, PLACES)):
                 if bucket["ids"][place] == key:
-                    return i
+                    firsts[i] = bucket["rows"][place]
+            if firsts[i] != ABSENT:
+                break
             if fill < PLACES:
                 bucket["ids"][fill] = key
                 bucket["rows"][fill] = part[i]["row"]
@@ -126,4 +133,4 @@ def _insert(index: Array, part: Array) -> int:
                 break
             bucket["fill"] = SPILLED
             number = (number + 1) % len(index)
-    return ABSENT
+    return firsts

@@ -1,6 +1,7 @@
 """Writes tables chunk by chunk, so memory stays bounded whatever their size."""
 
 import hashlib
+import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -23,6 +24,10 @@ _ID_CHUNK_BYTES = 32 << 20
 _MAX_COUNT = np.iinfo(np.uint32).max
 
 
+class RowError(InputError):
+    """Rows cannot be stored. The message names the table; a caller may know the file."""
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive rows of one table. Either every chunk of a table has a field, or none has."""
@@ -38,16 +43,21 @@ def chunk_rows(width: int) -> int:
 
 
 def write_table(folder: Path, number: int, table: Table, chunks: Iterable[Chunk]) -> Table:
-    """Write a table's files under `folder`; returns the table with its row count."""
+    """Write a table's files under `folder`; returns the table with its row count.
+
+    An id may come again with the same row, which is dropped; with another row it is an error.
+    """
     rows_path = folder / table_file(number, "rows")
     rows_path.parent.mkdir(parents=True, exist_ok=True)
     count = 0
     with ExitStack() as stack:
-        rows_file = stack.enter_context(rows_path.open("wb"))
+        rows_file = stack.enter_context(rows_path.open("w+b"))
         ids_file = stack.enter_context(tempfile.TemporaryFile(dir=rows_path.parent))
         extras: dict[str, IO[bytes]] = {}
         for chunk in chunks:
             _check(table, chunk, count)
+            if not len(chunk.rows):
+                continue
             rows_file.write(codecs.encode(table.dtype, chunk.rows).data)
             if chunk.ids is not None:
                 ids_file.write(np.ascontiguousarray(chunk.ids, np.int64).data)
@@ -55,16 +65,17 @@ def write_table(folder: Path, number: int, table: Table, chunks: Iterable[Chunk]
                 if values is not None:
                     if kind not in extras:
                         path = folder / table_file(number, kind)
-                        extras[kind] = stack.enter_context(path.open("wb"))
+                        extras[kind] = stack.enter_context(path.open("w+b"))
                     clipped = np.clip(values.astype(np.float64), 0, _MAX_COUNT)
                     extras[kind].write(clipped.astype(np.uint32).data)
             count += len(chunk.rows)
         for kind, file in extras.items():
             if file.tell() != 4 * count:
-                raise InputError(f"table {table.name!r}: only some of the rows have {kind}")
+                raise RowError(f"table {table.name!r}: only some of the rows have {kind}")
         table = replace(table, rows=count)
         if table.hashed:
-            _write_index(folder / table_file(number, "index"), table, ids_file)
+            index = folder / table_file(number, "index")
+            table = _write_index(index, table, ids_file, rows_file, extras.values())
     return table
 
 
@@ -82,30 +93,73 @@ def seal(
     write_manifest(folder, Manifest(Schema(tuple(tables), tuple(features)), files, model))
 
 
-def _write_index(path: Path, table: Table, ids_file: IO[bytes]) -> None:
-    ids_file.seek(0)
-    blocks = iter(lambda: ids_file.read(_ID_CHUNK_BYTES), b"")
-    repeated = build_index(path, (np.frombuffer(block, np.int64) for block in blocks), table.rows)
-    if repeated is not None:
-        raise InputError(f"table {table.name!r}: id {repeated} has more than one row")
+def _write_index(
+    path: Path, table: Table, ids: IO[bytes], rows: IO[bytes], extras: Iterable[IO[bytes]]
+) -> Table:
+    rows.flush()
+    ids.seek(0)
+    blocks = iter(lambda: ids.read(_ID_CHUNK_BYTES), b"")
+    with tempfile.TemporaryFile(dir=path.parent) as marks:
+        dropped: Array | None = None  # a flag per row, on the disk
+
+        def repeated(keys: Int64s, firsts: Int64s, laters: Int64s) -> None:
+            nonlocal dropped
+            _require_equal(table, rows, keys, firsts, laters)
+            if dropped is None:
+                os.posix_fallocate(marks.fileno(), 0, table.rows)
+                dropped = np.memmap(marks, bool, "r+")
+            dropped[laters] = True
+
+        build_index(path, (np.frombuffer(b, np.int64) for b in blocks), table.rows, repeated)
+        if dropped is None:
+            return table
+        for file, size in ((ids, 8), (rows, table.row_bytes), *((file, 4) for file in extras)):
+            _squeeze(file, size, dropped)
+        left = table.rows - int(np.count_nonzero(dropped))
+    return _write_index(path, replace(table, rows=left), ids, rows, ())
+
+
+def _require_equal(
+    table: Table, file: IO[bytes], ids: Int64s, firsts: Int64s, laters: Int64s
+) -> None:
+    stored = np.memmap(file, np.uint8, "r", shape=(table.rows, table.row_bytes))
+    step = chunk_rows(table.width)
+    for start in range(0, len(ids), step):
+        part = slice(start, start + step)
+        if (differ := (stored[firsts[part]] != stored[laters[part]]).any(axis=1)).any():
+            raise RowError(
+                f"table {table.name!r}: id {ids[part][differ][0]} has more than one row, and "
+                "the duplicates differ"
+            )
+
+
+def _squeeze(file: IO[bytes], size: int, dropped: Array) -> None:
+    """Remove the marked records, of `size` bytes each, in place."""
+    step, end = max(1, CHUNK_BYTES // size), 0
+    for start in range(0, len(dropped), step):
+        file.seek(start * size)
+        records = np.frombuffer(file.read(step * size), f"V{size}")
+        file.seek(end)
+        end += file.write(records[~dropped[start : start + step]].tobytes())
+    file.truncate(end)
 
 
 def _check(table: Table, chunk: Chunk, first_row: int) -> None:
     owner, rows = f"table {table.name!r}", chunk.rows
     if rows.dtype != np.float32 or rows.shape[1:] != (table.width,):
-        raise InputError(
+        raise RowError(
             f"{owner}: expected float32 rows {table.width} wide, got {rows.dtype} {rows.shape}"
         )
     if (chunk.ids is not None) != table.hashed:
-        raise InputError(f"{owner}: hashed tables, and only they, come with ids")
+        raise RowError(f"{owner}: hashed tables, and only they, come with ids")
     for values in (chunk.ids, chunk.counts, chunk.scores):
         if values is not None and values.shape != (len(rows),):
-            raise InputError(f"{owner}: {len(rows)} rows came with {values.size} ids or counts")
+            raise RowError(f"{owner}: {len(rows)} rows came with {values.size} ids or counts")
     largest = codecs.LARGEST[table.dtype]
     if len(rows) and not (-largest <= rows.min() and rows.max() <= largest):
         row, column = np.argwhere(~(np.abs(rows) <= largest))[0]
         key = first_row + row if chunk.ids is None else chunk.ids[row]
-        raise InputError(
+        raise RowError(
             f"{owner}: the row of id {key} holds {rows[row, column]}, "
             f"which is not a finite {table.dtype} value"
         )
