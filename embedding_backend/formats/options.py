@@ -1,0 +1,56 @@
+"""`--option KEY=VALUE`: what a format does not record about itself."""
+
+import difflib
+import math
+from collections.abc import Collection, Mapping
+
+from embedding_backend.errors import InputError
+
+TABLES = "tables"  # every format takes it: the tables to read, in order
+
+
+class Options:
+    """Typed access to the options. A key that the format does not take is an error."""
+
+    def __init__(self, given: Mapping[str, object], keys: Collection[str], kind: str) -> None:
+        self._given = {key: str(value).strip() for key, value in given.items()}
+        known = [*keys, TABLES]
+        for key in given:
+            if key not in known:
+                close = difflib.get_close_matches(key.lower(), known, 1)
+                hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+                raise InputError(f"the {kind} format has no option {key!r}; {hint}")
+
+    def text(self, key: str) -> str | None:
+        return self._given.get(key)
+
+    def names(self, key: str) -> list[str]:
+        return [name.strip() for name in self._given.get(key, "").split(",") if name.strip()]
+
+    def choice(self, key: str, choices: Collection[str]) -> str | None:
+        value = self.text(key)
+        if value is not None and value not in choices:
+            raise InputError(f"--option {key} must be one of {', '.join(choices)}, not {value!r}")
+        return value
+
+    def whole(self, key: str, low: int, high: int) -> int | None:
+        value = self.text(key)
+        if value is None:
+            return None
+        if not (value.isdecimal() and len(value) < 20 and low <= int(value) <= high):
+            raise InputError(
+                f"--option {key} must be a whole number from {low} to {high:,}, not {value!r}"
+            )
+        return int(value)
+
+    def number(self, key: str) -> float | None:
+        value = self.text(key)
+        if value is None:
+            return None
+        try:
+            number = float(value)
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise InputError(f"--option {key} must be a number, not {value!r}")
+        return number

@@ -1,0 +1,116 @@
+"""What Paddle's two text formats share: lines of numbers that start with an id, in shards."""
+
+import gzip
+import io
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedding_backend.arrays import Array, Floats, Int64s
+from embedding_backend.errors import InputError
+
+BLOCK_CHARACTERS = 8 << 20
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)$"
+_ENOUGH_IDS = 32  # this many share no factor by chance
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A block of a file's lines that are not blank."""
+
+    path: Path
+    numbers: Int64s  # [n]: each line's number in the file
+    ids: Int64s  # [n]
+    starts: Array  # [n]: where in `values` each line starts, at its id
+    sizes: Array  # [n]: how many values each line has, its id among them
+    values: Floats
+    first_columns: int  # how many the first line has, by white space alone
+
+    def columns(self, first: int, count: int, lines: Array | slice = slice(None)) -> Floats:
+        return np.take(self.values, self.starts[lines, None] + np.arange(first, first + count))
+
+    def refuse(self, line: int, cause: str) -> NoReturn:
+        raise InputError(f"{self.path}, line {self.numbers[line]}: {cause}")
+
+
+def read_lines(path: Path, *, commas: bool = False) -> Iterator[Lines]:
+    """Values are separated by white space, and also by commas if `commas` is set."""
+    number = 1
+    try:
+        with path.open("rb") as file:
+            zipped = file.peek(2).startswith(b"\x1f\x8b") or path.suffix == ".gz"
+            if zipped and not file.peek(1):
+                raise EOFError("the file is empty")
+            stream = gzip.GzipFile(fileobj=file) if zipped else file
+            text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+            while block := text.readlines(BLOCK_CHARACTERS):
+                # A cut inside the last number would otherwise pass for a shorter number.
+                if not zipped and block[-1].strip() and not block[-1].endswith("\n"):
+                    raise InputError(
+                        f"{path} is truncated: line {number + len(block) - 1} does not end with "
+                        "a newline, as each of Paddle's does"
+                    )
+                if len((lines := _parse(path, number, block, commas)).ids):
+                    yield lines
+                number += len(block)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}: the gzip data is truncated or damaged ({error})") from error
+
+
+def _parse(path: Path, first_number: int, block: list[str], commas: bool) -> Lines:
+    text = pa.array(block, pa.large_string())
+    text = pc.ascii_trim_whitespace(pc.replace_substring(text, ",", " ") if commas else text)
+    filled = pc.binary_length(text).to_numpy() > 0
+    numbers = first_number + np.flatnonzero(filled)
+    rows = pc.ascii_split_whitespace(text.filter(filled))
+    tokens, offsets = rows.flatten(), rows.offsets.to_numpy()
+    keys = tokens.take(offsets[:-1])
+    try:
+        ids, values = keys.cast(pa.uint64()).to_numpy(), tokens.cast(pa.float32()).to_numpy()
+    except pa.ArrowInvalid as error:
+        for number, key in zip(numbers, keys.to_pylist(), strict=True):
+            if not (key.isascii() and key.isdigit() and len(key) <= 20 and int(key) < 1 << 64):
+                cause = f"{key[:40]!r} is not an unsigned 64-bit id"
+                raise InputError(f"{path}, line {number}: {cause}") from error
+        bad = max(0, pc.index(pc.match_substring_regex(tokens, _NUMBER), False).as_py())
+        number = numbers[np.searchsorted(offsets, bad, side="right") - 1]
+        cause = f"{tokens[bad].as_py()[:40]!r} is not a number"
+        raise InputError(f"{path}, line {number}: {cause}") from error
+    columns = len(block[filled.argmax()].split())
+    return Lines(path, numbers, ids.view(np.int64), offsets[:-1], np.diff(offsets), values, columns)
+
+
+class ShardWatch:
+    """Notices that the last shards are missing, which the files' names cannot show.
+
+    Paddle puts an id in shard `id % shards`, so the true number of shards divides every
+    `id - shard`. If those share a factor above the number of files, there were more files.
+    """
+
+    def __init__(self, folder: Path, files: int, expected: int | None) -> None:
+        if expected not in (None, files):
+            raise InputError(f"{folder} has {files} shards, but --option shards says {expected}")
+        self._folder, self._files, self._settled = folder, files, expected is not None
+        self._factor = self._ids = 0
+
+    def see(self, shard: int, ids: Int64s) -> None:
+        self._ids += len(ids)
+        if self._factor != 1:
+            spread = ids.view(np.uint64) - np.uint64(shard)
+            self._factor = math.gcd(self._factor, int(np.gcd.reduce(spread)))
+
+    def finish(self) -> None:
+        sure = self._ids >= _ENOUGH_IDS or self._factor % self._files
+        if self._factor > self._files and sure and not self._settled:
+            raise InputError(
+                f"{self._folder}: shard {self._files} is missing. The ids are spread as over "
+                f"{self._factor} shards; if there really are {self._files}, give "
+                f"--option shards={self._files}"
+            )

@@ -1,0 +1,113 @@
+"""The table formats by name: detecting one, and reading the tables at a path."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from embedding_backend.errors import InputError
+from embedding_backend.formats import (
+    deeprec,
+    hugectr,
+    mindspore,
+    npy,
+    paddle,
+    parquet,
+    safetensors,
+    sok,
+    tfra,
+)
+from embedding_backend.formats.options import TABLES, Options
+from embedding_backend.formats.source import Found, SourceTable, natural, some
+
+log = logging.getLogger(__name__)
+
+FRAMEWORKS = {
+    "hugectr": hugectr.FORMAT,
+    "sok": sok.FORMAT,
+    "tfra": tfra.FORMAT,
+    "deeprec": deeprec.FORMAT,
+    "paddle": paddle.FORMAT,
+    "mindspore": mindspore.FORMAT,
+}
+_CONTAINERS = {"npy": npy.FORMAT, "safetensors": safetensors.FORMAT, "parquet": parquet.FORMAT}
+FORMATS = FRAMEWORKS | _CONTAINERS
+_DEPTH = 3  # of folders; a SavedModel keeps its tables two down
+
+
+def read_tables(
+    path: Path,
+    kind: str | None = None,
+    options: Mapping[str, object] | None = None,
+    also: Collection[str] = (),
+) -> list[SourceTable]:
+    """The tables at `path`, by name unless the option `tables` chooses and orders them.
+
+    Sizes are checked now and rows as they stream; any fault is an InputError that names the file.
+    `also` names tables to read even if they look like an optimiser's state or a layer's weights.
+    """
+    kind = kind or detect(path)
+    if kind not in FORMATS:
+        cause = f"{kind!r} is not a table format" if kind else f"{path} is in no known format"
+        raise InputError(f"{cause}; --from takes {', '.join(FORMATS)}")
+    parsed = Options(options or {}, FORMATS[kind].options, kind)
+    found = sorted(FORMATS[kind].find(_files(path), parsed), key=lambda item: natural(item.name))
+    spare = [item.name for item in found if item.spare and item.name not in also]
+    names = parsed.names(TABLES) or [item.name for item in found if item.name not in spare]
+    if not names:
+        hint = f". To read one of {some(spare)}, give --option {TABLES}=NAME" if spare else ""
+        raise InputError(
+            f"{path} has no {FORMATS[kind].title} table: expected {FORMATS[kind].expects}{hint}"
+        )
+    if spare and not parsed.names(TABLES):
+        log.info("Left out, as not embeddings (--option %s can name one): %s", TABLES, some(spare))
+    return [item.open() for item in _chosen(path, found, names)]
+
+
+def detect(path: Path) -> str | None:
+    """The format of the files at `path`. A framework's own files outrank general containers."""
+    files = _files(path)
+    for group in (FRAMEWORKS, _CONTAINERS):
+        kinds = [kind for kind, candidate in group.items() if candidate.recognises(files)]
+        if len(kinds) > 1:
+            raise InputError(f"{path} has {' and '.join(kinds)} files; choose one with --from")
+        if kinds:
+            return kinds[0]
+    return None
+
+
+def _chosen(path: Path, found: Sequence[Found], names: Sequence[str]) -> Iterator[Found]:
+    copies, by_name = Counter(item.name for item in found), {item.name: item for item in found}
+    for name in names:
+        if name not in by_name:
+            raise InputError(f"{path} has no table {name!r}, only {some(by_name, 30)}")
+        if copies[name] > 1:
+            raise InputError(
+                f"{path} has {copies[name]} saves of table {name!r}; name the file or folder of "
+                "one, or give each table its own `source` in a --spec file"
+            )
+        yield by_name[name]
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        return sorted(_walk(path, _DEPTH), key=natural)
+    if path.is_file():
+        return [path]
+    # TensorFlow names a checkpoint by what its files' names start with.
+    beside = path.parent.iterdir() if path.parent.is_dir() else ()
+    pattern = re.compile(re.escape(path.name) + r"\.(index|data-\d+-of-\d+)")
+    if files := [file for file in beside if pattern.fullmatch(file.name)]:
+        return files
+    raise InputError(f"{path} {'is not a file or a folder' if path.exists() else 'does not exist'}")
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in folder.iterdir():
+        if entry.name.startswith(".") or entry.name == "lost+found":
+            continue
+        if not entry.is_dir():
+            yield entry
+        elif depth:
+            yield from _walk(entry, depth - 1)

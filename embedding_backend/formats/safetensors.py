@@ -1,0 +1,63 @@
+"""safetensors files. The header is read here, as the library's NumPy reader lacks bfloat16."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from embedding_backend.errors import InputError
+from embedding_backend.formats import named
+from embedding_backend.formats.options import Options
+from embedding_backend.formats.source import Format, Found
+from embedding_backend.formats.stored import BFLOAT16, Stored, file_size, raw
+
+_NUMBERS = re.compile(r"([FIU])(8|16|32|64)")
+_SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)")
+
+
+def read_arrays(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, framework="numpy"):  # checks every size against the file
+            pass
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated, or not a safetensors file: {error}") from error
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    arrays = {}
+    for name, entry in header.items():
+        kind, (start, stop) = entry["dtype"], entry["data_offsets"]
+        if match := _NUMBERS.fullmatch(kind):
+            dtype = np.dtype(f"<{match[1].lower()}{int(match[2]) // 8}")
+        elif kind in ("BF16", "BOOL"):
+            dtype = BFLOAT16 if kind == "BF16" else np.dtype(bool)
+        else:
+            raise InputError(f"{path}: {name} has the type {kind}; save it as F32, F16 or BF16")
+        arrays[name] = raw(path, dtype, entry["shape"], [(8 + size + start, stop - start)])
+    return arrays
+
+
+def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+    groups: dict[Path, dict[str, Stored]] = {}
+    for path in files:
+        if shard := _SHARD.fullmatch(path.name):  # one model's tensors, spread over files
+            for number in range(1, int(shard[3]) + 1):
+                file_size(path.with_name(f"{shard[1]}{number:05}{shard[2]}"))
+            groups.setdefault(path.with_name(shard[1] + shard[2]), {}).update(read_arrays(path))
+        elif path.suffix == ".safetensors" or len(files) == 1:
+            groups[path] = read_arrays(path)
+    for path, arrays in groups.items():
+        yield from named.find(arrays, path.stem, options)
+
+
+FORMAT = Format(
+    "safetensors",
+    "a floating-point [rows, width] tensor in a .safetensors file",
+    lambda files: any(file.suffix == ".safetensors" for file in files),
+    _find,
+    named.OPTIONS,
+)
