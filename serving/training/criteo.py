@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_backend.arrays import Array, Floats, Int64s
+from embedding_backend.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.errors import InputError
 from serving.training.log_layout import DENSE_COLUMNS, ID_COLUMNS, MISSING, Layout, find_layout
-from serving.training.log_text import read_blocks
+from serving.training.log_text import is_parquet, read_blocks
 
 __all__ = ["DENSE_COLUMNS", "ID_COLUMNS", "Log", "read_chunks", "read_log"]
 
@@ -33,6 +33,7 @@ class Log:
     labels: Floats | None  # [n], 0 or 1; None if the log has no label column
     dense: Floats  # [n, 13] raw counts, NaN where missing
     ids: Int64s  # [n, 26] bit patterns, 0 where empty
+    lengths: Int32s | None = None  # [n, features]; only in other models' logs, which have bags
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -42,7 +43,7 @@ def read_chunks(path: Path) -> Iterator[Log]:
     """Yield a log a few megabytes at a time. No chunk is empty, and a log of no rows is refused."""
     parser = None
     rows = 0
-    for number, lines in read_blocks(path):
+    for number, lines in _blocks(path):
         if parser is None:
             parser = _Parser(path, find_layout(path, lines))
             number, lines = number + parser.layout.skip, lines[parser.layout.skip :]
@@ -51,6 +52,14 @@ def read_chunks(path: Path) -> Iterator[Log]:
             yield chunk
     if not rows:
         raise InputError(f"{path} has no rows")
+
+
+def _blocks(path: Path) -> Iterator[tuple[int, list[str]]]:
+    if not is_parquet(path):
+        return read_blocks(path)
+    from serving.training.log_parquet import as_lines  # slow to import, and rarely needed
+
+    return as_lines(path)
 
 
 def read_log(*paths: Path) -> Log:

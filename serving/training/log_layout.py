@@ -12,12 +12,12 @@ ID_COLUMNS = tuple(f"C{number}" for number in range(1, 27))
 FEATURES = DENSE_COLUMNS + ID_COLUMNS
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # in lower case
 
-_DELIMITERS = "\t,;|"
-_LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y")
-_ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")
+DELIMITERS = "\t,;|"
+LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y")
+ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")
 _SAMPLE_LINES = 1000
 _ROWS_WITH_A_FULL_ONE = 20  # this many short rows mean absent columns, not stripped empty fields
-_SURELY_AN_ID = re.compile(r"(?=.*[a-f])[0-9a-f]{8,16}")
+SURELY_AN_ID = re.compile(r"(?=.*[a-f])[0-9a-f]{8,16}")
 _NAME = re.compile(r"(?![0-9a-f]{8,16}$)[a-z_].*")
 
 
@@ -36,7 +36,7 @@ class Layout:
 def find_layout(path: Path, lines: Sequence[str]) -> Layout:
     """Go by the header's names where they are Criteo's, and otherwise by position."""
     lines = lines[:_SAMPLE_LINES]
-    delimiter = max(_DELIMITERS, key="".join(lines).count)
+    delimiter = max(DELIMITERS, key="".join(lines).count)
     rows = [[field.strip().strip('"').lower() for field in line.split(delimiter)] for line in lines]
     start = next((n for n, row in enumerate(rows) if any(row) and not _is_title(row)), None)
     if start is None:
@@ -57,7 +57,7 @@ def find_layout(path: Path, lines: Sequence[str]) -> Layout:
     if not body:
         raise InputError(f"{path} has no rows")
     first = 0
-    while first < len(names) - len(FEATURES) and names[first] in _ROW_NUMBER_NAMES:
+    while first < len(names) - len(FEATURES) and names[first] in ROW_NUMBER_NAMES:
         first += 1
     labelled = _is_labelled([row[first:] for row in [names, *body] if row])
     if labelled is None:
@@ -86,7 +86,7 @@ def _is_header(row: list[str]) -> bool:
 def _by_name(where: str, names: list[str]) -> tuple[int | None, tuple[int, ...]]:
     if absent := [name for name in FEATURES if name.lower() not in names]:
         raise InputError(f"{where}: the header lacks {', '.join(absent)}")
-    label = next((name for name in _LABEL_NAMES if name in names), None)
+    label = next((name for name in LABEL_NAMES if name in names), None)
     for name in (*FEATURES, label):
         if name and names.count(name.lower()) > 1:
             raise InputError(f"{where}: the header names {name} more than once")
@@ -100,7 +100,7 @@ def _is_labelled(rows: list[list[str]]) -> bool | None:
     for labelled in (False, True):
         position = len(DENSE_COLUMNS) + labelled
         values = [row[position] for row in rows if len(row) > position and row[position]]
-        if sum(bool(_SURELY_AN_ID.fullmatch(value)) for value in values) > len(values) / 2:
+        if sum(bool(SURELY_AN_ID.fullmatch(value)) for value in values) > len(values) / 2:
             has_full_row = max(map(len, rows)) >= labelled + len(FEATURES)
             return labelled if has_full_row or len(rows) < _ROWS_WITH_A_FULL_ONE else None
     widths = {len(row) for row in rows}

@@ -11,14 +11,23 @@ from embedding_backend.errors import InputError
 
 BLOCK_CHARACTERS = 4 << 20  # about 17,000 Criteo rows
 
-_GZIP = b"\x1f\x8b"
+_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 _OTHER_FORMATS = {
-    b"PAR1": "a Parquet file",
+    _PARQUET: "a Parquet file that is truncated, compressed or piped",
     b"PK\x03\x04": "a zip archive or a workbook",
     b"BZh": "compressed with bzip2",
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
 }
+
+
+def is_parquet(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size < 2 * len(_PARQUET):
+        return False
+    with path.open("rb") as file:
+        start = file.read(len(_PARQUET))
+        file.seek(-len(_PARQUET), io.SEEK_END)
+        return start == file.read() == _PARQUET
 
 
 def read_blocks(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -45,7 +54,7 @@ def _as_text(path: Path, file: io.BufferedReader) -> io.TextIOWrapper:
     if kind or b"\0" in start:
         raise InputError(
             f"{path} is {kind or 'binary data or a tar archive'}; "
-            "a click log is a text file, plain or gzipped"
+            "it must be a text file, plain or gzipped, or a whole Parquet file"
         )
     # A replaced byte fails the check of its field, which names the line and the column.
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")

@@ -1,0 +1,38 @@
+"""The names that a model's inputs go by in a log, and how a client learns them.
+
+A client sees a model's config but not its manifest, so the names are a parameter in the config.
+Versions share that config: each distinct set of names gets its own parameter.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+from serving.training.log_layout import ID_COLUMNS
+
+PARAMETER = "log_columns_"
+
+
+@dataclass(frozen=True)
+class LogColumns:
+    features: tuple[str, ...]
+    dense: tuple[str, ...] = ()  # empty if the dense values have no names
+
+    @property
+    def are_criteo(self) -> bool:
+        return self.features == ID_COLUMNS
+
+    def as_parameter(self) -> dict[str, str]:
+        """Percent-encoded, so that no name can break the config."""
+        groups = (" ".join(quote(name, safe="") for name in g) for g in (self.features, self.dense))
+        value = ";".join(groups)
+        return {PARAMETER + hashlib.sha256(value.encode()).hexdigest()[:8]: value}
+
+
+def from_parameters(parameters: Mapping[str, str]) -> list[LogColumns]:
+    values = (value for key, value in sorted(parameters.items()) if key.startswith(PARAMETER))
+    return [
+        LogColumns(*(tuple(map(unquote, group.split())) for group in value.split(";", 1)))
+        for value in values
+    ]

@@ -1,0 +1,78 @@
+"""A Parquet click log as comma-separated lines, so that one parser checks every log."""
+
+import binascii
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedding_backend.errors import InputError
+from embedding_backend.formats.parquet import open_parquet
+from serving.training.log_layout import DENSE_COLUMNS, find_layout
+
+BATCH_ROWS = 16384
+_PANDAS_INDEX = "__index_level_"
+
+
+def batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with open_parquet(path) as file:
+        names = [name for name in file.schema_arrow.names if not name.startswith(_PANDAS_INDEX)]
+        yield from file.iter_batches(BATCH_ROWS, columns=names)
+
+
+def as_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Blocks as `read_blocks` gives them. The header is line 0, so that line n is row n."""
+    number, header = 0, []
+    ids: Sequence[int] = ()
+    for batch in batches(path):
+        columns = [_text(column) for column in batch.columns]
+        if not number:
+            header = [",".join(_text(pa.array(batch.schema.names)).to_pylist()) + "\n"]
+            ids = find_layout(path, header + _lines(columns)).features[len(DENSE_COLUMNS) :]
+        for position in _numeric(path, batch, ids):
+            columns[position] = _hexadecimal(path, batch, position)
+        lines = ([] if number else header) + _lines(columns)
+        yield number, lines
+        number += len(lines)
+
+
+def _text(column: pa.Array) -> pa.Array:
+    if pa.types.is_nested(column.type):
+        return pa.repeat("(a list)", len(column))
+    return pc.replace_substring_regex(column.cast(pa.string()), r'[,;|\t\r\n"]', "?").fill_null("")
+
+
+def _lines(columns: Sequence[pa.Array]) -> list[str]:
+    return [line + "\n" for line in pc.binary_join_element_wise(*columns, ",").to_pylist()]
+
+
+def _numeric(path: Path, batch: pa.RecordBatch, ids: Sequence[int]) -> list[int]:
+    """The id columns that hold numbers: those are the ids' values, not their digits."""
+    if any(position >= batch.num_columns for position in ids):
+        raise InputError(f"{path} has {batch.num_columns} columns, too few for Criteo's format")
+    filled = {n: batch.column(n).type for n in ids if batch.column(n).null_count < len(batch)}
+    numeric = [n for n, t in filled.items() if pa.types.is_integer(t) or pa.types.is_floating(t)]
+    if 0 < len(numeric) < len(filled):
+        raise InputError(
+            f"{path}: column {batch.schema.names[numeric[0]]} holds numbers and other id columns "
+            "hold text, so its hexadecimal ids may have been read as decimal; save them as text"
+        )
+    return numeric
+
+
+def _hexadecimal(path: Path, batch: pa.RecordBatch, position: int) -> pa.Array:
+    values = batch.column(position).fill_null(0).to_numpy()
+    if values.dtype.kind == "f":  # pandas widens integers that have gaps
+        values = np.where(np.isnan(values), 0, values)
+        exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        if ((values != np.rint(values)) | (np.abs(values) >= exact)).any():
+            raise InputError(
+                f"{path}: column {batch.schema.names[position]} holds floating-point numbers "
+                "that are not exact ids; save ids as integers or as hexadecimal text"
+            )
+    elif values.dtype == np.int32:  # Criteo's 32-bit ids, as their bit patterns
+        values = values.view(np.uint32)
+    digits = binascii.hexlify(values.astype(np.int64).astype(">i8").tobytes())
+    return pa.array(np.frombuffer(digits, "S16")).cast(pa.string())

@@ -1,0 +1,196 @@
+"""A log for any model: its header names the model's features, and a cell may hold a bag of ids."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.errors import InputError
+from embedding_backend.formats.source import natural, some
+from serving.training import log_layout
+from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
+from serving.training.log_columns import PARAMETER, LogColumns
+from serving.training.sheet import Row, Sheet
+
+log = logging.getLogger(__name__)
+
+CHUNK_ROWS = 4096
+_DECIMAL = re.compile(r"([-+]?[0-9]{1,20})([.,]00?)?")
+_LARGEST_EXACT_FLOAT = 1 << 53
+_LABELS = {"true": 1.0, "false": 0.0}
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Positions in the header."""
+
+    features: tuple[int, ...]
+    dense: tuple[int, ...]
+    label: int | None
+
+
+def read_for_model(path: Path, candidates: Sequence[LogColumns], dense: int) -> Iterator[Log]:
+    """A log's chunks, for a model with `dense` dense values. No candidates means Criteo's."""
+    if not candidates:
+        yield from read_chunks(path)
+        return
+    sheet = Sheet(path, lambda names: any(_are_named(columns, names) for columns in candidates))
+    named = [columns for columns in candidates if _are_named(columns, sheet.header or [])]
+    shaped = dense == len(DENSE_COLUMNS) and len(candidates[0].features) == len(ID_COLUMNS)
+    criteo = shaped or any({*columns.features} <= {*ID_COLUMNS} for columns in named)
+    raw = criteo and _has_raw_ids(sheet, named)
+    if raw and shaped and all(c.are_criteo and not c.dense for c in named) and path.is_file():
+        yield from read_chunks(path)
+        return
+    if not named:
+        raise _no_header(sheet, candidates)
+    layouts = {_layout(sheet, columns, dense) for columns in named}
+    if len(layouts) > 1:
+        raise InputError(
+            f"the model's versions read the columns of {path} in different orders; remove the "
+            f"{PARAMETER}* lines of the versions that are not served from its config.pbtxt"
+        )
+    layout, header = layouts.pop(), sheet.header or []
+    if dense and not named[0].dense:
+        names = ", ".join(header[position] for position in layout.dense)
+        log.info("The dense values have no names in the model; reading them from %s.", names)
+    rows = _filled(sheet, only_inputs=len(header) == len({*layout.features, *layout.dense}))
+    if not (block := list(itertools.islice(rows, CHUNK_ROWS))):
+        raise InputError(f"{path} has no rows")
+    while block:
+        yield _parse(sheet, layout, block, hexadecimal=raw)
+        block = list(itertools.islice(rows, CHUNK_ROWS))
+
+
+def _column(feature: str, names: Sequence[str]) -> str:
+    """`item@bias` reads the column `item`: one column can feed several tables."""
+    name = feature.strip().lower()
+    return name if name in names else name.partition("@")[0]
+
+
+def _are_named(columns: LogColumns, names: Sequence[str]) -> bool:
+    return bool(names) and all(_column(feature, names) in names for feature in columns.features)
+
+
+def _no_header(sheet: Sheet, candidates: Sequence[LogColumns]) -> InputError:
+    if not any(any(cells) for _, cells in sheet.head):
+        return InputError(f"{sheet.path} has no rows")
+    features = candidates[0].features
+
+    def lacking(row: Row) -> list[str]:
+        names = [cell.lower() for cell in row[1]]
+        return [feature for feature in features if _column(feature, names) not in names]
+
+    closest = min(sheet.head, key=lambda row: len(lacking(row)))
+    return InputError(
+        f"{sheet.path}, line {closest[0]}: expected a header that names the model's features, "
+        f"but it lacks {some(lacking(closest), 30)}"
+    )
+
+
+def _has_raw_ids(sheet: Sheet, named: Sequence[LogColumns]) -> bool:
+    """Whether ids are Criteo's hexadecimal ones, rather than decimal codes made from them."""
+    header, half = sheet.header or [], len(ID_COLUMNS) // 2
+    wanted = {header.index(_column(name, header)) for c in named for name in c.features}
+    cells = [
+        cell.lower()
+        for _, row in sheet.head[1:] or sheet.head
+        for position, cell in enumerate(row)
+        if cell and (position in wanted if wanted else position >= len(row) - half)
+    ]
+    return sum(bool(log_layout.SURELY_AN_ID.fullmatch(cell)) for cell in cells) > len(cells) / 3
+
+
+def _layout(sheet: Sheet, columns: LogColumns, dense: int) -> _Layout:
+    header = sheet.header or []
+    features = [_column(feature, header) for feature in columns.features]
+    values = [name.strip().lower() for name in columns.dense]
+    if len({name.strip().lower() for name in columns.features}) < len(features):
+        raise InputError("the model has features whose names differ only in case")
+    rest = [name for name in header if name not in (*features, *values)]
+    label = next((name for name in log_layout.LABEL_NAMES if name in rest), None)
+    if absent := [name for name in values if name not in header]:
+        raise InputError(f"{sheet.path}: the header lacks {some(absent, 30)}")
+    if dense and not values:
+        values = [name for name in rest if name not in (label, *log_layout.ROW_NUMBER_NAMES)]
+        if len(values) != dense:
+            raise InputError(
+                f"{sheet.path}: the model takes {dense} dense values, and the columns that are "
+                f"not features or a label are {some(values, 30)}. Keep just those {dense}, or "
+                "convert the model with their names as `columns` under [dense] in its spec"
+            )
+        if len({name.rstrip("0123456789") for name in values}) == 1:
+            values.sort(key=natural)
+    for name in (*features, *values, label):
+        if name and header.count(name) > 1:
+            raise InputError(f"{sheet.path}: the header names {name} more than once")
+    positions = (tuple(map(header.index, names)) for names in (features, values))
+    return _Layout(next(positions), next(positions), header.index(label) if label else None)
+
+
+def _filled(sheet: Sheet, only_inputs: bool) -> Iterator[Row]:
+    """If every column is an input, a line of empty fields is a row: to drop it shifts scores."""
+    warned = False
+    for number, cells in sheet.rows():
+        if any(cells) or (only_inputs and len(cells) >= len(sheet.header or ())):
+            if not (warned or any(cells)):
+                warned = True
+                log.warning("%s: line %d is read as a row of missing values", sheet.path, number)
+            yield number, cells
+
+
+def _parse(sheet: Sheet, layout: _Layout, rows: Sequence[Row], hexadecimal: bool) -> Log:
+    labels, dense, lengths, ids = [], [], [], []
+    for row in rows:
+        cells, position = sheet.whole(row), 0
+        try:
+            for position in layout.features:
+                bag = _bag(cells[position].lower(), hexadecimal)
+                lengths.append(len(bag))
+                ids += bag
+            for position in layout.dense:
+                dense.append(sheet.number(cells[position]))
+            if layout.label is not None:
+                cell = cells[position := layout.label].lower()
+                labels.append(_LABELS[cell] if cell in _LABELS else sheet.number(cell))
+                if labels[-1] not in (0, 1):
+                    raise ValueError("is not 0 or 1")
+        except ValueError as error:
+            name = (sheet.header or [])[position]
+            raise sheet.refusal(row[0], name, cells[position], error) from error
+    sizes = np.array(lengths, np.int32).reshape(len(rows), -1)
+    totals = sizes.sum(axis=1)
+    padded = np.zeros((len(rows), max(1, totals.max())), np.int64)
+    padded[np.arange(padded.shape[1]) < totals[:, None]] = np.array(ids, np.uint64).view(np.int64)
+    with np.errstate(over="ignore"):  # the model refuses an infinity, and names its row
+        values = np.array(dense, np.float32).reshape(len(rows), len(layout.dense))
+    return Log(np.array(labels, np.float32) if labels else None, values, padded, sizes)
+
+
+def _bag(cell: str, hexadecimal: bool) -> list[int]:
+    """Unsigned ids. In Criteo's own form an empty cell is the id 0; otherwise an empty bag."""
+    if cell in log_layout.MISSING:
+        return [0] if hexadecimal else []
+    if cell[0] + cell[-1] in ("[]", "()"):
+        cell = cell[1:-1].replace(",", " ")
+    return [_id(token, hexadecimal) for token in re.split(r"[ |]", cell) if token]
+
+
+def _id(token: str, hexadecimal: bool) -> int:
+    if re.fullmatch(r"(0x)?[0-9a-f]{1,16}" if hexadecimal else r"0x[0-9a-f]{1,16}", token):
+        return int(token, 16)
+    if hexadecimal or not (match := _DECIMAL.fullmatch(token)):
+        form = (
+            "hexadecimal, as this log's are" if hexadecimal else "decimal, or hexadecimal after 0x"
+        )
+        raise ValueError(f"is not an id: ids are {form}, and a bag's are separated by spaces or |")
+    value = int(match[1])
+    if match[2] and abs(value) >= _LARGEST_EXACT_FLOAT:
+        raise ValueError("was saved as a floating-point number, which loses an id's last digits")
+    if not -(1 << 63) <= value < 1 << 64:
+        raise ValueError("does not fit in 64 bits")
+    return value % (1 << 64)

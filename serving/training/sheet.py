@@ -1,0 +1,107 @@
+"""Any table that a person saved, as numbered rows of text: delimited, or Parquet."""
+
+import csv
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from embedding_backend.errors import InputError
+from serving.training.log_layout import DELIMITERS, MISSING
+from serving.training.log_text import is_parquet, read_blocks
+
+Row = tuple[int, list[str]]  # a line number, and the cells
+
+_HEAD_ROWS = 200
+_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+
+
+class Sheet:
+    """Reads a file once, so it may be a pipe. `head` is its first rows."""
+
+    def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:
+        """The header is the first row that `is_header` accepts; it gets lower-case names."""
+        self.path, self.delimiter = path, ","
+        if is_parquet(path):
+            rows = _parquet_rows(path)
+        else:
+            lines: Iterator[str] = (line for _, block in read_blocks(path) for line in block)
+            start = list(itertools.islice(lines, _HEAD_ROWS))
+            self.delimiter = max(DELIMITERS, key=lambda d: _fit(path, start, d, is_header))
+            rows = _text_rows(path, itertools.chain(start, lines), self.delimiter)
+        self.head = list(itertools.islice(rows, _HEAD_ROWS))
+        self._rest = rows
+        found = (n for n, (_, cells) in enumerate(self.head) if is_header(lowered(cells)))
+        self._header_at = next(found, -1)
+        self.header = None if self._header_at < 0 else lowered(self.head[self._header_at][1])
+
+    def rows(self) -> Iterator[Row]:
+        """What follows the header, without blank lines and repeats of the header."""
+        for number, cells in itertools.chain(self.head[self._header_at + 1 :], self._rest):
+            if (len(cells) > 1 or any(cells)) and lowered(cells) != self.header:
+                yield number, cells
+
+    def whole(self, row: Row) -> list[str]:
+        """A row's cells, as many as the header's: only empty ones may be extra."""
+        (number, cells), width = row, len(self.header or ())
+        if len(cells) < width or any(cells[width:]):
+            raise InputError(
+                f"{self.path}, line {number}: expected {width} fields but found {len(cells)}"
+            )
+        return cells[:width]
+
+    def number(self, cell: str) -> float:
+        """NaN if missing. A ValueError says what is wrong with the cell."""
+        if cell.lower() in MISSING:
+            return math.nan
+        if not _NUMBER.fullmatch(cell):
+            raise ValueError("is not a plain number")
+        # Semicolons go with decimal commas, and those with points between thousands.
+        if (grouped := _GROUPED.fullmatch(cell)) and (grouped[1] == "," or self.delimiter == ";"):
+            raise ValueError("may be a fraction or thousands; write it without separators")
+        return float(cell.replace(",", "."))
+
+    def refusal(self, number: int, column: str, cell: str, cause: object) -> InputError:
+        return InputError(f"{self.path}, line {number}, column {column}: {cell[:40]!r} {cause}")
+
+
+def lowered(cells: list[str]) -> list[str]:
+    """A header's names, without the empty ones that trailing delimiters make."""
+    names = [cell.lower() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _fit(
+    path: Path, lines: list[str], delimiter: str, is_header: Callable[[list[str]], bool]
+) -> tuple[int, int]:
+    """How wide a header the delimiter gives, and then how often it occurs."""
+    rows = (cells for line in lines for _, cells in _text_rows(path, [line], delimiter))
+    header = next((cells for cells in rows if is_header(lowered(cells))), [])
+    return len(header), 0 if header else "".join(lines).count(delimiter)
+
+
+def _text_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    # Files joined with `cat` repeat their byte-order mark.
+    cleaned = (line.strip("\ufeff\x1a") for line in lines)
+    reader = csv.reader(cleaned, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}") from error
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    from serving.training.log_parquet import batches  # slow to import, and rarely needed
+
+    number = 0
+    for batch in batches(path):
+        if not number:
+            yield 0, batch.schema.names
+        for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+            number += 1
+            yield number, ["null" if value is None else str(value) for value in values]
