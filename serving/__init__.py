@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from serving.client import Client, ServerError
+    from serving.convert.module import convert_module
     from serving.engine import Engine
 
-__all__ = ["Client", "Engine", "ServerError"]
+__all__ = ["Client", "Engine", "ServerError", "convert_module"]
+_HOMES = {"Engine": "engine", "convert_module": "convert.module"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use: the engine runs without tritonclient, and a client without ONNX Runtime.
     if name in __all__:
-        return getattr(import_module(f"serving.{'engine' if name == 'Engine' else 'client'}"), name)
+        return getattr(import_module(f"serving.{_HOMES.get(name, 'client')}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,10 +7,12 @@ that folder, so a later run can tell what a killed one left behind, and removes 
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import re
 import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -18,9 +20,10 @@ from typing import Self
 from embedding_backend.errors import InputError
 from embedding_backend.files import sync, written_aside
 from serving.model_folder import CONFIG, versions
-from serving.server.config import read_config, signature
+from serving.server.config import parse_config, read_config, signature
 
 STAGING_PREFIX = ".ctrserve-staging-"
+_PARAMETER = "parameters { key: %s value { string_value: %s } }\n"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
@@ -33,11 +36,17 @@ def check_name(name: str) -> None:
 
 
 class NewVersion:
-    """Within `with`, fill `folder` and call `publish`; otherwise nothing is left behind."""
+    """Within `with`, fill `folder` and call `publish`; otherwise nothing is left behind.
 
-    def __init__(self, repository: Path, name: str, config: str) -> None:
+    A config that is there already is kept, and gains only those of `parameters` that it lacks.
+    """
+
+    def __init__(
+        self, repository: Path, name: str, config: str, parameters: Mapping[str, str] | None = None
+    ) -> None:
         check_name(name)
         self._repository, self._model, self._config = repository, repository / name, config
+        self._parameters = parameters or {}
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -75,8 +84,11 @@ class NewVersion:
             if _rename(self._staging, self._model):
                 return self._model / self.folder.name
         self._check_tensors()  # again: another run may have made the model meanwhile
-        if not (self._model / CONFIG).exists():
+        descriptor = _lock(self._model, wait=True)
+        try:
             self._write_config(self._model)
+        finally:
+            os.close(descriptor)
         while True:
             taken = versions(self._model)
             target = self._model / str(int(taken[-1].name) + 1 if taken else 1)
@@ -84,8 +96,17 @@ class NewVersion:
                 return target
 
     def _write_config(self, model: Path) -> None:
-        with written_aside(model / CONFIG) as aside:
-            aside.write_text(self._config)
+        path = model / CONFIG
+        text = read_config(path) if path.exists() else self._config
+        present = parse_config(text).parameters
+        added = [
+            _PARAMETER % (json.dumps(key), json.dumps(value))
+            for key, value in self._parameters.items()
+            if key not in present
+        ]
+        if added or not path.exists():
+            with written_aside(path) as aside:
+                aside.write_text("".join([text.rstrip("\n"), "\n", *added]), encoding="utf-8")
 
     def _check_tensors(self) -> None:
         path = self._model / CONFIG

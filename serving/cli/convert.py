@@ -1,25 +1,55 @@
 """`ctrserve convert`: a checkpoint to the next version of a model."""
 
 import shlex
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
+from rich.progress import TaskID
 
+from embedding_backend.errors import InputError
 from serving.cli.console import out as console
 from serving.cli.console import progress_bar
 
+if TYPE_CHECKING:
+    from serving.convert.pipeline import Converted
+    from serving.convert.source import Source
+
+_FORMATS = (
+    "A whole model: ctrserve, torchrec, dlrm. Tables: hugectr, sok, tfra, deeprec, paddle, "
+    "mindspore, npy, safetensors, parquet. [default: detected]"
+)
+
 
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="The checkpoint.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="SOURCE", help="A checkpoint, or embedding tables.")
+    ],
     out: Annotated[Path, typer.Option(metavar="REPO", help="The Triton model repository.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The model's name.")],
-    kind: Annotated[
-        str | None,
-        typer.Option("--from", metavar="FORMAT", help="ctrserve or torchrec. [default: detected]"),
-    ] = None,
+    kind: Annotated[str | None, typer.Option("--from", metavar="FORMAT", help=_FORMATS)] = None,
     spec: Annotated[
         Path | None, typer.Option(metavar="SPEC.toml", help="What the checkpoint does not record.")
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A setting of the format; may be repeated."),
+    ] = None,
+    dense: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DENSE.onnx",
+            help="The dense part. Tables without one are served as a lookup service.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str, typer.Option(metavar="fp32|fp16|int8", help="How the rows are stored.")
+    ] = "fp32",
+    min_count: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Drop the ids that training saw fewer times."),
     ] = None,
     score: Annotated[
         str | None,
@@ -29,32 +59,78 @@ def convert(
         ),
     ] = None,
 ) -> None:
-    """Turn a checkpoint into the next version of a model."""
+    """Turn a checkpoint, or trained tables, into the next version of a model."""
     from serving.convert.spec import Spec, read_spec
     from serving.repository import check_name
 
     check_name(name)
     parsed = Spec() if spec is None else read_spec(spec)
+    options = parse_options(option or [])
 
     from serving.convert import pipeline
+    from serving.convert.own_graph import read_graph
     from serving.convert.scores import load_function, with_scores
 
-    read = pipeline.read_source(source, kind)
+    read = pipeline.read_source(source, kind, options, parsed).with_dtype(dtype)
+    if dense is not None:
+        read = read.with_graph(read_graph(dense, parsed.output))
+    if min_count:
+        read = read.with_min_count(min_count)
     if score is not None:
         read = with_scores(read, load_function(score))
     with progress_bar() as bar:
-        task = bar.add_task("Converting", total=None)
-        converted = pipeline.convert(
-            read,
-            parsed,
-            out,
-            name,
-            lambda table, done: bar.update(
-                task, description=table.name, total=table.rows or None, completed=done
-            ),
-        )
+        steps: dict[str, TaskID] = {}
+
+        def show(step: str, done: int, total: int | None) -> None:
+            if step not in steps:  # a task cannot go back to having no total
+                for finished in bar.task_ids:
+                    bar.remove_task(finished)
+                steps[step] = bar.add_task(step, total=total)
+            rows = f": {done:,} rows" if done else ""
+            bar.update(steps[step], description=step + rows, completed=done)
+
+        converted = pipeline.convert(read, parsed, out, name, show)
+    _report(read, converted)
+    console.print(f"Next:\n  ctrserve serve {shlex.quote(str(out))}")
+
+
+def parse_options(pairs: list[str]) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in pairs:
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if not key or not value:
+            raise InputError(f"--option takes KEY=VALUE, not {pair!r}")
+        if options.setdefault(key, value) != value:
+            raise InputError(f"--option {key} is given twice, as {options[key]} and {value}")
+    return options
+
+
+def _report(source: "Source", converted: "Converted") -> None:
+    seen, kept = Counter[str](), Counter[str]()
+    for item in source.tables:
+        for rule in item.rules:
+            seen[rule.name] += rule.seen
+            kept[rule.name] += rule.kept
+    for name in seen:
+        console.print(f"Feature admission, {name}: kept {kept[name]:,} of {seen[name]:,} rows.")
+    tables, checked = converted.schema.tables, converted.checked
+    count = f"table {tables[0].name}" if len(tables) == 1 else f"{len(tables)} tables"
+    widths = "/".join(map(str, sorted({table.width for table in tables})))
+    dtypes = "/".join(sorted({table.dtype for table in tables}))
+    size = decimal(sum(table.rows * table.row_bytes for table in tables))
     console.print(
-        f"Wrote {converted.folder}: {read.description}, {len(read.tables)} tables. "
-        f"Its scores are within {converted.largest_error:.0e} of torch's. Next:"
+        f"Wrote {converted.folder}: {source.description}, {count}, "
+        f"{sum(table.rows for table in tables):,} rows {widths} wide, {size} as {dtypes}."
     )
-    console.print(f"  ctrserve serve {shlex.quote(str(out))}")
+    if source.outputs == "embeddings":
+        console.print("It has no dense part (--dense), so it returns `embeddings`, not scores.")
+    else:
+        same = " on the same rounded rows" if checked.rounding else ""
+        console.print(
+            f"Its scores are within {checked.largest_error:.0e} of {source.reference}{same}."
+        )
+    if checked.rounding:
+        console.print(
+            f"Rounding moved sampled values by up to {checked.rounding:.1e}; "
+            "`ctrserve verify --against` measures what that does to scores."
+        )

@@ -15,14 +15,21 @@ def inspect(
     ],
 ) -> None:
     """Show a model's tensors, features and tables, and check that its files are whole."""
-    from embedding_backend.store.manifest import MANIFEST
-    from serving.model_folder import find_version, models, versions
+    from serving.model_folder import find_version
 
-    is_repository = path.is_dir() and not versions(path) and not (path / MANIFEST).exists()
-    for number, model in enumerate((is_repository and models(path)) or [path]):
+    for number, model in enumerate(models_at(path)):
         if number:
             out.print()
         _show(find_version(model))
+
+
+def models_at(path: Path) -> list[Path]:
+    """A repository's models; for any other path, just that path."""
+    from embedding_backend.store.manifest import MANIFEST
+    from serving.model_folder import models, versions
+
+    is_repository = path.is_dir() and not versions(path) and not (path / MANIFEST).exists()
+    return (is_repository and models(path)) or [path]
 
 
 def _show(folder: Path) -> None:

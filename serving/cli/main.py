@@ -8,7 +8,7 @@ from types import FrameType
 import typer
 
 from embedding_backend.errors import Error
-from serving.cli import convert, demo, inspect, predict, serve, train
+from serving.cli import convert, demo, inspect, predict, serve, train, verify
 from serving.cli.console import err
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     serve.serve,
     predict.predict,
     inspect.inspect,
+    verify.verify,
 ):
     app.command()(command)
 

@@ -1,4 +1,4 @@
-"""Before a version is published, its files must score as torch scores the source's own rows."""
+"""Before a version is published, its files must give what its source gives for its own rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from embedding_backend.arrays import Floats, Int32s, Int64s
+from embedding_backend.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.errors import Error
+from embedding_backend.store import codecs
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk
-from serving.convert.reference import torch_model
-from serving.convert.weights import DenseWeights
+from serving.convert.reference import torch_model, transformed
+from serving.convert.source import Source
 from serving.engine import Engine
 
 TOLERANCE = 1e-5  # on a probability, beyond what float32 itself costs this model
@@ -25,45 +26,65 @@ class Witness:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.rows: dict[int, Floats] = {}
+        self.rows: dict[int, Floats] = {}  # rounded to the table's type
+        self.rounding = 0.0  # the most that this moved a value
 
     def watch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         first = 0
         for chunk in chunks:
             yield chunk
-            count = len(chunk.rows)
-            for row in np.linspace(0, count - 1, min(count, _KEPT_PER_CHUNK)).astype(int).tolist():
+            if not (count := len(chunk.rows)):
+                continue
+            picks = np.linspace(0, count - 1, min(count, _KEPT_PER_CHUNK)).astype(int)
+            dtype = self.table.dtype
+            stored = codecs.decode(dtype, codecs.encode(dtype, chunk.rows[picks]), self.table.width)
+            self.rounding = np.abs(stored - chunk.rows[picks]).max(initial=self.rounding).item()
+            for row, values in zip(picks.tolist(), stored, strict=True):
                 key = first + row if chunk.ids is None else int(chunk.ids[row])
                 if key != self.table.padding_id:
-                    self.rows[key] = chunk.rows[row].copy()
+                    self.rows[key] = values
             if len(self.rows) > _MOST_KEPT:
                 self.rows = dict(list(self.rows.items())[::2])
             first += count
 
 
-def check_against_torch(
-    folder: Path, witnesses: Sequence[Witness], features: Sequence[Feature], weights: DenseWeights
+def check_against_source(
+    folder: Path, witnesses: Sequence[Witness], features: Sequence[Feature], source: Source
 ) -> float:
-    """The largest difference between the folder's scores and torch's; too large is an error."""
+    """The largest difference from the source's output; too large is an error."""
     engine = Engine.load(folder, device="cpu", cache=0)
     rng = np.random.default_rng(0)
     ids, lengths, pooled = _request(witnesses, features, rng)
-    dense = rng.random((ROWS, weights.dense_features), np.float32)
+    dense = rng.random((ROWS, engine.info.dense_features), np.float32)
     if engine.info.transform != "none":
         dense = dense * np.float32(20) - np.float32(2)
         dense[rng.random(dense.shape) < 0.1] = np.nan
-    exact, single = (
-        torch_model(weights, engine.info.transform, dtype)(torch.from_numpy(dense), pooled).numpy()
-        for dtype in (torch.float64, torch.float32)
-    )
-    error = float(np.abs(engine.predict(dense, ids, lengths) - exact).max())
-    allowed = TOLERANCE + 4 * float(np.abs(single - exact).max())
-    if not error <= allowed:
+    expected, slack = _expected(source, engine.info.transform, torch.from_numpy(dense), pooled)
+    error = float(np.abs(engine.predict(dense, ids, lengths) - expected).max())
+    if not error <= TOLERANCE + slack:
         raise Error(
-            f"the converted model's scores differ from torch's by {error:.1e}, more than the "
-            f"{allowed:.1e} allowed; nothing was published"
+            f"the converted model's {source.outputs} differ from {source.reference} by "
+            f"{error:.1e}, more than the {TOLERANCE + slack:.1e} allowed; nothing was published"
         )
     return error
+
+
+def _expected(
+    source: Source, transform: str, dense: torch.Tensor, pooled: torch.Tensor
+) -> tuple[Array, float]:
+    """The source's output, and how far float32 rounding alone may move it."""
+    if source.weights is not None:
+        exact, single = (
+            torch_model(source.weights, transform, dtype)(dense, pooled).numpy()
+            for dtype in (torch.float64, torch.float32)
+        )
+        return exact, 4 * float(np.abs(single - exact).max())
+    if source.graph is not None:
+        values = transformed(dense, transform).numpy()
+        scores = source.graph.scores(values, pooled.numpy())
+        nudged = source.graph.scores(np.nextafter(values, np.float32(np.inf)), pooled.numpy())
+        return scores, 4 * float(np.abs(nudged - scores).max())
+    return pooled.numpy(), 0.0
 
 
 def _request(

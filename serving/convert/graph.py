@@ -57,33 +57,32 @@ def build_graph(weights: DenseWeights, features: int, transform: str) -> onnx.Mo
     for layer in weights.bottom:
         bottom = graph.op("Relu", graph.linear(bottom, layer))
     x = joined = graph.op("Concat", bottom, "embeddings", axis=1)
-    if weights.cross:
-        for cross in weights.cross:
-            mixed = graph.linear(graph.op("Gemm", x, cross.down, transB=1), cross.up)
-            x = graph.op("Add", graph.op("Mul", joined, mixed), x)
-    else:
-        x = graph.op("Concat", bottom, _pairs(graph, joined, features + 1, weights.width), axis=1)
+    for cross in weights.cross:
+        mixed = graph.linear(graph.op("Gemm", x, cross.down, transB=1), cross.up)
+        x = graph.op("Add", graph.op("Mul", joined, mixed), x)
+    if weights.has_products:
+        x = graph.op("Concat", bottom, _pairs(graph, joined, features + 1, weights), axis=1)
     for layer in weights.top[:-1]:
         x = graph.op("Relu", graph.linear(x, layer))
     graph.probability(graph.linear(x, weights.top[-1]))
 
     inputs = [
-        _matrix("dense", weights.dense_features),
-        _matrix("embeddings", features * weights.width),
+        matrix("dense", weights.dense_features),
+        matrix("embeddings", features * weights.width),
     ]
     return helper.make_model(
-        helper.make_graph(graph.nodes, "dense", inputs, [_matrix("score", 1)], graph.constants),
+        helper.make_graph(graph.nodes, "dense", inputs, [matrix("score", 1)], graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="ctrserve",
     )
 
 
-def _pairs(graph: Builder, joined: str, vectors: int, width: int) -> str:
-    stacked = graph.op("Reshape", joined, np.array([-1, vectors, width]))
+def _pairs(graph: Builder, joined: str, vectors: int, weights: DenseWeights) -> str:
+    stacked = graph.op("Reshape", joined, np.array([-1, vectors, weights.width]))
     products = graph.op("MatMul", stacked, graph.op("Transpose", stacked, perm=[0, 2, 1]))
     flat = graph.op("Reshape", products, np.array([-1, vectors * vectors]))
-    row, column = np.triu_indices(vectors, 1)
+    row, column = np.triu_indices(vectors, weights.first_diagonal)
     return graph.op("Gather", flat, row * vectors + column, axis=1)
 
 
@@ -91,5 +90,5 @@ def _scalar(value: float) -> Array:
     return np.array(value, np.float32)
 
 
-def _matrix(name: str, columns: int) -> onnx.ValueInfoProto:
+def matrix(name: str, columns: int) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", columns])

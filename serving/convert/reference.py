@@ -10,6 +10,13 @@ from embedding_backend.arrays import Floats
 from serving.convert.weights import DenseWeights, Linear
 
 
+def transformed(dense: Tensor, transform: str) -> Tensor:
+    if transform == "none":
+        return dense
+    dense = dense.nan_to_num(0.0)
+    return dense.clamp(min=0).log1p() if transform == "log1p" else (dense + 3).log()
+
+
 def torch_model(
     weights: DenseWeights, transform: str, dtype: torch.dtype, device: str = "cpu"
 ) -> Callable[[Tensor, Tensor], Tensor]:
@@ -25,19 +32,16 @@ def torch_model(
     cross = [(tensor(layer.down), pair(layer.up)) for layer in weights.cross]
 
     def forward(dense: Tensor, embeddings: Tensor) -> Tensor:
-        dense = dense.to(dtype)
-        if transform != "none":
-            dense = dense.nan_to_num(0.0)
-            dense = dense.clamp(min=0).log1p() if transform == "log1p" else (dense + 3).log()
+        dense = transformed(dense.to(dtype), transform)
         for layer in bottom:
             dense = linear(dense, *layer).relu()
         x = joined = torch.cat([dense, embeddings.to(dtype)], dim=1)
         for down, up in cross:
             x = joined * linear(linear(x, down), *up) + x
-        if not cross:
+        if weights.has_products:
             vectors = joined.reshape(len(joined), -1, weights.width)
             count = vectors.shape[1]
-            row, column = torch.triu_indices(count, count, 1, device=device)
+            row, column = torch.triu_indices(count, count, weights.first_diagonal, device=device)
             x = torch.cat([dense, (vectors @ vectors.transpose(1, 2))[:, row, column]], dim=1)
         for layer in top[:-1]:
             x = linear(x, *layer).relu()

@@ -1,23 +1,50 @@
 """What a checkpoint reader returns."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from embedding_backend.store.schema import Table
-from embedding_backend.store.writer import Chunk
+from embedding_backend.errors import InputError
+from embedding_backend.formats.admission import with_min_count
+from embedding_backend.formats.source import SourceTable
+from embedding_backend.store.codecs import CODECS
+from serving.convert.own_graph import OwnGraph
 from serving.convert.weights import DenseWeights
 
-
-@dataclass(frozen=True)
-class SourceTable:
-    table: Table
-    chunks: Iterable[Chunk]  # read once
+__all__ = ["Source", "SourceTable"]
 
 
 @dataclass(frozen=True)
 class Source:
+    """Tables, and as the dense part a DLRM's weights, a graph, or neither."""
+
     description: str
     tables: tuple[SourceTable, ...]
-    weights: DenseWeights
+    weights: DenseWeights | None = None
     # Set when the checkpoint records its transform, and that each table is one summed feature.
     transform: str | None = None
+    graph: OwnGraph | None = None
+    ordered: bool = True  # whether the tables come in the order that the model was trained with
+
+    @property
+    def outputs(self) -> str:
+        return "embeddings" if self.weights is None and self.graph is None else "scores"
+
+    @property
+    def reference(self) -> str:
+        """What the result is checked against."""
+        if self.weights is not None:
+            return "torch's"
+        return "the source's" if self.graph is None else "the original graph's"
+
+    def with_graph(self, graph: OwnGraph) -> "Source":
+        """The same tables under another dense part."""
+        description = f"tables of {self.description} with {graph.name}"
+        return replace(self, description=description, weights=None, transform=None, graph=graph)
+
+    def with_dtype(self, dtype: str) -> "Source":
+        if dtype not in CODECS:
+            raise InputError(f"--dtype must be one of {', '.join(CODECS)}, not {dtype!r}")
+        tables = (replace(item, table=replace(item.table, dtype=dtype)) for item in self.tables)
+        return replace(self, tables=tuple(tables))
+
+    def with_min_count(self, count: int) -> "Source":
+        return replace(self, tables=tuple(with_min_count(item, count) for item in self.tables))

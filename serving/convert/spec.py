@@ -13,6 +13,18 @@ from embedding_backend.store.schema import Feature, Table
 from serving.model_folder import TRANSFORMS
 
 MAX_BYTES = 16 << 20
+OUTPUTS = ("logit", "probability")
+_TABLE_KEYS = ("modulo", "default", "padding_id", "dtype")
+_SOURCE_KEYS = ("source", "from", "options")
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """Where a table's rows are, when not in the command's SOURCE."""
+
+    path: str  # as written in the spec
+    kind: str | None = None
+    options: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,15 @@ class Spec:
     transform: str | None = None
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)  # overrides of Table fields
     features: tuple[Feature, ...] = ()
+    output: str | None = None  # of a user's own graph
+    dense_columns: tuple[str, ...] = ()  # the dense values' names in a log
+    sources: dict[str, TableSource] = field(default_factory=dict)
+    path: Path | None = None
+
+    @property
+    def table_names(self) -> list[str]:
+        """Every table that the spec mentions."""
+        return list(dict.fromkeys([*(feature.table for feature in self.features), *self.tables]))
 
     def apply(self, tables: Sequence[Table]) -> list[Table]:
         """The source's tables with this spec's settings."""
@@ -40,7 +61,7 @@ def read_spec(path: Path) -> Spec:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, which is too large for a spec")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return _parse(tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig")))
+        return _parse(tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig")), path)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: {error}") from error
     except tomllib.TOMLDecodeError as error:
@@ -49,13 +70,16 @@ def read_spec(path: Path) -> Spec:
         raise InputError(f"{path}: {error}") from error
 
 
-def _parse(content: dict[str, Any]) -> Spec:
+def _parse(content: dict[str, Any], path: Path) -> Spec:
     _section(content, "the top level", ("dense", "tables", "features"))
-    dense = _section(content.get("dense", {}), "[dense]", ("transform", "output"))
+    dense = _section(content.get("dense", {}), "[dense]", ("transform", "output", "columns"))
     if dense.get("transform", "none") not in TRANSFORMS:
         raise InputError(f"transform must be none, log1p or log3p, not {dense['transform']!r}")
-    if dense.get("output", "logit") != "logit":
-        raise InputError(f"[dense] output is {dense['output']!r}, but the model ends in a logit")
+    if dense.get("output", "logit") not in OUTPUTS:
+        raise InputError(f"[dense] output must be logit or probability, not {dense['output']!r}")
+    columns = dense.get("columns", [])
+    if not isinstance(columns, list) or not all(isinstance(name, str) for name in columns):
+        raise InputError(f"[dense] columns must be a list of names, not {columns!r}")
     tables = _section(content.get("tables", {}), "[tables]", None)
     features = content.get("features", [])
     if not isinstance(features, list):
@@ -64,11 +88,18 @@ def _parse(content: dict[str, Any]) -> Spec:
         dense.get("transform"),
         {name: _table(name, settings) for name, settings in tables.items()},
         tuple(_feature(number, settings) for number, settings in enumerate(features, 1)),
+        dense.get("output"),
+        tuple(columns),
+        {name: _source(name, t) for name, t in tables.items() if t.keys() & {*_SOURCE_KEYS}},
+        path,
     )
 
 
 def _table(name: str, settings: object) -> dict[str, Any]:
-    parsed = dict(_section(settings, f"[tables.{name}]", ("modulo", "default", "padding_id")))
+    section = _section(settings, f"[tables.{name}]", (*_TABLE_KEYS, *_SOURCE_KEYS))
+    parsed = {key: value for key, value in section.items() if key in _TABLE_KEYS}
+    if not isinstance(parsed.get("dtype", ""), str):
+        raise InputError(f"[tables.{name}] dtype must be fp32, fp16 or int8")
     if "default" in parsed:
         default = parsed["default"]
         parsed["default"] = tuple(default) if isinstance(default, list) else (default,)
@@ -76,6 +107,18 @@ def _table(name: str, settings: object) -> dict[str, Any]:
     if type(padding) is int and 1 << 63 <= padding < 1 << 64:
         parsed["padding_id"] = padding - (1 << 64)
     return parsed
+
+
+def _source(name: str, settings: dict[str, Any]) -> TableSource:
+    path, kind, options = map(settings.get, _SOURCE_KEYS)
+    if not isinstance(path, str) or not path.isprintable() or not isinstance(kind, str | None):
+        raise InputError(
+            f'[tables.{name}] needs source = "PATH", with forward slashes; `from` and `options` '
+            "describe that source"
+        )
+    if options is not None:
+        _section(options, f"[tables.{name}] options", None)
+    return TableSource(path, kind, options)
 
 
 def _feature(number: int, settings: object) -> Feature:

@@ -16,7 +16,7 @@ def read_trained(path: Path) -> Source:
     checkpoint = load_checkpoint(path)
     net = checkpoint.net
     tables = tuple(
-        SourceTable(Table(table.name, net.width, hashed=True), _chunks(table))
+        SourceTable(Table(table.name, net.width, True, len(table.ids)), _chunks(table), str(path))
         for table in checkpoint.tables
     )
     weights = DenseWeights(_layers(net.bottom), (), _layers(net.top))

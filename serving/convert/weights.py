@@ -29,13 +29,15 @@ class Cross:
 class DenseWeights:
     """ReLU follows every layer but the top's last, which gives the logit.
 
-    The bottom's output goes before the embeddings. With no cross layers the interaction is the
-    dot product of each pair, in TorchRec's order: (0,1), (0,2) ... (1,2) ...
+    The bottom's output goes before the embeddings. With no cross layers, the interaction is `dot`
+    (each pair's product, in TorchRec's order: (0,1), (0,2) ... (1,2) ...), `dot_itself` (the same
+    with the diagonal: (0,0), (0,1) ...) or `cat` (the vectors as they are).
     """
 
     bottom: tuple[Linear, ...]
     cross: tuple[Cross, ...]
     top: tuple[Linear, ...]
+    interaction: str = "dot"
 
     def __post_init__(self) -> None:
         _check_chain("bottom MLP", self.bottom)
@@ -57,6 +59,15 @@ class DenseWeights:
     def width(self) -> int:
         return len(self.bottom[-1].bias)
 
+    @property
+    def has_products(self) -> bool:
+        return not self.cross and self.interaction != "cat"
+
+    @property
+    def first_diagonal(self) -> int:
+        """Where the triangle of products starts: 0 on the diagonal, 1 above it."""
+        return 0 if self.interaction == "dot_itself" else 1
+
     def check_against(self, schema: Schema) -> None:
         """Refuse features that contradict the layers' shapes."""
         for table in schema.tables:
@@ -68,8 +79,8 @@ class DenseWeights:
         inputs, given = self.top[0].weight.shape[1], len(schema.features)
         if inputs != self._top_inputs(given):
             guess = inputs // self.width - 1
-            if not self.cross:
-                guess = math.isqrt(2 * max(0, inputs - self.width))
+            if self.has_products:
+                guess = math.isqrt(2 * max(0, inputs - self.width)) - 1 + self.first_diagonal
             implied = f"{guess}" if self._top_inputs(guess) == inputs else "no whole number of"
             raise InputError(
                 f"the top MLP takes {inputs} inputs, which means {implied} sparse features, not "
@@ -78,7 +89,8 @@ class DenseWeights:
             )
 
     def _top_inputs(self, features: int) -> int:
-        return self.width + (features * self.width if self.cross else math.comb(features + 1, 2))
+        products = math.comb(max(0, features + 2 - self.first_diagonal), 2)
+        return self.width + (products if self.has_products else features * self.width)
 
 
 def _check_chain(name: str, layers: Sequence[Linear]) -> None:

@@ -1,0 +1,103 @@
+"""`ctrserve verify`: a model's checksums, and its scores against a reference."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+from rich.progress import Progress, TaskID
+
+from embedding_backend.errors import Error, InputError
+from serving.cli.console import out, print_table, progress_bar
+from serving.cli.inspect import models_at
+
+TOLERANCE = 1e-5
+
+
+def verify(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="REPO, REPO/NAME or REPO/NAME/<version>.")
+    ],
+    log: Annotated[
+        Path | None,
+        typer.Option("--log", metavar="LOG", help="Rows to score, with the newest version."),
+    ] = None,
+    scores: Annotated[
+        Path | None, typer.Option(metavar="SCORES.csv", help="The scores that the log should get.")
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="REPO/NAME[/N]", help="A version whose scores the log should get."),
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(metavar="X", help=f"The largest error that passes. [default: {TOLERANCE:g}]"),
+    ] = None,
+) -> None:
+    """Check every version's checksums and, given a log, the model's scores."""
+    from serving.model_folder import find_version, versions
+    from serving.verify import check_files
+
+    if scores and against:
+        raise InputError("give --scores or --against, not both")
+    if (scores or against) and log is None:
+        raise InputError("comparing scores needs the rows to score: give --log LOG")
+    if tolerance is not None and not (tolerance >= 0 and (scores or against)):
+        raise InputError("--tolerance takes a number from 0 up, and needs --scores or --against")
+    if log is None:
+        folders = [v for model in models_at(path) for v in versions(model) or [find_version(model)]]
+    else:
+        folders = [find_version(path)]
+    for folder in folders:
+        with progress_bar() as bar:
+            task = bar.add_task(f"Reading {folder}", total=None)
+            size = check_files(folder, partial(_show, bar, task))
+        out.print(f"{folder}: every file matches its checksum ({decimal(size)}).")
+    if log is not None:
+        _compare(folders[0], log, scores, against, TOLERANCE if tolerance is None else tolerance)
+
+
+def _show(bar: Progress, task: TaskID, done: int, total: int) -> None:
+    bar.update(task, completed=done, total=total)
+
+
+def _compare(
+    folder: Path, log: Path, scores: Path | None, against: Path | None, tolerance: float
+) -> None:
+    import numpy as np
+
+    from serving.model_folder import find_version
+    from serving.quality import auc, log_loss
+    from serving.verify import read_scores, score
+
+    other = find_version(against) if against else None
+    if other and other.samefile(folder):
+        raise InputError(f"--against is {folder} too; name another version, as REPO/NAME/<number>")
+    reference = read_scores(scores) if scores else None
+    with progress_bar() as bar:
+        bar.add_task("Scoring", total=None)
+        own = score(folder, log)
+        reference = score(other, log).scores if other else reference
+    rows, name = len(own.scores), other or scores
+    if reference is not None and len(reference) != rows:
+        raise InputError(f"{name} has {len(reference):,} scores, but {log} has {rows:,} rows")
+    out.print(f"Scored {rows:,} rows of {log}.")
+    if (labels := own.labels) is not None:
+        results = [(folder, own.scores), *([] if reference is None else [(name, reference)])]
+        print_table(
+            ("scores", ">AUC", ">log loss"),
+            [(str(n), f"{auc(labels, s):.6f}", f"{log_loss(labels, s):.6f}") for n, s in results],
+        )
+        out.print()
+    if reference is not None:
+        errors = np.abs(own.scores.astype(np.float64) - reference)
+        worst = int(errors.argmax())
+        out.print(f"Largest error {errors[worst]:.2e}, mean {errors.mean():.2e}.")
+        if errors[worst] > tolerance:
+            raise Error(
+                f"{(errors > tolerance).sum():,} of {rows:,} scores differ by more than "
+                f"--tolerance {tolerance:g}; data row {worst + 1:,} gets {own.scores[worst]:.7g}, "
+                f"and {reference[worst]:.7g} from {name}"
+            )
+        out.print(f"Every score is within {tolerance:g} of {name}.")

@@ -1,0 +1,94 @@
+"""Checkpoints of facebookresearch/dlrm."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.errors import InputError
+from embedding_backend.formats.source import SourceTable
+from embedding_backend.formats.stored import Stored, floats
+from embedding_backend.store.writer import Chunk, chunk_rows
+from serving.convert.source import Source
+from serving.convert.state_dict import State
+from serving.convert.tensors import Tensors
+from serving.convert.weights import DenseWeights, Linear
+
+FIRST_LAYER = "bot_l.0.weight"
+INTERACTIONS = ("dot", "dot_itself", "cat")
+
+
+def read_facebook(state: State, path: Path, interaction: str | None) -> Source:
+    tensors = Tensors(state, path, FIRST_LAYER, "a facebookresearch/dlrm model")
+
+    def numbers(stem: str) -> list[int]:
+        matches = (re.fullmatch(rf"{stem}\.(\d+)\.weight", key) for key in tensors.left)
+        found = sorted(int(match[1]) for match in matches if match)
+        step = 2 if stem != "emb_l" and 1 not in found else 1  # activations take the odd numbers
+        for place, number in enumerate(found):
+            if number != place * step:
+                raise InputError(f"the tensor {stem}.{place * step}.weight is missing")
+        return found
+
+    bottom, top = (
+        tuple(tensors.linear(f"{stem}.{number}.") for number in numbers(stem))
+        for stem in ("bot_l", "top_l")
+    )
+    tables = tuple(
+        _weighted(
+            tensors.table(f"emb_{n}", f"emb_l.{n}.weight"), tensors.left.pop(f"v_W_l.{n}", None)
+        )
+        for n in numbers("emb_l")
+    )
+    tensors.finish()
+    weights = _in_torchrec_order(DenseWeights(bottom, (), top), len(tables) + 1, interaction)
+    return Source("facebookresearch/dlrm", tables, weights)
+
+
+def _in_torchrec_order(weights: DenseWeights, vectors: int, chosen: str | None) -> DenseWeights:
+    """This model lists the lower triangle of products by rows, and TorchRec the upper."""
+    width, first = weights.width, weights.top[0]
+    sizes = (math.comb(vectors, 2), math.comb(vectors + 1, 2), (vectors - 1) * width)
+    fits = [
+        kind
+        for kind, size in zip(INTERACTIONS, sizes, strict=True)
+        if width + size == first.weight.shape[1] and chosen in (None, kind)
+    ]
+    if not fits:
+        raise InputError(
+            f"the top MLP takes {first.weight.shape[1]} inputs, which does not fit {vectors - 1} "
+            f"tables {width} wide under {chosen or 'any'} interaction. Is a table missing, or is "
+            "this one rank's share of a distributed run?"
+        )
+    if len(fits) > 1:
+        raise InputError(
+            f"the shapes fit two interactions; give --option interaction={'|'.join(fits)}"
+        )
+    weights = replace(weights, interaction=fits[0])
+    if not weights.has_products:
+        return weights
+    lower = np.zeros((vectors, vectors), np.int64)
+    row, column = np.tril_indices(vectors, -weights.first_diagonal)
+    lower[column, row] = np.arange(len(row))
+    pairs = lower[np.triu_indices(vectors, weights.first_diagonal)]
+    columns = np.concatenate([np.arange(width), width + pairs])
+    moved = Linear(np.ascontiguousarray(first.weight[:, columns]), first.bias)
+    return replace(weights, top=(moved, *weights.top[1:]))
+
+
+def _weighted(source: SourceTable, scales: Stored | None) -> SourceTable:
+    """Learned pooling weights belong to rows, so they fold into them."""
+    if scales is None:
+        return source
+    if not scales.is_float or scales.shape != (source.table.rows,):
+        raise InputError(f"the pooling weights of {source.table.name} are {scales}, not one a row")
+
+    def chunks() -> Iterator[Chunk]:
+        blocks = scales.blocks(chunk_rows(source.table.width))
+        for chunk, block in zip(source.chunks, blocks, strict=True):
+            yield Chunk(chunk.rows * floats(block)[:, None])
+
+    return replace(source, chunks=chunks())

@@ -1,0 +1,252 @@
+"""A live torch module to a model: its tables are lifted out, and the rest is exported."""
+
+import contextlib
+import inspect
+import io
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from embedding_backend.errors import InputError
+from embedding_backend.formats.stored import Part, table_of
+from embedding_backend.store.schema import Feature
+from serving.convert import pipeline
+from serving.convert.graph import OPSET
+from serving.convert.lookups import Embedding, Example, Lookups, Read, unsupported
+from serving.convert.own_graph import OwnGraph, ends_in_sigmoid
+from serving.convert.source import Source
+from serving.convert.spec import OUTPUTS, Spec
+from serving.convert.state_dict import stored
+from serving.model_folder import TRANSFORMS
+
+TOLERANCE = 1e-5
+_OTHER_ROWS = 67  # a batch size that the example is unlikely to have
+
+
+@dataclass(frozen=True)
+class ConvertedModule:
+    folder: Path
+    dense: tuple[str, ...]  # the example's columns that make up `dense`, in order
+    features: tuple[str, ...]  # those that make up `ids`
+
+
+def convert_module(
+    module: nn.Module,
+    example: Any,
+    repository: str | os.PathLike[str],
+    name: str,
+    *,
+    output: str | None = None,
+    transform: str = "none",
+    dtype: str = "fp32",
+) -> ConvertedModule:
+    """Publish a module as the next version of REPO/NAME. The module is left as it was.
+
+    `example` is a few rows of input: forward's one argument, or a tuple of its arguments.
+    `output` is "logit" or "probability"; a module that ends in a sigmoid need not say.
+    `transform` is applied to a request's dense values before they reach the module.
+    """
+    if output not in (None, *OUTPUTS) or transform not in TRANSFORMS:
+        raise InputError(f"output must be one of {OUTPUTS}, and transform one of {TRANSFORMS}")
+    if not isinstance(module, nn.Module) or any(not p.is_cpu for p in module.parameters()):
+        raise InputError("convert_module takes a torch.nn.Module on the CPU; call .cpu() first")
+    arguments = example if type(example) is tuple else (example,)
+    with _evaluating(module), torch.no_grad():
+        rest = _Rest(Example(module, arguments, _argument_names(module, len(arguments))))
+        rest.require_ids_unused()
+        graph = _export(rest, type(module).__name__, output)
+        _check_export(rest, graph)
+    names = _table_names(rest)
+    tables = tuple(
+        table_of(label, [Part(stored(Path(graph.name), label, table.weight))])
+        for table, label in names.items()
+    )
+    settings = {
+        label: {"padding_id": table.padding_idx}
+        for table, label in names.items()
+        if isinstance(table, nn.EmbeddingBag)  # nn.Embedding reads its padding row like any other
+    }
+    features = _features(rest.features, names)
+    spec = Spec(transform, settings, features, dense_columns=tuple(rest.dense_names))
+    source = Source(graph.name, tables, graph=graph).with_dtype(dtype)
+    folder = pipeline.convert(source, spec, Path(repository), name).folder
+    return ConvertedModule(folder, spec.dense_columns, tuple(f.name for f in features))
+
+
+class _Rest(nn.Module):
+    """The module as a function of `dense` and `embeddings`: its lookups return parts of those."""
+
+    def __init__(self, example: Example) -> None:
+        super().__init__()
+        self.inner, self.example = example.module, example
+        self.lookups = lookups = Lookups(example)
+        reads = dict.fromkeys(read for call in lookups.reads for read in call)
+        self.features = sorted(reads, key=lambda read: read.place)
+        ends = np.cumsum([read.table.embedding_dim for read in self.features]).tolist()
+        self._ends = dict(zip(self.features, ends, strict=True))
+        self._dense: dict[tuple[int, int], int] = {}  # (leaf, its column) to a column of `dense`
+        for leaf, is_id in enumerate(lookups.is_id):
+            if is_id is not None and lookups.is_batch(leaf):
+                for column in torch.where(~is_id.reshape(example.rows, -1).any(dim=0))[0].tolist():
+                    self._dense[leaf, column] = len(self._dense)
+            elif is_id is not None and not is_id.all():
+                raise unsupported(
+                    f"the input {example.names[leaf]} {list(is_id.shape)} is neither ids nor "
+                    f"values for each of the {example.rows} rows"
+                )
+        self.dense_names = [lookups.column_name(*place) for place in self._dense]
+
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        """The example, as `dense` and `embeddings`."""
+        rows, leaves = self.example.rows, self.example.leaves
+        dense = torch.zeros(rows, len(self._dense))
+        for (leaf, column), target in self._dense.items():
+            dense[:, target] = leaves[leaf].reshape(rows, -1)[:, column]
+        vectors = {
+            read: call.output.reshape(rows, len(reads), -1)[:, position]
+            for call, reads in zip(self.example.calls, self.lookups.reads, strict=True)
+            for position, read in enumerate(reads)
+        }
+        return dense, torch.cat([vectors[read] for read in self.features], dim=1).float()
+
+    def forward(self, dense: Tensor, embeddings: Tensor, any_id: int | None = None) -> Tensor:
+        def answer(number: int) -> Tensor | None:
+            if not (reads := self.lookups.reads[number]):
+                return None
+            call = self.example.calls[number]
+            width = call.table.embedding_dim
+            parts = [embeddings[:, self._ends[r] - width : self._ends[r]] for r in reads]
+            return torch.cat(parts, dim=1).reshape(-1, *call.output.shape[1:]).to(call.output.dtype)
+
+        leaves = [self._leaf(n, dense, embeddings, any_id) for n in range(len(self.example.leaves))]
+        output: Tensor = self.example.run(leaves, answer)[0]
+        return output.reshape(-1, 1)
+
+    def require_ids_unused(self) -> None:
+        """The dense part never sees ids, so a mask or a length made from them would be wrong."""
+        tables = {read.table for read in self.features}
+        telling = {0, 1, -1, *(t.padding_idx or 0 for t in tables)}
+        for any_id in (None, *telling, *{table.num_embeddings - 1 for table in tables}):
+            try:
+                output = self(*self.inputs(), any_id).flatten()
+            except (AssertionError, IndexError, ValueError):  # the module checks its ids' range
+                continue
+            if not torch.allclose(output, self.example.output.flatten(), TOLERANCE, TOLERANCE):
+                raise unsupported(
+                    "its output depends on its ids other than through their vectors (as with a "
+                    "padding mask), or is random. Pool with nn.EmbeddingBag(padding_idx=...)"
+                )
+
+    def _leaf(self, leaf: int, dense: Tensor, embeddings: Tensor, any_id: int | None) -> Any:
+        value, is_id = self.example.leaves[leaf], self.lookups.is_id[leaf]
+        if is_id is None:
+            return value
+        if any_id is not None:
+            value = torch.where(is_id, torch.tensor(any_id).to(value.dtype), value)
+        if not self.lookups.is_batch(leaf):
+            return value
+        first = value.reshape(self.example.rows, -1)[:1]
+        targets = [self._dense.get((leaf, column)) for column in range(first.shape[1])]
+        if None not in targets:
+            joined = dense[:, targets[0] : (targets[-1] or 0) + 1].to(value.dtype)
+        else:
+            ids = first.expand(embeddings.shape[0], -1)
+            columns = (
+                ids[:, column] if target is None else dense[:, target].to(value.dtype)
+                for column, target in enumerate(targets)
+            )
+            joined = torch.stack(list(columns), dim=1)
+        return joined.reshape(-1, *value.shape[1:])
+
+
+@contextlib.contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def _argument_names(module: nn.Module, count: int) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [*names, *(f"input_{number}" for number in range(len(names), count))][:count]
+
+
+def _export(rest: _Rest, name: str, output: str | None) -> OwnGraph:
+    file = io.BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # what they warn of is checked afterwards
+            torch.onnx.export(
+                rest.eval(),
+                rest.inputs(),
+                file,  # type: ignore[arg-type]
+                input_names=["dense", "embeddings"],
+                dynamic_axes={"dense": {0: "batch"}, "embeddings": {0: "batch"}},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise unsupported(f"torch cannot export its dense part to ONNX: {cause}") from error
+    model = onnx.load_from_string(file.getvalue())
+    if rest.dense_names and all(value.name != "dense" for value in model.graph.input):
+        raise unsupported(
+            f"it ignores {', '.join(rest.dense_names)}; leave that out of the example"
+        )
+    if output is None and not ends_in_sigmoid(model.graph):
+        raise InputError(f'say what {name} returns: output="logit" or output="probability"')
+    return OwnGraph(model, name, output or "probability")
+
+
+def _check_export(rest: _Rest, graph: OwnGraph) -> None:
+    """A trace keeps one path through the code, and can fix the batch size: try other input."""
+    example, rng = rest.inputs(), np.random.default_rng(0)
+
+    def shuffled(values: Tensor, rows: int) -> Tensor:
+        picks = torch.from_numpy(rng.integers(len(values), size=(rows, values.shape[1])))
+        return values.gather(0, picks)
+
+    others = [(shuffled(example[0], n), shuffled(example[1], n)) for n in (_OTHER_ROWS, *[1] * 8)]
+    for dense, embeddings in (example, *others):
+        try:
+            expected = rest(dense, embeddings).double()
+        except RuntimeError as error:
+            raise unsupported(f"it works only at the example's batch size ({error})") from error
+        expected = expected.sigmoid() if graph.gives_logit else expected
+        apart = np.abs(graph.scores(dense.numpy(), embeddings.numpy()) - expected.numpy()).max()
+        if not apart <= TOLERANCE:
+            raise unsupported(
+                f"its export differs from it by {apart:.1e}. Does its code branch on its input's "
+                "values? Write the branch with torch.where"
+            )
+
+
+def _table_names(rest: _Rest) -> dict[Embedding, str]:
+    """The last part of each table's path within the module, where that is enough."""
+    paths = {read.table: rest.example.tables[read.table] for read in rest.features}
+    short = {table: path.rpartition(".")[2] for table, path in paths.items()}
+    telling = len({*short.values()}) == len(short) and not any(map(str.isdigit, short.values()))
+    return short if telling else paths
+
+
+def _features(reads: list[Read], tables: dict[Embedding, str]) -> tuple[Feature, ...]:
+    features, seen = [], Counter[str]()
+    for read in reads:
+        name = f"{read.name}@{tables[read.table]}" if seen[read.name] else read.name
+        seen[read.name] += 1
+        pooling = getattr(read.table, "mode", "sum")
+        features.append(Feature(name, tables[read.table], pooling, read.bag))
+    return tuple(features)

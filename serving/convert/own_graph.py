@@ -1,0 +1,186 @@
+"""A dense part that the user exported: checked, then wrapped in the transform and the sigmoid."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from embedding_backend.arrays import Array, Floats
+from embedding_backend.errors import FormatError, InputError
+from embedding_backend.store.schema import Schema
+from serving.convert.graph import Builder, matrix
+from serving.dense import CPU_PROVIDER, open_session
+
+_MAX_BYTES = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the wrapping
+_PROBE_ROWS = 7
+_ROUNDING = 1e-4  # what a row's output may owe to its batch
+_SAME_VALUES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+
+
+class OwnGraph:
+    """Takes `dense` [B, D], if it has any, and `embeddings` [B, E]; gives [B, 1] or [B]."""
+
+    def __init__(self, model: onnx.ModelProto, name: str, output: str | None) -> None:
+        self.name, self._model, self.gives_logit = name, model, output == "logit"
+        graph = model.graph
+        constants = {tensor.name for tensor in graph.initializer}
+        self._inputs = {value.name: value for value in graph.input if value.name not in constants}
+        if self._inputs.keys() - {"dense"} != {"embeddings"} or len(graph.output) != 1:
+            raise InputError(
+                f"{name} takes {', '.join(self._inputs) or 'nothing'} and has {len(graph.output)} "
+                "output(s). A dense part takes `dense` [B, D] and `embeddings` [B, sum of widths] "
+                "and has one output [B, 1]: export the model without its embedding tables"
+            )
+        if output is None:
+            raise InputError(
+                f"say what {name} returns: a --spec file needs a [dense] section with "
+                'output = "logit" or output = "probability"'
+            )
+        if self.gives_logit and ends_in_sigmoid(graph):
+            raise InputError(
+                f'{name} ends in a sigmoid, so its output is "probability", not "logit"'
+            )
+        dense = self._columns("dense") if "dense" in self._inputs else 0
+        if dense is None:
+            raise InputError(f"{name}: `dense` needs a fixed number of columns")
+        self.dense_features = dense
+        if model.ByteSize() > _MAX_BYTES:
+            raise InputError(f"{name} is over 2 GB; export it without its embedding tables")
+        try:
+            self._session = open_session(model.SerializeToString(), 1, [CPU_PROVIDER])
+        except FormatError as error:
+            raise InputError(f"{name}: {error}") from error
+
+    def check_against(self, schema: Schema) -> None:
+        """Refuse features that do not fit, and a graph in which rows affect each other."""
+        if (takes := self._columns("embeddings")) not in (None, schema.width):
+            raise InputError(
+                f"{self.name} takes {takes} embedding values a row, but the {len(schema.features)} "
+                f"feature(s) give {schema.width}. List the model's features in a --spec file; the "
+                f"tables are {schema.listing}"
+            )
+        rng = np.random.default_rng(0)
+        dense = rng.random((_PROBE_ROWS, self.dense_features), np.float32)
+        embeddings = rng.random((_PROBE_ROWS, schema.width), np.float32) - np.float32(0.5)
+        together = self._run(dense, embeddings)
+        alone = [self._run(dense[[row]], embeddings[[row]]) for row in range(_PROBE_ROWS)]
+        if not np.allclose(together, np.concatenate(alone), _ROUNDING, _ROUNDING):
+            raise InputError(
+                f"{self.name} scores a row differently alone and in a batch; export the model in "
+                "evaluation mode"
+            )
+
+    def scores(self, dense: Floats, embeddings: Floats) -> Array:
+        """Probabilities [B, 1] from the graph as it was given, for transformed dense values."""
+        output = self._run(dense, embeddings).astype(np.float64)
+        return np.exp(-np.logaddexp(0, -output)) if self.gives_logit else output
+
+    def wrapped(self, transform: str) -> onnx.ModelProto:
+        """The graph as the engine calls it."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        graph, added = model.graph, Builder()
+        _rename(graph, "score", "ctrserve_own_score")
+        dense = added.transform("dense", transform)
+        if not self.dense_features:  # the engine sends no `dense`, so make an empty one
+            dense = added.op("Gather", "embeddings", np.empty(0, np.int64), axis=1)
+        _rename(graph, "dense", dense)
+        added.nodes.extend(graph.node)
+        own = added.op("Cast", graph.output[0].name, to=TensorProto.FLOAT)
+        own = added.op("Reshape", own, np.array([-1, 1]))
+        if self.gives_logit:
+            added.probability(own)
+        else:
+            added.op("Identity", own, output="score")
+        inputs = [self._inputs["embeddings"]]
+        inputs[:0] = [matrix("dense", self.dense_features)] if self.dense_features else []
+        whole = onnx.helper.make_graph(
+            added.nodes,
+            "dense",
+            inputs,
+            [matrix("score", 1)],
+            [*graph.initializer, *added.constants],
+            sparse_initializer=graph.sparse_initializer,
+        )
+        graph.CopyFrom(whole)
+        model.ir_version = max(model.ir_version, 4)  # before 4, constants had to be inputs too
+        return model
+
+    def _columns(self, name: str) -> int | None:
+        tensor = self._inputs[name].type.tensor_type
+        dims = tensor.shape.dim
+        if tensor.elem_type != TensorProto.FLOAT or len(dims) != 2:
+            raise InputError(f"{self.name}: `{name}` must be a float32 matrix, [B, columns]")
+        if dims[0].dim_value > 0:
+            raise InputError(
+                f"{self.name}: `{name}` has a fixed batch of {dims[0].dim_value}; export with a "
+                "dynamic first dimension (dynamic_axes or dynamic_shapes in torch.onnx.export)"
+            )
+        return dims[1].dim_value if dims[1].HasField("dim_value") else None
+
+    def _run(self, dense: Floats, embeddings: Floats) -> Array:
+        given, rows = {"dense": dense, "embeddings": embeddings}, len(embeddings)
+        try:
+            output = np.asarray(self._session.run(None, {n: given[n] for n in self._inputs})[0])
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise InputError(
+                f"{self.name} fails on {rows} row(s) of {embeddings.shape[1]} embedding values: "
+                + " ".join(str(error).split())
+            ) from error
+        if output.shape not in ((rows,), (rows, 1)) or output.dtype.kind != "f":
+            raise InputError(
+                f"{self.name} gives {output.dtype} {list(output.shape)} for {rows} rows; a dense "
+                "part gives one floating-point number a row"
+            )
+        if not np.isfinite(output).all():
+            raise InputError(f"{self.name} gives NaN or an infinity; check its weights")
+        if not self.gives_logit and not (
+            output.min() >= -_ROUNDING and output.max() <= 1 + _ROUNDING
+        ):
+            raise InputError(
+                f"{self.name} gives values from {output.min():.3g} to {output.max():.3g}, so its "
+                'output is not a "probability"; is it a "logit"?'
+            )
+        return output.reshape(rows, 1)
+
+
+def read_graph(path: Path, output: str | None) -> OwnGraph:
+    if not path.is_file():
+        raise InputError(f"--dense {path} is not a file")
+    try:
+        model = onnx.load(path, format="protobuf")
+    except Exception as error:  # protobuf, the checker and external data each have their own
+        raise InputError(f"{path} is truncated, or not an ONNX model: {error}") from error
+    return OwnGraph(model, path.name, output)
+
+
+def ends_in_sigmoid(graph: onnx.GraphProto) -> bool:
+    name = graph.output[0].name
+    for node in reversed(graph.node):
+        if name in node.output:
+            if node.op_type not in _SAME_VALUES or not node.input:
+                return bool(node.op_type == "Sigmoid")
+            name = node.input[0]
+    return False
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else [])):
+                yield from _graphs(inner)
+
+
+def _rename(outer: onnx.GraphProto, old: str, new: str) -> None:
+    for graph in _graphs(outer):
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [new if name == old else name for name in names]
+        values: list[onnx.ValueInfoProto | TensorProto]
+        values = [*graph.input, *graph.output, *graph.initializer]
+        for value in values:
+            if value.name == old:
+                value.name = new

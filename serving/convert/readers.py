@@ -1,0 +1,174 @@
+"""Which reader a SOURCE needs: a whole model's, or a table format's."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from embedding_backend.errors import InputError
+from embedding_backend.formats import registry
+from embedding_backend.formats.options import TABLES, Options
+from embedding_backend.formats.safetensors import read_arrays
+from embedding_backend.formats.source import SourceTable, some
+from serving.convert import dcp, facebook, torchrec
+from serving.convert.source import Source
+from serving.convert.spec import Spec, TableSource
+from serving.convert.state_dict import State, is_torch_file, load_state_dict
+from serving.convert.tensors import prefixes, unsupported
+from serving.convert.trained import read_trained
+from serving.training.checkpoint import is_checkpoint
+
+log = logging.getLogger(__name__)
+
+MODELS = ("ctrserve", "torchrec", "dlrm")
+KINDS = (*MODELS, *registry.FORMATS)
+_EITHER_DLRM = "torch"  # the tensors' names decide
+
+
+def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec) -> Source:
+    if kind is not None and kind not in KINDS:
+        raise InputError(f"--from must be one of {', '.join(KINDS)}, not {kind!r}")
+    places = {name: _locate(item, path, spec) for name, item in spec.sources.items()}
+    model = kind if kind in MODELS else None if kind else _model_kind(path)
+    elsewhere = {
+        name: _one_table(
+            name, places[name], item, None if model else kind, {} if model else options
+        )
+        for name, item in spec.sources.items()
+    }
+    wanted = [name for name in spec.table_names if name not in elsewhere]
+    if model:
+        source = _read_model(path, model, options)
+    elif (
+        elsewhere and not wanted and (spec.features or _holds(path, [spec.path, *places.values()]))
+    ):
+        source = Source("separate tables", ())
+    else:
+        source = _read_tables(path, kind, options, wanted)
+        source = replace(source, ordered=source.ordered and not elsewhere)
+    tables = {item.table.name: item for item in source.tables} | elsewhere
+    if not model and spec.features and not set(spec.table_names) - tables.keys():
+        if unused := [name for name in tables if name not in spec.table_names]:
+            log.info("Left out, as no feature reads them: %s", some(unused))
+        tables = {name: tables[name] for name in spec.table_names}
+    return replace(source, tables=tuple(tables.values()))
+
+
+def _model_kind(path: Path) -> str | None:
+    if is_checkpoint(path):
+        return "ctrserve"
+    if path.is_dir():
+        sharded = (path / dcp.METADATA).is_file() or any(path.glob("*.distcp"))
+        return _EITHER_DLRM if sharded else None
+    if path.suffix == ".safetensors" and path.is_file():
+        return _dlrm_kind(read_arrays(path))
+    named_so = path.suffix in (".pt", ".pth") and path.exists()
+    return _EITHER_DLRM if named_so or (is_torch_file(path) and _may_be_torch(path)) else None
+
+
+def _may_be_torch(path: Path) -> bool:
+    """A table's first bytes can be anything, and an .npz is a zip archive too."""
+    return path.suffix != ".npz" and registry.detect(path) is None
+
+
+def _dlrm_kind(state: State) -> str | None:
+    if prefixes(state, torchrec.FIRST_LAYER):
+        return "torchrec"
+    return "dlrm" if prefixes(state, facebook.FIRST_LAYER) else None
+
+
+def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if kind == "ctrserve":
+        return _reordered(read_trained(path), Options(options, (), kind))
+    if path.is_dir():
+        state = dcp.load_folder(path)
+        ordered = torchrec.in_module_order(state) and not any(path.glob("__[1-9]*.distcp"))
+    else:
+        ordered = path.suffix != ".safetensors"
+        state = load_state_dict(path) if ordered else read_arrays(path)
+    found = _dlrm_kind(state)
+    if found is None:
+        raise unsupported(state, path, "a TorchRec DLRM or DLRM_DCN, or a facebookresearch/dlrm")
+    if kind not in (found, _EITHER_DLRM):
+        raise InputError(f"{path} has the tensors of --from {found}, not of --from {kind}")
+    parsed = Options(options, ("interaction",) if found == "dlrm" else (), found)
+    interaction = parsed.choice("interaction", facebook.INTERACTIONS)
+    try:
+        if found == "dlrm":
+            source = facebook.read_facebook(state, path, interaction)
+        else:
+            source = replace(torchrec.read_torchrec(state, path), ordered=ordered)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") if str(path) not in str(error) else error from None
+    return _reordered(source, parsed)
+
+
+def _reordered(source: Source, options: Options) -> Source:
+    if not (names := options.names(TABLES)):
+        return source
+    tables = {item.table.name: item for item in source.tables}
+    if sorted(names) != sorted(tables):
+        raise InputError(f"--option {TABLES} must name each table once: {', '.join(tables)}")
+    return replace(source, tables=tuple(tables[name] for name in names), ordered=True)
+
+
+def _read_tables(
+    path: Path, kind: str | None, options: Mapping[str, object], wanted: list[str]
+) -> Source:
+    if kind is None and (kind := registry.detect(path)) not in registry.FRAMEWORKS:
+        # Arrays that lie beside a checkpoint are more likely its test data than tables.
+        inside = sorted(filter(_model_kind, path.iterdir())) if path.is_dir() else []
+        if inside:
+            raise InputError(f"{path} is a folder; name the checkpoint in it: {some(inside)}")
+    if kind is None:
+        hint = f"name its format with --from ({', '.join(KINDS)})"
+        if path.suffix == ".onnx":
+            hint = (
+                "tables cannot be lifted out of an ONNX model. Pass the torch model to "
+                "serving.convert_module, or give the tables as SOURCE and the rest as --dense"
+            )
+        raise InputError(f"{path} is not a checkpoint or table that ctrserve recognises; {hint}")
+    tables = registry.read_tables(path, kind, options, also=wanted)
+    if len(tables) == len(wanted) == 1:  # files often give a table no useful name
+        tables = [_named(tables[0], wanted[0])]
+    ordered = len(tables) == 1 or TABLES in options
+    return Source(registry.FORMATS[kind].title, tuple(tables), ordered=ordered)
+
+
+def _one_table(
+    name: str, path: Path, item: TableSource, kind: str | None, options: Mapping[str, object]
+) -> SourceTable:
+    if item.kind or item.options is not None:
+        kind, options = item.kind or kind, item.options or {}
+    tables = registry.read_tables(path, kind, options, also=[name])
+    if len(tables) > 1:
+        listing = some(found.table.name for found in tables)
+        tables = [found for found in tables if found.table.name == name]
+        if not tables:
+            raise InputError(
+                f"{path} has several tables ({listing}); choose one under [tables.{name}] with "
+                f'options = {{ {TABLES} = "NAME" }}'
+            )
+    return _named(tables[0], name)
+
+
+def _named(source: SourceTable, name: str) -> SourceTable:
+    return replace(source, table=replace(source.table, name=name))
+
+
+def _locate(item: TableSource, source: Path, spec: Spec) -> Path:
+    """A table's source is relative to the spec, to SOURCE or to the working folder."""
+    bases = [spec.path.parent if spec.path else Path(), source, Path()]
+    candidates = [base / Path(item.path).expanduser() for base in bases]
+    found = {p.resolve(): p for p in candidates if p.exists() or Path(f"{p}.index").exists()}
+    if len(found) > 1:
+        raise InputError(
+            f"source = {item.path!r} could be {' or '.join(map(str, found))}; write the full path"
+        )
+    return next(iter(found.values()), candidates[0])
+
+
+def _holds(folder: Path, paths: list[Path | None]) -> bool:
+    return any(path.resolve().is_relative_to(folder.resolve()) for path in paths if path)

@@ -1,0 +1,120 @@
+"""Whether a model's files are intact, and whether it scores a log as it should."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.arrays import Array, Floats
+from embedding_backend.errors import FormatError, InputError
+from embedding_backend.store.manifest import read_manifest
+from serving.engine import Engine
+from serving.model_folder import CONFIG
+from serving.server.config import parse_config, read_config
+from serving.training.log_columns import LogColumns, from_parameters
+from serving.training.model_log import read_for_model
+from serving.training.sheet import Sheet
+
+SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
+_OUT_OF_RANGE = "is not a probability from 0 to 1 (a logit needs a sigmoid first)"
+_BLOCK_BYTES = 8 << 20
+_BATCH_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: Floats  # [n]
+    labels: Floats | None  # [n]
+
+
+def check_files(folder: Path, progress: Callable[[int, int], None] | None = None) -> int:
+    """Compare every file of a version with its checksum; returns how many bytes that was."""
+    files = read_manifest(folder).files
+    done, total, damaged = 0, sum(entry.bytes for entry in files.values()), []
+    for name, entry in files.items():
+        digest = hashlib.sha256()
+        with (folder / name).open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+                done += len(block)
+                if progress:
+                    progress(done, total)
+        if digest.hexdigest() != entry.sha256:
+            damaged.append(str(folder / name))
+    if damaged:
+        raise FormatError(
+            f"{', '.join(damaged)}: the checksum differs from the manifest's, so the contents "
+            "changed after conversion; copy or convert this version again"
+        )
+    return total
+
+
+def score(folder: Path, log: Path) -> Scored:
+    """A version's scores for a log, computed in this process on the CPU."""
+    engine = Engine.load(folder, device="cpu", cache=0)
+    if engine.info.output != "score":
+        raise InputError(f"{folder} has no dense part: it returns embeddings, not scores")
+    names = tuple(feature.name for feature in engine.tables.store.schema.features)
+    scores: list[Floats] = []
+    labels, rows = [], 0
+    for chunk in read_for_model(log, _columns(folder, names), engine.info.dense_features):
+        for start in range(0, len(chunk), _BATCH_ROWS):
+            part = slice(start, start + _BATCH_ROWS)
+            lengths = None if chunk.lengths is None else chunk.lengths[part]
+            try:
+                scores.append(engine.predict(chunk.dense[part], chunk.ids[part], lengths)[:, 0])
+            except InputError as error:
+                raise InputError(
+                    f"{log}: {error} (row 0 here is the log's data row {rows + start + 1})"
+                ) from error
+        rows += len(chunk)
+        labels += [] if chunk.labels is None else [chunk.labels]
+    return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None)
+
+
+def _columns(folder: Path, features: tuple[str, ...]) -> list[LogColumns]:
+    config = folder.resolve().parent / CONFIG
+    parameters = parse_config(read_config(config)).parameters if config.is_file() else {}
+    listed = from_parameters({key: value.string_value for key, value in parameters.items()})
+    own = [columns for columns in listed if columns.features == features]
+    return own or ([] if LogColumns(features).are_criteo else [LogColumns(features)])
+
+
+def read_scores(path: Path) -> Array:
+    """Probabilities [n]: a column named `score`, a single column, or a .npy array."""
+    if path.suffix != ".npy":
+        return np.fromiter(_listed(path), np.float64)
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path} is truncated, or not an array of numbers: {error}") from error
+    if array.dtype.kind != "f" or not array.ndim or array.shape[1:] not in ((), (1,)):
+        raise InputError(f"{path} is {array.dtype} {list(array.shape)}, not one score a row")
+    scores: Array = np.array(array, np.float64).reshape(-1)
+    if len(bad := np.flatnonzero(~((scores >= 0) & (scores <= 1)))):
+        raise InputError(f"{path}, row {bad[0] + 1}: {scores[bad[0]]} {_OUT_OF_RANGE}")
+    return scores
+
+
+def _listed(path: Path) -> Iterator[float]:
+    sheet = Sheet(path, lambda names: any(name in SCORE_NAMES for name in names))
+    name = next((name for name in SCORE_NAMES if name in (sheet.header or ())), None)
+    if sheet.header and sheet.header.count(name or "") > 1:
+        raise InputError(f"{path}: the header names {name} more than once")
+    for place, row in enumerate(row for row in sheet.rows() if any(row[1])):
+        if name and sheet.header and len(sheet.header) > 1:
+            cell = sheet.whole(row)[sheet.header.index(name)]
+        else:  # one column, in which a comma is a decimal comma
+            cell = sheet.delimiter.join(row[1]).strip(sheet.delimiter)
+        if not (name or place) and cell.isidentifier() and cell.lower() != "nan":
+            continue  # the only column's name
+        try:
+            value = sheet.number(cell)
+        except ValueError as error:
+            hint = "" if name else "; several columns need a header that names one `score`"
+            raise sheet.refusal(row[0], name or "1", cell, f"{error}{hint}") from error
+        if not 0 <= value <= 1:
+            raise sheet.refusal(row[0], name or "1", cell, _OUT_OF_RANGE)
+        yield value
