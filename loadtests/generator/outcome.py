@@ -11,7 +11,6 @@ import numpy as np
 from loadtests.generator.schedule import Plan
 
 BUSY_CPU = 0.9  # of a core: a worker this busy also reads its replies late
-LAG_SHARE = 0.5  # of the p99 latency: with more lag than this, a miss is the generator's
 
 
 @dataclass
@@ -62,8 +61,9 @@ class Outcome:
             return Verdict.GENERATOR
         if self.p99_ms <= self.plan.p99_ms:
             return Verdict.MISSED if self.errors else Verdict.HELD
-        late = self.generator_cpu >= BUSY_CPU or self.lag_p99_ms > LAG_SHARE * self.p99_ms
-        return Verdict.GENERATOR if late else Verdict.MISSED
+        # A miss is the generator's if most of it is lag, and the rest is within the target.
+        lagged = self.p99_ms - self.lag_p99_ms <= min(self.plan.p99_ms, self.lag_p99_ms)
+        return Verdict.GENERATOR if lagged or self.generator_cpu >= BUSY_CPU else Verdict.MISSED
 
     def explanation(self) -> str:
         latency = f"p99 {self.p99_ms:,.1f} ms against a target of {self.plan.p99_ms:g} ms"

@@ -33,6 +33,8 @@ def outcome(*tallies, rate=100):
         (Tally(FAST[:989] + SLOW[:11], FAST), Verdict.MISSED),
         (Tally(FAST, FAST, {"queue full": 1}), Verdict.MISSED),
         (Tally(FAST, FAST, skipped=1), Verdict.GENERATOR),
+        (Tally(SLOW, [0.12] * 1000), Verdict.MISSED),
+        (Tally([0.055] * 1000, FAST), Verdict.MISSED),
         (Tally(SLOW, FAST, cpu=0.97), Verdict.GENERATOR),
         (Tally(FAST, FAST, cpu=0.97), Verdict.HELD),
     ],
