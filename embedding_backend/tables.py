@@ -11,6 +11,7 @@ from embedding_backend import counters
 from embedding_backend.arrays import Floats, Int64s
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.cache.warm import HotSet, save_hot_set
+from embedding_backend.cpu.pool import pool
 from embedding_backend.devices import choose_device
 from embedding_backend.errors import InputError
 from embedding_backend.inputs import as_ids
@@ -47,6 +48,7 @@ class Tables:
         self.store, self.lookup, self.device = store, lookup, device
         self.layout = Layout(store.schema)
         self.lock = threading.Lock()
+        self.delta = 0  # the last live update applied; changes only under `lock`
         self._single: dict[str, Layout] = {}
 
     @property
@@ -84,6 +86,10 @@ class Tables:
             hot = self.lookup.hot_set()
         if hot is not None and len(hot.ids):
             save_hot_set(Path(path), self.store, hot)
+
+    def reference(self, layout: Layout, bags: Bags) -> Floats:
+        """The vectors that a lookup must give, from the CPU and past every cache."""
+        return pool(layout, bags, self.store.locate(bags.tables, bags.ids))
 
     def _pool(self, layout: Layout, ids: ArrayLike, lengths: ArrayLike | None) -> Floats:
         bags = layout.bags(ids, lengths)

@@ -58,7 +58,7 @@ class Tiers:
     ) -> HostCache:
         if geometry.bytes > (limit := resources.memory_limit()):
             raise InputError(
-                f"the {name} would take {geometry.bytes:,} bytes, and this process may use {limit:,}"
+                f"the {name} needs {geometry.bytes:,} bytes, and this process may use {limit:,}"
             )
         announce(name, geometry)
         return HostCache(self.store, source, geometry, policy, self.saved)

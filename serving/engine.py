@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from embedding_backend.arrays import Floats
 from embedding_backend.bags import Bags
-from embedding_backend.cpu.pool import pool
 from embedding_backend.errors import DeviceError, InputError
 from embedding_backend.sample import sample_request
 from embedding_backend.tables import Tables, open_tables
@@ -119,12 +118,8 @@ class Engine:
 
     def check_against(self, dense: CpuDense, tolerance: float) -> None:
         """Refuse a device whose scores are not the CPU's. This also warms it."""
-        layout, store = self.tables.layout, self.tables.store
-        requests = list(self.samples())
-        expected = [
-            dense(r.dense, pool(layout, r.bags, store.locate(r.bags.tables, r.bags.ids)))
-            for r in requests
-        ]
+        tables, requests = self.tables, list(self.samples())
+        expected = [dense(r.dense, tables.reference(tables.layout, r.bags)) for r in requests]
         for request, scores in list(zip(requests, expected, strict=True)) * _CHECK_ROUNDS:
             error = np.abs(self.scorer(request.dense, request.bags, record=False) - scores).max()
             if not error <= tolerance:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from embedding_backend.arrays import Floats
 from embedding_backend.bags import Bags
+from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.lookup import GpuLookup
+from embedding_backend.gpu.workspace import bucket
 from embedding_backend.tables import Tables
 from serving.gpu_dense import OnnxOnDevice, cuda_session
 from serving.half_precision import with_fp16_products
@@ -24,44 +26,49 @@ class DevicePart(Protocol):
         """
 
 
+class _Mirror:
+    """A float32 matrix on the device, and its pinned twin on the host."""
+
+    def __init__(self, card: Card, rows: int, columns: int) -> None:
+        self.host, self.device = (
+            allocate(rows * columns, torch.float32)[: rows * columns].view(rows, columns).zero_()
+            for allocate in (card.pinned, card.zeros)
+        )
+        self.array: Floats = self.host.numpy()
+
+
 class GpuScorer:
     """The GPU runs behind the host, so `seconds.dense` includes waiting for the lookup."""
 
     def __init__(self, tables: Tables, part: DevicePart) -> None:
         assert isinstance(tables.lookup, GpuLookup)
         self._tables, self._lookup, self._part = tables, tables.lookup, part
-        self._buffers: dict[int, tuple[Tensor, ...]] = {}
-        self.seconds = StageSeconds()
+        self._buffers: dict[int, tuple[_Mirror, _Mirror]] = {}
+        self.seconds, self.delta = StageSeconds(), 0
 
     def __call__(self, dense: Floats, bags: Bags, *, record: bool = True) -> Floats:
         start, rows = time.perf_counter(), bags.rows
+        room = bucket(rows)
         with self._tables.lock:
+            self.delta = self._tables.delta
             with self._lookup.pooled(self._tables.layout, bags, record=record) as embeddings:
                 pooled = time.perf_counter()
-                host_in, device_in, device_out, host_out = self._room(
-                    len(embeddings), dense.shape[1]
-                )
-                host_in.numpy()[:rows] = dense
-                device_in.copy_(host_in, non_blocking=True)
-                self._part(rows, device_in, embeddings, device_out)
-                host_out.copy_(device_out, non_blocking=True)
-            scores: Floats = host_out.numpy()[:rows].copy()
+                if room not in self._buffers:
+                    card = self._lookup.card
+                    self._buffers[room] = (
+                        _Mirror(card, room, dense.shape[1]),
+                        _Mirror(card, room, 1),
+                    )
+                inputs, outputs = self._buffers[room]
+                inputs.array[:rows] = dense
+                inputs.device.copy_(inputs.host, non_blocking=True)
+                self._part(rows, inputs.device, embeddings, outputs.device)
+                outputs.host.copy_(outputs.device, non_blocking=True)
+            scores = outputs.array[:rows].copy()
         if record:
             self.seconds.lookup += pooled - start
             self.seconds.dense += time.perf_counter() - pooled
         return scores
-
-    def _room(self, rows: int, columns: int) -> tuple[Tensor, ...]:
-        if rows not in self._buffers:
-            card = self._lookup.card
-            self._buffers[rows] = tuple(
-                allocate(rows * width, torch.float32)[: rows * width].view(rows, width).zero_()
-                for allocate, width in (
-                    *((card.pinned, columns), (card.zeros, columns)),
-                    *((card.zeros, 1), (card.pinned, 1)),
-                )
-            )
-        return self._buffers[rows]
 
 
 def gpu_scorer(tables: Tables, mode: str, *, fp16: bool) -> GpuScorer:

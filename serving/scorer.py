@@ -20,6 +20,7 @@ class StageSeconds:
 
 class Scorer(Protocol):
     seconds: StageSeconds
+    delta: int  # the live update that the last batch saw
 
     def __call__(self, dense: Floats, bags: Bags, *, record: bool = True) -> Floats:
         """The model's output for a batch. Unless `record` is set, no cache or counter changes."""
@@ -30,11 +31,12 @@ class HostScorer:
 
     def __init__(self, tables: Tables, dense: CpuDense | None) -> None:
         self._tables, self._dense = tables, dense
-        self.seconds = StageSeconds()
+        self.seconds, self.delta = StageSeconds(), 0
 
     def __call__(self, dense: Floats, bags: Bags, *, record: bool = True) -> Floats:
         start = time.perf_counter()
         with self._tables.lock:
+            self.delta = self._tables.delta
             output = self._tables.lookup.pool(self._tables.layout, bags, record=record)
         pooled = time.perf_counter()
         if self._dense is not None:

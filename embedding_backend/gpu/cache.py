@@ -1,6 +1,7 @@
 """The cache's memory on the device: whole tables, slots, filters and counters."""
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ class DeviceCache:
         )
 
         cold = empty_slots(geometry)
-        self.directory = [self.upload(array) for array in cold]
+        self.directory = list(map(self.upload, cold))
         self.keys, self.owners, self.counts, self.stamps, self.bids, self.ghosts = self.directory
         self.clock = self.upload(np.array([0, 0, *policy.clock_rate(geometry.sets * WAYS)]))
         self.totals = card.zeros(len(store.tables) * counters.COUNT * STRIPES, torch.int64)
@@ -64,7 +65,7 @@ class DeviceCache:
 
     def restart(self, slots: Slots) -> None:
         """Forget all traffic, and hold the ids in `slots`."""
-        for tensor, array in zip(self.directory, slots, strict=True):
+        for tensor, array in zip(self.directory, cast(tuple[Array, ...], slots), strict=True):
             tensor[: len(array)] = torch.from_numpy(array)
         for group, rows in zip(self.geometry.groups, self.rows, strict=True):
             for offset, piece in slot_rows(self._store, slots, group):

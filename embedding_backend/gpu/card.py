@@ -2,8 +2,8 @@
 
 import mmap
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,15 @@ class Card:
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
 
-    def active(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def active(self) -> Iterator[None]:
         """Within it, torch and Triton use this card and its stream, from any thread."""
-        return torch.cuda.stream(self.stream)
+        previous = torch.cuda.current_stream(torch.cuda.current_device())
+        torch.cuda.set_stream(self.stream)  # several times quicker than torch's own context
+        try:
+            yield
+        finally:
+            torch.cuda.set_stream(previous)
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]

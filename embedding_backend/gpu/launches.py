@@ -10,16 +10,17 @@ from torch import Tensor
 
 from embedding_backend.bags import Layout
 from embedding_backend.cache.policy import CUSTOM, use_scale
-from embedding_backend.gpu import lookup_kernels, upkeep_kernels
+from embedding_backend.gpu import fetch_kernels, lookup_kernels, upkeep_kernels
 from embedding_backend.gpu.cache import VECTOR_BYTES, DeviceCache
 from embedding_backend.gpu.card import Card
-from embedding_backend.gpu.workspace import CLAIMS_PER_ID, Workspace
+from embedding_backend.gpu.workspace import Workspace
 from embedding_backend.store.codecs import CODECS, row_bytes
 
 LANES = 128  # ids per program, one per thread
 POOL_TILE = 2048  # values per program
 COPY_TILE = 2048  # 4-byte words per program
-COPY_PROGRAMS = 2048  # the copying kernels loop, since most of a bucket's ids usually hit
+FETCHED_AT_ONCE = 2048  # rows: enough to fill the bus
+FILL_PROGRAMS = 2048  # they loop, since most of a bucket's ids usually hit
 WIDEST_TILE = 128
 STAGING_BYTES = 128 << 20  # for zero-copy misses
 
@@ -53,7 +54,7 @@ class Launches:
     def probe(self, space: Workspace, ids: int) -> None:
         cache = self._cache
         if self._any_partial:
-            space.claims[: 2 * CLAIMS_PER_ID * ids].zero_()
+            space.clear(ids)
         self.launch(
             lookup_kernels.probe,
             (ids // LANES,),
@@ -66,13 +67,21 @@ class Launches:
         )
 
     def fetch(self, space: Workspace, ids: int) -> None:
-        cache = self._cache
+        cache, grid = self._cache, (ids // LANES,)
+        sorting = (space.found, space.regions, space.turns)
         self.launch(
-            lookup_kernels.fetch,
-            self._copy_grid(ids),
-            *(space.header, space.wanted, cache.routes, cache.extents, space.found, self._staging),
-            STAGED_ROWS=self._staged_rows,
+            fetch_kernels.search,
+            grid,
+            *(space.header, space.wanted, cache.routes, cache.extents, *sorting),
+            BLOCK=LANES,
             SCORES=cache.policy.strategy == CUSTOM,
+        )
+        self.launch(fetch_kernels.arrange, grid, space.header, *sorting, space.order, BLOCK=LANES)
+        self.launch(
+            fetch_kernels.fetch,
+            (min(ids, FETCHED_AT_ONCE) // self._copy["BLOCK"],),
+            *(space.header, space.wanted, cache.routes, space.found, space.order, self._staging),
+            STAGED_ROWS=self._staged_rows,
             **self._copy,
         )
 
@@ -130,7 +139,7 @@ class Launches:
         )
         self.launch(
             upkeep_kernels.fill,
-            self._copy_grid(ids),
+            (min(FILL_PROGRAMS, ids // self._copy["BLOCK"]),),
             *(*misses, space.held, cache.keys, cache.owners, cache.bids),
             **self._copy,
         )
@@ -140,6 +149,3 @@ class Launches:
     ) -> None:
         # No fused multiply-add, so that int8 rows decode to the same bits as on a CPU.
         kernel[grid](*buffers, **constants, num_warps=LANES // 32, enable_fp_fusion=False)
-
-    def _copy_grid(self, ids: int) -> tuple[int]:
-        return (min(COPY_PROGRAMS, ids // self._copy["BLOCK"]),)

@@ -93,7 +93,7 @@ class GpuLookup:
             self._run(("probe", ids), lambda: launches.probe(space, ids))
             self.staged.fetch(space)
             self._run((layout, rows), lambda: launches.pool(space, layout, rows))
-        return space.out[: rows * layout.width].view(rows, layout.width)
+        return space.output(rows, layout.width)
 
     def upkeep(self, bags: Bags) -> None:
         ids = bucket(len(bags.ids), SMALLEST_BUCKET)

@@ -1,4 +1,4 @@
-"""The kernels on the way to a reply: probe, fetch and pool. None of them changes the cache."""
+"""The kernels on the way to a reply: probe and pool. Neither changes the cache."""
 
 import triton.language as tl
 
@@ -18,7 +18,6 @@ from embedding_backend.gpu.common import (
     ROUTE,
     ROW_BYTES,
     ROWS,
-    SCORES_AT,
     SETS,
     SLOTS_AT,
     TICKS,
@@ -26,7 +25,6 @@ from embedding_backend.gpu.common import (
     WAYS,
     WHOLE,
     any_of,
-    copy_rows,
     fields,
     find_row,
     flip,
@@ -174,47 +172,6 @@ def _claim(
     tl.atomic_max(claims + 2 * entry, mine, missed & ~first, sem="relaxed")
     tl.atomic_add(claims + 2 * entry + 1, 1, missed, sem="relaxed")
     return entry, first
-
-
-@jit
-def fetch(
-    header: tl.tensor,
-    wanted: tl.tensor,
-    routes: tl.tensor,
-    extents: tl.tensor,
-    found: tl.tensor,
-    staging: tl.tensor,
-    BLOCK: tl.constexpr,
-    WORDS: tl.constexpr,
-    LONGEST: tl.constexpr,
-    ALIGN: tl.constexpr,
-    STAGED_ROWS: tl.constexpr,
-    SCORES: tl.constexpr,
-) -> None:
-    """The zero-copy miss path: search and read the pinned host copy, once per distinct miss.
-
-    `found` gets a location and a custom score for each. Rows beyond the staging area's room keep
-    their host address, which later kernels read just as well, only more slowly.
-    """
-    distinct = tl.load(header + DISTINCT)
-    start = tl.program_id(0).to(tl.int64) * BLOCK
-    while start < distinct:
-        number = start + tl.arange(0, BLOCK)
-        live = number < distinct
-        table = tl.load(wanted + 2 * number, live, 0)
-        route, extent = routes + table * ROUTE, extents + table * EXTENT
-        row = find_row(extent, tl.load(wanted + 2 * number + 1, live, 0), live)
-        source = row_location(extent, row)
-        staged = (row >= 0) & (number < STAGED_ROWS)
-        target = staging.to(tl.int64) + number * LONGEST
-        copy_rows(target, source, tl.load(route + ROW_BYTES, staged, 0), WORDS, LONGEST, ALIGN)
-        tl.store(found + 2 * number, tl.where(staged, target, source), live)
-        if SCORES:
-            at = (tl.load(route + SCORES_AT) + 4 * row).to(tl.pointer_type(tl.int32))
-            tl.store(
-                found + 2 * number + 1, tl.load(at, row >= 0, 0).to(tl.int64) & 0xFFFFFFFF, live
-            )
-        start += tl.num_programs(0) * BLOCK
 
 
 @jit

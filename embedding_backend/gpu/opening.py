@@ -39,7 +39,7 @@ def gpu_lookup(tiers: Tiers, card: Card) -> GpuLookup:
             cache = DeviceCache(card, store, geometry, tiers.policy, zero_copy=zero_copy)
         except torch.cuda.OutOfMemoryError as error:
             raise DeviceError(
-                f"a cache of {geometry.bytes:,} bytes does not fit in the free memory of {card.name}"
+                f"a cache of {geometry.bytes:,} bytes does not fit in the memory of {card.name}"
             ) from error
         staged = None
         if geometry.partial and not zero_copy:

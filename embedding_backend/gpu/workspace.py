@@ -6,8 +6,10 @@ from torch import Tensor
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import HEADER_WORDS
+from embedding_backend.gpu.fetch_kernels import REGIONS
 
 SMALLEST_BUCKET = 128  # ids
+COPY_STEP = 1024  # values
 CLAIMS_PER_ID = 2  # the table of distinct misses is at most half full
 
 
@@ -39,12 +41,25 @@ class Workspace:
         self.locations = card.zeros(ids, torch.int64)
         self.held = card.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
         # Distinct misses. `numbers` takes an entry of `claims` to a place in the other three.
-        self.claims = card.zeros(2 * CLAIMS_PER_ID * ids, torch.int32)
+        self._cleared = card.zeros(REGIONS + 2 * CLAIMS_PER_ID * ids, torch.int32)
+        self.regions, self.claims = self._cleared[:REGIONS], self._cleared[REGIONS:]
         self.numbers = card.zeros(CLAIMS_PER_ID * ids, torch.int32)
         self.entries = card.zeros(ids, torch.int32)
         self.wanted = (card.pinned if staged else card.zeros)(2 * ids, torch.int64)  # table, id
         self.found = card.zeros(2 * ids, torch.int64)  # location, custom score
+        self.turns, self.order = card.zeros(ids, torch.int32), card.zeros(ids, torch.int32)
         self.out = card.zeros(values, torch.float32)
+        # Slicing a tensor costs as much as a small copy, so slices are kept.
+        self._copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._outputs: dict[tuple[int, int], Tensor] = {}
+
+    def clear(self, ids: int) -> None:
+        self._cleared[: REGIONS + 2 * CLAIMS_PER_ID * ids].zero_()
+
+    def output(self, rows: int, width: int) -> Tensor:
+        if (rows, width) not in self._outputs:
+            self._outputs[rows, width] = self.out[: rows * width].view(rows, width)
+        return self._outputs[rows, width]
 
     def upload(self, layout: Layout, bags: Bags) -> None:
         """Start copying a batch in. The last batch's copies must have finished."""
@@ -52,13 +67,16 @@ class Workspace:
         request, tables, offsets = self._host_arrays
         request[:4] = (count, bags.rows, CLAIMS_PER_ID * bucket(count, SMALLEST_BUCKET) - 1, 0)
         request[HEADER_WORDS : HEADER_WORDS + count] = bags.ids
-        _send(self.request, self._host[0], HEADER_WORDS + count)
+        self._send(0, self.request, HEADER_WORDS + count)
         if not (bags.regular and self._regular[0] is layout and bags.rows <= self._regular[1]):
             tables[:count], offsets[: len(bags.offsets)] = bags.tables, bags.offsets
-            _send(self.tables, self._host[1], count)
-            _send(self.offsets, self._host[2], len(bags.offsets))
+            self._send(1, self.tables, count)
+            self._send(2, self.offsets, len(bags.offsets))
             self._regular = (layout if bags.regular else None, bags.rows)
 
-
-def _send(device: Tensor, host: Tensor, count: int) -> None:
-    device[:count].copy_(host[:count], non_blocking=True)
+    def _send(self, buffer: int, device: Tensor, count: int) -> None:
+        count += -count % COPY_STEP
+        if (buffer, count) not in self._copies:
+            self._copies[buffer, count] = (device[:count], self._host[buffer][:count])
+        target, source = self._copies[buffer, count]
+        target.copy_(source, non_blocking=True)

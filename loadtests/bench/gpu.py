@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -122,11 +123,16 @@ def tenth_cached(work: Workload, bus_rate: float) -> Iterator[Sequence[object]]:
     pinned = torch.empty(BATCH * TABLES, WIDTH, pin_memory=True)
     target = torch.empty_like(pinned, device="cuda")
 
-    def gather_and_copy(batch: int) -> None:
+    cores = torch.get_num_threads()
+
+    def gather_and_copy(threads: int, batch: int) -> None:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
         torch.index_select(work.joined, 0, work.joined_ids[batch], out=pinned)
         target.copy_(pinned, non_blocking=True)
         torch.cuda.synchronize()
 
+    peers = {"one core": partial(gather_and_copy, 1), "all cores": partial(gather_and_copy, cores)}
     for misses, hashed, start in (
         ("zero-copy", False, from_device),
         ("zero-copy", False, from_host),
@@ -138,7 +144,7 @@ def tenth_cached(work: Workload, bus_rate: float) -> Iterator[Sequence[object]]:
         assert (_gpu(tables).staged is None) == (misses == "zero-copy")
         batches = raw_ids(work.batches) if hashed else work.batches
         before = tables.lookup.counters().sum(axis=0)
-        contenders = {"ours": start(tables, batches), "peer": gather_and_copy}
+        contenders: dict[str, Callable[[int], None]] = {"ours": start(tables, batches), **peers}
         seconds = interleave(contenders, BATCHES, ROUNDS, torch.cuda.synchronize)
         change = tables.lookup.counters().sum(axis=0) - before
         # What must cross the bus: each distinct missed row once, and the ids if they start there.
@@ -147,8 +153,8 @@ def tenth_cached(work: Workload, bus_rate: float) -> Iterator[Sequence[object]]:
         yield (
             *(misses, "hashed" if hashed else "direct", "host" if start is from_host else "device"),
             f"{change[HITS] / (change[HITS] + change[MISSES]):.1%}",
-            *(rate(BATCH * TABLES, seconds[name]) for name in ("ours", "peer")),
-            ratio(seconds["ours"], seconds["peer"]),
+            rate(BATCH * TABLES, seconds["ours"]),
+            *(ratio(seconds["ours"], seconds[name]) for name in peers),
             f"{least / bus_rate / np.median(seconds['ours']):.0%}",
         )
 
@@ -160,7 +166,7 @@ def main() -> None:
     bus_rate = bandwidth(device, device.cpu().pin_memory())
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {torch.get_num_threads()} CPU "
-        f"threads for the peer. Copies: {copy_rate / 1e9:,.0f} GB/s on the device, "
+        f"cores. Copies: {copy_rate / 1e9:,.0f} GB/s on the device, "
         f"{bus_rate / 1e9:.1f} GB/s from the host.\n"
         f"{TABLES} tables x {ROWS:,} x {WIDTH}, Zipf 1.05, {BATCH * TABLES:,} ids a call."
     )
@@ -173,7 +179,7 @@ def main() -> None:
         print_markdown(
             (
                 *("10% cached", "ids", "ids start on", "hit rate", "ids/s"),
-                *("CPU gather + copy", "ratio", "of the bus's bound"),
+                *("vs gather + copy, 1 core", "vs the same, all cores", "of the bus's bound"),
             ),
             tenth_cached(work, bus_rate),
         )

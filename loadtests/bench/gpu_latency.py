@@ -1,5 +1,6 @@
 """The time from host ids to host scores, for a Terabyte-size DLRM on a GPU."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.tables import Tables
 from loadtests.models import random_weights
 from serving.convert.graph import build_graph
-from serving.convert.reference import torch_model
+from serving.convert.reference import transformed
 from serving.convert.weights import DenseWeights
 from serving.dense import CpuDense
 from serving.engine import DENSE_MODES, TOLERANCE, Engine
@@ -28,22 +29,39 @@ BOTTOM, TOP = (13, 512, 256, 128), (1024, 1024, 512, 256, 1)
 
 
 class TorchCopy:
-    """The dense part in torch, as one CUDA graph, for where ONNX Runtime has no CUDA provider."""
+    """A dot-product DLRM in float32 torch, as one CUDA graph, for want of the CUDA provider."""
 
     def __init__(self, card: Card, weights: DenseWeights, transform: str) -> None:
-        self._card = card
+        self._card, self._transform, self._width = card, transform, weights.width
+        vectors = math.isqrt(2 * (weights.top[0].weight.shape[1] - weights.width)) + 1
+        row, column = np.triu_indices(vectors, 1)
         with card.active():
-            self._model = torch_model(weights, transform, torch.float32, str(card.device))
+            self._pairs = torch.tensor(row * vectors + column, device=card.device)
+            self._bottom, self._top = (
+                [
+                    tuple(torch.tensor(a, device=card.device) for a in (x.bias, x.weight.T.copy()))
+                    for x in layers
+                ]
+                for layers in (weights.bottom, weights.top)
+            )
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
 
-    def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
-        def launches() -> None:
-            scores.copy_(self._model(dense, embeddings))
+    def _forward(self, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+        x = transformed(dense, self._transform)
+        for bias, weight in self._bottom:
+            x = (x @ weight).add_(bias).relu_()
+        vectors = torch.cat([x, embeddings], dim=1).view(len(x), -1, self._width)
+        products = (vectors @ vectors.transpose(1, 2)).flatten(1)
+        x = torch.cat([x, products.index_select(1, self._pairs)], dim=1)
+        for bias, weight in self._top[:-1]:
+            x = (x @ weight).add_(bias).relu_()
+        torch.sigmoid(torch.addmm(self._top[-1][0], x, self._top[-1][1]), out=scores)
 
-        key = (len(scores), embeddings.data_ptr())
+    def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+        key = (scores.data_ptr(), embeddings.data_ptr())
         if key not in self._graphs:
-            launches()
-            self._graphs[key] = self._card.capture(launches)
+            self._forward(dense, embeddings, scores)
+            self._graphs[key] = self._card.capture(lambda: self._forward(dense, embeddings, scores))
         self._graphs[key]()
 
 

@@ -90,7 +90,8 @@ class TritonPythonModel:
     def _reply(self, request: Any, output: Array) -> Any:
         tensors = [pb_utils.Tensor(self._engine.info.output, output)]
         if "delta" in request.requested_output_names():
-            tensors.append(pb_utils.Tensor("delta", np.zeros((len(output), 1), np.int32)))
+            delta = np.full((len(output), 1), self._engine.scorer.delta, np.int32)
+            tensors.append(pb_utils.Tensor("delta", delta))
         return pb_utils.InferenceResponse(tensors)
 
 

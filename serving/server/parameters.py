@@ -38,7 +38,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def parse_parameters(given: Mapping[str, str]) -> dict[str, Any]:
-    """A misspelt key is an error. Keys in capitals are Triton's, and log columns are for clients."""
+    """A misspelt key is an error. Keys in capitals are Triton's; log columns are for clients."""
     parsed = {}
     for key, text in given.items():
         if key.isupper() or key.startswith(LOG_COLUMNS):

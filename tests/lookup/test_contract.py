@@ -1,4 +1,4 @@
-"""One contract for every device, strategy, tier and size: the cache is invisible, and never trains."""
+"""One contract for every device, strategy, tier and size: the cache is invisible."""
 
 import hashlib
 import itertools

@@ -88,7 +88,7 @@ def test_fp16_products_stay_close_even_for_counts_beyond_fp16(model):
     np.testing.assert_allclose(scores, dlrm.scores(dense, ids), atol=FP16_TOLERANCE)
 
 
-@pytest.mark.parametrize("lost", ["fill", "fetch"])
+@pytest.mark.parametrize("lost", ["fill", "search"])
 def test_a_lookup_that_goes_wrong_is_refused_at_load(model, monkeypatch, lost):
     launch = Launches.launch
 

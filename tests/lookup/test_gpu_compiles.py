@@ -29,7 +29,8 @@ for module, name, pointers, constants in json.load(sys.stdin):
         options={"num_warps": 4, "enable_fp_fusion": False},
     )
     ptx = compiled.asm["ptx"]
-    report.append([name, constants, len(compiled.asm["cubin"]), "ld.global.v4" in ptx, "fma." in ptx])
+    size = len(compiled.asm["cubin"])
+    report.append([name, constants, size, "ld.global.v4" in ptx, "fma." in ptx])
 print(json.dumps(report))
 """
 TYPES = {"int64": "*i64", "int32": "*i32", "int16": "*i16", "uint8": "*u8", "float32": "*fp32"}
@@ -68,6 +69,8 @@ def test_kernels_compile(launched, architecture):
     report = json.loads(done.stdout)
     assert {row[0] for row in report} == {
         "probe",
+        "search",
+        "arrange",
         "fetch",
         "pool",
         "touch",

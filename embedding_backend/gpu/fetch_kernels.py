@@ -1,0 +1,111 @@
+"""The zero-copy miss path: kernels read the pinned host copy, once per distinct miss.
+
+Scattered reads over the bus are limited by address translation, not by bandwidth. So `search` finds
+each row and counts it into a *region* of host memory, `arrange` lists the rows region by region,
+and `fetch` copies them in that order, with few enough in flight to stay in a few regions.
+"""
+
+import triton.language as tl
+
+from embedding_backend.gpu.common import (
+    DISTINCT,
+    EXTENT,
+    ROUTE,
+    ROW_BYTES,
+    SCORES_AT,
+    UNKNOWN,
+    copy_rows,
+    find_row,
+    jit,
+    row_location,
+)
+
+REGIONS = 256  # farther addresses wrap around, and share a region
+_REGIONS, _REGION_BITS = tl.constexpr(REGIONS), tl.constexpr(28)  # 256 MiB
+
+
+@jit
+def search(
+    header: tl.tensor,
+    wanted: tl.tensor,
+    routes: tl.tensor,
+    extents: tl.tensor,
+    found: tl.tensor,
+    regions: tl.tensor,
+    turns: tl.tensor,
+    BLOCK: tl.constexpr,
+    SCORES: tl.constexpr,
+) -> None:
+    """Give each distinct miss its host location, its custom score, and a turn in its region."""
+    if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
+        number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        live = number < tl.load(header + DISTINCT)
+        table = tl.load(wanted + 2 * number, live, 0)
+        extent = extents + table * EXTENT
+        row = find_row(extent, tl.load(wanted + 2 * number + 1, live, 0), live)
+        location = row_location(extent, row)
+        tl.store(found + 2 * number, location, live)
+        turn = tl.atomic_add(regions + _region(location), 1, live, sem="relaxed")
+        tl.store(turns + number, turn, live)
+        if SCORES:
+            at = tl.load(routes + table * ROUTE + SCORES_AT) + 4 * row
+            score = tl.load(at.to(tl.pointer_type(tl.int32)), row >= 0, 0)
+            tl.store(found + 2 * number + 1, score.to(tl.int64) & 0xFFFFFFFF, live)
+
+
+@jit
+def arrange(
+    header: tl.tensor,
+    found: tl.tensor,
+    regions: tl.tensor,
+    turns: tl.tensor,
+    order: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The second half of a counting sort."""
+    if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
+        number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        live = number < tl.load(header + DISTINCT)
+        sizes = tl.load(regions + tl.arange(0, _REGIONS))
+        region = _region(tl.load(found + 2 * number, live, 0))
+        first = tl.gather(tl.cumsum(sizes, 0) - sizes, region, 0)
+        tl.store(order + first + tl.load(turns + number, live, 0), number, live)
+
+
+@jit
+def fetch(
+    header: tl.tensor,
+    wanted: tl.tensor,
+    routes: tl.tensor,
+    found: tl.tensor,
+    order: tl.tensor,
+    staging: tl.tensor,
+    BLOCK: tl.constexpr,
+    WORDS: tl.constexpr,
+    LONGEST: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STAGED_ROWS: tl.constexpr,
+) -> None:
+    """Copy rows to the device, and point `found` at the copies.
+
+    Rows beyond the staging area's room keep their host address, which later kernels read just as
+    well, only more slowly.
+    """
+    count = tl.minimum(tl.load(header + DISTINCT), STAGED_ROWS)
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    while start < count:
+        place = start + tl.arange(0, BLOCK)
+        number = tl.load(order + place, place < count, 0)
+        source = tl.load(found + 2 * number, place < count, 0)
+        known = source != UNKNOWN
+        route = routes + tl.load(wanted + 2 * number, known, 0) * ROUTE
+        target = staging.to(tl.int64) + place * LONGEST
+        copy_rows(target, source, tl.load(route + ROW_BYTES, known, 0), WORDS, LONGEST, ALIGN)
+        tl.debug_barrier()  # several warps may read the location that one of them now replaces
+        tl.store(found + 2 * number, target, known)
+        start += tl.num_programs(0) * BLOCK
+
+
+@jit
+def _region(location: tl.tensor) -> tl.tensor:
+    return ((location >> _REGION_BITS) % _REGIONS).to(tl.int32)
