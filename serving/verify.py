@@ -116,5 +116,7 @@ def _listed(path: Path) -> Iterator[float]:
             hint = "" if name else "; several columns need a header that names one `score`"
             raise sheet.refusal(row[0], name or "1", cell, f"{error}{hint}") from error
         if not 0 <= value <= 1:
-            raise sheet.refusal(row[0], name or "1", cell, _OUT_OF_RANGE)
+            raise sheet.refusal(
+                row[0], name or "1", cell, "is missing" if np.isnan(value) else _OUT_OF_RANGE
+            )
         yield value

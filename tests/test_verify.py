@@ -119,8 +119,8 @@ def test_reference_scores_as_people_save_them(tmp_path, text):
     ("text", "cause"),
     [
         ("score\n0.5\n-2.2\n", "line 3, column score: '-2.2' is not a probability"),
-        ("score\nnan\n", "line 2, column score: 'nan' is not a probability"),
-        ("id,score\n1,\n", "line 2, column score: '' is not a probability"),
+        ("score\nnan\n", "line 2, column score: 'nan' is missing"),
+        ("id,score\n1,\n", "line 2, column score: '' is missing"),
         ("0,0.25\n", "line 1, .* need a header that names one `score`"),
     ],
 )

@@ -32,11 +32,11 @@ def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
         if len(files) == 1:
             if not (array := arrays[files[0].stem]).is_matrix:
                 raise InputError(f"{files[0]} is {array}, not floating-point [rows, width]")
-            arrays |= _beside(files[0], options)
+            arrays |= _beside(files[0], array, options)
         yield from named.find(arrays, folder.absolute().name, options)
 
 
-def _beside(path: Path, options: Options) -> dict[str, Stored]:
+def _beside(path: Path, rows: Stored, options: Options) -> dict[str, Stored]:
     """The ids and counts that go with a file: without them its ids would be row numbers."""
     owner = named.stem(path.stem, named.ROW_NAMES)
     found = {
@@ -44,6 +44,13 @@ def _beside(path: Path, options: Options) -> dict[str, Stored]:
         for other in path.parent.glob("*.npy")
         if named.stem(other.stem, named.ID_NAMES + named.COUNT_NAMES) in {path.stem, owner} - {None}
     }
+    if not found and options.text("ids") is None:
+        for other in filter(Path.is_file, (path.with_name(f"{n}.npy") for n in named.ID_NAMES)):
+            if _file(other).shape[:1] == rows.shape[:1]:
+                raise InputError(
+                    f"{other} may hold the ids of {path.name}. Give --option ids={other.name}, "
+                    f"or --option ids={named.NONE} if an id is a row number"
+                )
     for given in map(options.text, named.OPTIONS):
         if given and given.endswith(".npy"):
             found[given] = _file(Path(given) if Path(given).exists() else path.parent / given)

@@ -34,7 +34,8 @@ class Lines:
     first_columns: int  # how many the first line has, by white space alone
 
     def columns(self, first: int, count: int, lines: Array | slice = slice(None)) -> Floats:
-        return np.take(self.values, self.starts[lines, None] + np.arange(first, first + count))
+        positions: Int64s = self.starts[lines, None] + np.arange(first, first + count)
+        return self.values[positions]
 
     def refuse(self, line: int, cause: str) -> NoReturn:
         raise InputError(f"{self.path}, line {self.numbers[line]}: {cause}")
@@ -107,6 +108,8 @@ class ShardWatch:
             self._factor = math.gcd(self._factor, int(np.gcd.reduce(spread)))
 
     def finish(self) -> None:
+        if not self._ids:
+            raise InputError(f"{self._folder}: every shard is empty, as after a failed save")
         sure = self._ids >= _ENOUGH_IDS or self._factor % self._files
         if self._factor > self._files and sure and not self._settled:
             raise InputError(

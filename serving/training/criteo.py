@@ -16,7 +16,14 @@ import pyarrow.compute as pc
 
 from embedding_backend.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.errors import InputError
-from serving.training.log_layout import DENSE_COLUMNS, ID_COLUMNS, MISSING, Layout, find_layout
+from serving.training.log_layout import (
+    DENSE_COLUMNS,
+    ID_COLUMNS,
+    MISSING,
+    TOTALS,
+    Layout,
+    find_layout,
+)
 from serving.training.log_text import is_parquet, read_blocks
 
 __all__ = ["DENSE_COLUMNS", "ID_COLUMNS", "Log", "read_chunks", "read_log"]
@@ -146,6 +153,10 @@ class _Parser:
         fields = _unquoted(rows.flatten())
         offsets = rows.offsets.to_numpy()
         self._check_widths(fields, offsets, numbers, ended=skipped[-1] or lines[-1][-1] == "\n")
+
+        totals = _mask(pc.match_substring_regex(fields.take(offsets[:-1]), TOTALS))
+        if totals.any():
+            raise InputError(f"{self.path}, line {numbers[totals][0]}: remove this row of totals")
 
         def cells(positions: Sequence[int], names: Sequence[str]) -> _Cells:
             index = offsets[:-1, None] + np.array(positions)

@@ -12,6 +12,7 @@ ID_COLUMNS = tuple(f"C{number}" for number in range(1, 27))
 FEATURES = DENSE_COLUMNS + ID_COLUMNS
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # in lower case
 
+TOTALS = r"(?i)^\W*(grand |sub)?(totals?|sum|average)\W*$"  # starts a spreadsheet's last row
 DELIMITERS = "\t,;|"
 LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y")
 ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from embedding_backend.errors import InputError
-from serving.training.log_layout import DELIMITERS, MISSING
+from serving.training.log_layout import DELIMITERS, MISSING, TOTALS
 from serving.training.log_text import is_parquet, read_blocks
 
 Row = tuple[int, list[str]]  # a line number, and the cells
@@ -41,6 +41,8 @@ class Sheet:
         """What follows the header, without blank lines and repeats of the header."""
         for number, cells in itertools.chain(self.head[self._header_at + 1 :], self._rest):
             if (len(cells) > 1 or any(cells)) and lowered(cells) != self.header:
+                if re.match(TOTALS, cells[0]):
+                    raise InputError(f"{self.path}, line {number}: remove this row of totals")
                 yield number, cells
 
     def whole(self, row: Row) -> list[str]:

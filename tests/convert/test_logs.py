@@ -63,6 +63,14 @@ def test_a_parquet_log_with_doubtful_ids_is_refused(tmp_path, ids, cause):
         read_log(tmp_path / "log")
 
 
+def test_a_row_of_totals_is_not_taken_for_a_click(tmp_path):
+    header = "\t".join(["Id", "label", *DENSE_COLUMNS, *ID_COLUMNS])
+    totals = "\t".join(["Total", "1", *["260"] * 13, *[""] * 26])
+    (tmp_path / "log").write_text(f"{header}\n7\t{CRITEO}{totals}\n")
+    with pytest.raises(InputError, match="line 3: remove this row of totals"):
+        read_log(tmp_path / "log")
+
+
 COLUMNS = LogColumns(("user", "seen", "user@bias"), ("age", "price"))
 CSV = "label,price,seen,user,age\n1,2.5,3 4,18446744073709551615,260\n0,,,7,-1\n"
 
@@ -117,6 +125,7 @@ def test_columns_go_by_name(read, form):
         (CSV.replace("seen", "saw"), "line 1: expected a header .* lacks seen"),
         (CSV.replace("age", "old"), "the header lacks age"),
         (CSV.replace("label", "user"), "names user more than once"),
+        (CSV + "Total,2.5,,,259\n", "line 4: remove this row of totals"),
         (CSV[:-4], "line 3: expected 5 fields but found 4"),
         (CSV.replace(",7,", ",68fd1e64,"), "line 3, column user: '68fd1e64' is not an id"),
         (CSV.replace(",7,", ",1.2E+17,"), "line 3, column user: .* is not an id"),

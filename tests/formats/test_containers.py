@@ -58,7 +58,9 @@ def test_one_npy_file_finds_the_ids_beside_it(tmp_path):
     for name, array in {"values": ROWS, "keys": IDS, "other": ROWS, "codes": IDS}.items():
         np.save(tmp_path / name, array)
     assert read(tmp_path / "values.npy") == {tmp_path.name: HASHED}
-    assert read(tmp_path / "other.npy") == {"other": DIRECT}
+    with pytest.raises(InputError, match=r"keys\.npy may hold the ids of other\.npy"):
+        read(tmp_path / "other.npy")
+    assert read(tmp_path / "other.npy", ids="none") == {"other": DIRECT}
     assert read(tmp_path / "other.npy", ids="codes.npy") == {"other": HASHED}
 
 

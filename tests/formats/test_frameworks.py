@@ -153,6 +153,7 @@ def test_paddle_takes_a_second_rule_for_embedx(paddle):
         (str, {"embedx_dim": "8.0"}, "embedx_dim must be a whole number"),
         (str, {"min_score": "nan"}, "min_score must be a number"),
         (str, {"embedx_dim": 8}, "line 2: it has 11 values.*rule=adagrad embedx_dim=2"),
+        (lambda _: "", {}, "every shard is empty"),
         (str, {"shards": 2}, "has 1 shards, but --option shards says 2"),
         (lambda text: text.replace("\n8 ", "\n8e0 "), {}, "line 2: '8e0' is not an unsigned"),
         (lambda text: text.replace(" 30 ", " 3,0 "), {}, "line 3: '3,0' is not a number"),
