@@ -1,0 +1,67 @@
+"""What fp16 and int8 rows save, and what they cost in AUC, on a labelled Criteo log.
+
+    python -m loadtests.bench.quantised LOG
+
+Five models are trained, each with another fifth of the rows held out, and converted to each type.
+"""
+
+import argparse
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.store.codecs import CODECS
+from serving.convert.pipeline import convert, read_source
+from serving.convert.spec import Spec
+from serving.engine import Engine
+from serving.quality import auc, log_loss
+from serving.training.checkpoint import save_checkpoint
+from serving.training.criteo import Log, read_log
+from serving.training.trainer import train
+
+FOLDS = 5
+
+
+def measure(log: Log, folder: Path) -> dict[str, list[tuple[float, ...]]]:
+    """Per type and fold: bytes of rows, AUC, log loss, and the largest change in a score."""
+    if log.labels is None:
+        raise SystemExit("the log needs labels")
+    results: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+    for fold in range(FOLDS):
+        held, path = np.arange(len(log)) % FOLDS == fold, folder / "model.safetensors"
+        trained = train(Log(log.labels[~held], log.dense[~held], log.ids[~held]), seed=0)
+        save_checkpoint(trained.checkpoint, path)
+        scores, labels = {}, log.labels[held]
+        for dtype in CODECS:
+            converted = convert(read_source(path).with_dtype(dtype), Spec(), folder, dtype)
+            scores[dtype] = Engine.load(converted.folder).predict(log.dense[held], log.ids[held])
+            size = sum(table.rows * table.row_bytes for table in converted.schema.tables)
+            change = float(np.abs(scores[dtype] - scores["fp32"]).max())
+            quality = auc(labels, scores[dtype]), log_loss(labels, scores[dtype])
+            results[dtype].append((size, *quality, change))
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("log", type=Path)
+    log = read_log(parser.parse_args().log)
+    with tempfile.TemporaryDirectory() as folder:
+        results = {dtype: np.array(runs).T for dtype, runs in measure(log, Path(folder)).items()}
+    print(
+        "| type | rows' size | saved | AUC | AUC change (range) | log loss | largest score change |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for dtype, (sizes, aucs, losses, changes) in results.items():
+        saved, moved = 1 - sizes.sum() / results["fp32"][0].sum(), aucs - results["fp32"][1]
+        print(
+            f"| {dtype} | {sizes.mean() / 1e3:,.0f} kB | {saved:.1%} | {aucs.mean():.6f} "
+            f"| {moved.mean():+.1e} ({moved.min():+.1e} to {moved.max():+.1e}) "
+            f"| {losses.mean():.6f} | {changes.max():.1e} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
