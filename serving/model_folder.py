@@ -9,6 +9,7 @@ from embedding_backend.store.manifest import MANIFEST, Manifest
 CONFIG = "config.pbtxt"
 DENSE_GRAPH = "dense.onnx"
 BACKEND_FILE = "model.py"
+PIN = "pinned"  # in a model's folder: the number of the version to serve instead of the newest
 TRANSFORMS = ("none", "log1p", "log3p")
 
 
@@ -39,12 +40,27 @@ def versions(model: Path) -> list[Path]:
     return sorted(numbered, key=lambda folder: int(folder.name))
 
 
+def pinned_version(model: Path) -> Path | None:
+    """The version that `ctrserve rollback` pinned, if any."""
+    try:
+        text = (model / PIN).read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return None
+    for version in versions(model):
+        if version.name == text:
+            return version
+    raise FormatError(
+        f"{model / PIN} names version {text[:20]!r}, which is not there; "
+        "`ctrserve rollback` sets another with --to, or removes the pin with --release"
+    )
+
+
 def find_version(path: Path) -> Path:
-    """`path` if it is a version folder; otherwise the newest version of the model there."""
+    """`path` if it is a version folder; otherwise the model's pinned version, or its newest."""
     if (path / MANIFEST).exists():
         return path
     if found := versions(path):
-        return found[-1]
+        return pinned_version(path) or found[-1]
     if not path.is_dir():
         raise InputError(f"{path}: there is no such folder")
     if inside := models(path):

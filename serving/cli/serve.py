@@ -9,6 +9,7 @@ import typer
 from embedding_backend.cache.size import parse_size
 from embedding_backend.errors import InputError
 from serving.cli.console import out
+from serving.server import access
 from serving.server.parameters import parse_parameters
 from serving.server.settings import Settings
 
@@ -55,8 +56,17 @@ def serve(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A model parameter, such as eviction=lru."),
     ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="Serve gRPC over TLS, with this chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="The certificate's private key.")
+    ] = None,
 ) -> None:
-    """Serve every model in a repository over HTTP and gRPC."""
+    """Serve every model in a repository over HTTP and gRPC, and follow its changes.
+
+    To require a key, set CTRSERVE_API_KEY or CTRSERVE_API_KEY_FILE.
+    """
     from serving.server.launcher import Server
 
     given = {"cache": cache, "host_cache": host_cache, "threads": threads}
@@ -65,12 +75,19 @@ def serve(
     parse_parameters(parameters)
     for key in ("cache", "host_cache"):
         parse_size(parameters.get(key), "--" + key.replace("_", "-"))
-    settings = Settings(host, http_port, grpc_port, metrics_port, device, instances, parameters)
+    if (tls_cert is None) != (tls_key is None):
+        raise InputError("--tls-cert and --tls-key go together")
+    settings = Settings(
+        *(host, http_port, grpc_port, metrics_port, device, instances, parameters),
+        api_key=access.read_key(access.API_KEY),
+        admin_key=access.read_key(access.ADMIN_KEY),
+        tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+    )
     # Ctrl-C and SIGTERM are how a server is meant to end.
     with contextlib.suppress(KeyboardInterrupt, SystemExit), Server(repository, settings) as server:
         out.print(f"Ready: {', '.join(server.models)}")
         out.print(f"  HTTP     {settings.address(http_port)}")
-        out.print(f"  gRPC     {settings.address(grpc_port)}")
+        out.print(f"  gRPC     {settings.address(grpc_port)}{' (TLS)' if settings.tls else ''}")
         out.print(f"  metrics  http://{settings.address(metrics_port)}/metrics")
         out.print("Ctrl-C stops the server.")
         server.wait()

@@ -22,8 +22,9 @@ def served_models(http: str, wait_seconds: int) -> list[str]:
     deadline = time.monotonic() + wait_seconds
     while True:
         try:
-            index = call(http, "/v2/repository/index", '{"ready": true}', timeout=TIMEOUT_SECONDS)
-            return sorted({entry["name"] for entry in json.loads(index)})
+            # The repository's index is closed to callers; the statistics name the same models.
+            statistics = json.loads(call(http, "/v2/models/stats", timeout=TIMEOUT_SECONDS))
+            return sorted({entry["name"] for entry in statistics["model_stats"]})
         except Error:
             if time.monotonic() >= deadline:
                 raise

@@ -64,19 +64,3 @@ def signature(text: str) -> str:
         for group in (config.input, config.output)
         for tensor in sorted(group, key=lambda tensor: tensor.name)
     )
-
-
-def overridden(text: str, parameters: dict[str, str], *, gpu: bool, instances: int | None) -> str:
-    """A config with the launcher's choices. On GPUs, `instances` counts per GPU."""
-    config = parse_config(text)
-    for key, value in parameters.items():
-        config.parameters[key].string_value = value
-    kinds = model_config_pb2.ModelInstanceGroup
-    if instances is not None:
-        del config.instance_group[1:]
-    for group in config.instance_group or [config.instance_group.add()]:
-        group.kind = kinds.KIND_GPU if gpu else kinds.KIND_CPU
-        group.count = instances or group.count or 1
-        if not gpu:
-            del group.gpus[:]
-    return text_format.MessageToString(config)

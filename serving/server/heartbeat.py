@@ -6,6 +6,10 @@ the machine's monotonic clock: now, and the start of the running batch. A reader
     dead     the lock is free, because the process has gone
     frozen   the file is old, because the process is stopped or something holds the GIL
     stuck    one batch has run for too long
+    failed   the GPU has faulted, or batch after batch ends in an exception
+
+A silent process that is computing or reading a disk may be in one long call, so it gets as long as
+a batch does. One that is doing nothing is frozen much sooner.
 
 Overload shows as none of these: it lengthens the queue, not the batch. A batch costs one clock
 reading and two attribute writes. Probes import this module, so it uses the standard library only.
@@ -14,6 +18,7 @@ reading and two attribute writes. Probes import this module, so it uses the stan
 import contextlib
 import fcntl
 import os
+import re
 import secrets
 import struct
 import threading
@@ -22,10 +27,15 @@ from pathlib import Path
 
 BEAT_SECONDS = 0.25
 STALL_SECONDS = 30  # far above the largest batch on a cold disk
+IDLE_SILENCE_SECONDS = 3
+FAILED_BATCHES = 3  # in a row; fewer may be the fault of a request
 
 _SUFFIX = ".beat"
 _TIMES = struct.Struct("dd")  # the last beat, and the batch's start or _IDLE; then the name
 _IDLE = -1.0
+_CAUSE = "\0"  # after the name, once the instance has failed
+# Such an error spoils the process's GPU context for good.
+_GPU_FAULT = re.compile(r"cuda|cudnn|cublas", re.IGNORECASE)
 
 
 class Heartbeat:
@@ -33,6 +43,7 @@ class Heartbeat:
 
     def __init__(self, folder: Path | None, name: str) -> None:
         self._batch_started = _IDLE
+        self._name, self._cause, self._failures = name, "", 0
         self._closing = threading.Event()
         self._cleanup = contextlib.ExitStack()
         if folder is None:
@@ -42,7 +53,7 @@ class Heartbeat:
         aside = folder / f"{os.getpid()}-{secrets.token_hex(4)}"
         self._file = self._cleanup.enter_context(aside.open("xb", buffering=0))
         fcntl.flock(self._file, fcntl.LOCK_EX)
-        self._file.write(_TIMES.pack(time.monotonic(), _IDLE) + name.encode())
+        self._beat()
         self._cleanup.callback(aside.rename(aside.with_suffix(_SUFFIX)).unlink, missing_ok=True)
         thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         thread.start()
@@ -51,8 +62,13 @@ class Heartbeat:
     def __enter__(self) -> None:
         self._batch_started = time.monotonic()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._batch_started = _IDLE
+        self._failures = 0 if error is None else self._failures + 1
+        if error is not None and not self._cause:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            if self._failures >= FAILED_BATCHES or _GPU_FAULT.search(cause):
+                self._cause = _CAUSE + cause
 
     def close(self) -> None:
         self._closing.set()
@@ -60,11 +76,15 @@ class Heartbeat:
 
     def _run(self) -> None:
         while not self._closing.wait(BEAT_SECONDS):
-            os.pwrite(self._file.fileno(), _TIMES.pack(time.monotonic(), self._batch_started), 0)
+            self._beat()
+
+    def _beat(self) -> None:
+        text = (self._name + self._cause).encode(errors="replace")
+        os.pwrite(self._file.fileno(), _TIMES.pack(time.monotonic(), self._batch_started) + text, 0)
 
 
 def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[str]:
-    """One sentence for each instance that is dead, frozen or stuck."""
+    """One sentence for each instance that is dead, failed, frozen or stuck."""
     found = []
     for path in sorted(folder.glob(f"*{_SUFFIX}")):
         try:
@@ -72,15 +92,30 @@ def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[str]:
         except FileNotFoundError:  # unloaded since the listing
             continue
         beat, batch_started = _TIMES.unpack_from(record)
-        name = record[_TIMES.size :].decode()
+        name, _, cause = record[_TIMES.size :].decode(errors="replace").partition(_CAUSE)
+        pid = int(path.name.partition("-")[0])
         silence = time.monotonic() - beat
         if dead:
             found.append(f"{name} has died")
-        elif silence > stall_seconds:
+        elif cause:
+            found.append(f"{name} has failed: {cause}")
+        elif silence > stall_seconds or (
+            silence > IDLE_SILENCE_SECONDS and not thread_states(pid) & {"R", "D"}
+        ):
             found.append(f"{name} has been frozen for {silence:.0f} s")
         elif batch_started != _IDLE and beat - batch_started > stall_seconds:
             found.append(f"{name} has been stuck in one batch for {beat - batch_started:.0f} s")
     return found
+
+
+def thread_states(pid: int) -> set[str]:
+    """Linux's letters for a process's threads: R running, D reading a disk, T stopped, S asleep."""
+    states = set()
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(OSError, IndexError):  # it has just ended
+                states.add((thread / "stat").read_bytes().rpartition(b")")[2].split()[0].decode())
+    return states
 
 
 def forget_dead(folder: Path) -> None:

@@ -3,52 +3,86 @@
 The user's repository is never written to, so it may be read-only and shared between servers.
 """
 
+import shutil
+from collections.abc import Collection
 from pathlib import Path
 
-from embedding_backend.errors import FormatError, InputError
-from embedding_backend.store.manifest import MANIFEST, read_manifest
-from serving.model_folder import CONFIG, models, versions
-from serving.server.config import overridden, read_config
-from serving.server.settings import Settings
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from serving.model_folder import CONFIG
+from serving.server.config import parse_config
+from serving.server.plan import Plan, Version
+from serving.server.settings import QUEUE_REQUESTS, QUEUE_SECONDS, Settings
 
 
-def mirror_repository(
-    repository: Path, mirror: Path, settings: Settings, *, gpu: bool
-) -> list[str]:
-    """Fill `mirror`, refusing damaged models early; returns the models' names."""
-    if not repository.is_dir():
-        raise InputError(f"{repository}: there is no such folder")
-    if (repository / CONFIG).exists():
-        raise InputError(f"{repository} is a model; serve its repository, {repository.parent}")
-    found = models(repository)
-    if not found:
-        raise InputError(f"{repository} holds no model; `ctrserve convert` adds one")
-    mirror.mkdir()
-    for model in found:
-        if _is_ours(model):
-            _mirror_model(model, mirror / model.name, settings, gpu)
-        else:
-            (mirror / model.name).symlink_to(model.resolve())
-    return [model.name for model in found]
+class Mirror:
+    def __init__(self, folder: Path, settings: Settings, *, gpu: bool) -> None:
+        self.folder, self._settings, self._gpu = folder, settings, gpu
+        folder.mkdir()
+
+    def write(self, plan: Plan, loaded: Collection[Version] = ()) -> None:
+        """The links of `loaded` versions are left alone, or Triton would load them again."""
+        target = self.folder / plan.model.name
+        if plan.config is None or target.is_symlink():
+            _remove(target)
+        if plan.config is None:
+            target.symlink_to(plan.model.resolve())
+            return
+        target.mkdir(exist_ok=True)
+        numbers = [version.number for version in plan.versions]
+        config = overridden(plan.config, numbers, self._settings, gpu=self._gpu)
+        (target / CONFIG).write_text(config, encoding="utf-8")
+        for version in set(plan.versions) - set(loaded):
+            # A folder of links rather than a link, so that Python's __pycache__ lands here.
+            links = target / str(version.number)
+            _remove(links)
+            links.mkdir()
+            for entry in version.folder.iterdir():
+                if entry.name != "__pycache__":
+                    (links / entry.name).symlink_to(entry.absolute())
+
+    def prune(self, name: str, kept: Collection[Version]) -> None:
+        """Remove a model's other versions, or with none kept, the model."""
+        target = self.folder / name
+        if not kept:
+            _remove(target)
+        elif not target.is_symlink():
+            names = {CONFIG, *(str(version.number) for version in kept)}
+            for entry in target.iterdir():
+                if entry.name not in names:
+                    _remove(entry)
+
+    def clear(self) -> None:
+        for entry in self.folder.iterdir():
+            _remove(entry)
 
 
-def _is_ours(model: Path) -> bool:
-    marks = (MANIFEST, "tables")
-    return any((version / mark).exists() for version in versions(model) for mark in marks)
+def overridden(text: str, versions: list[int], settings: Settings, *, gpu: bool) -> str:
+    """A config with the launcher's choices. On GPUs, `settings.instances` counts per GPU."""
+    config = parse_config(text)
+    config.version_policy.specific.versions[:] = sorted(versions)
+    for key, value in settings.parameters.items():
+        config.parameters[key].string_value = value
+    kinds = model_config_pb2.ModelInstanceGroup
+    if settings.instances is not None:
+        del config.instance_group[1:]
+    for group in config.instance_group or [config.instance_group.add()]:
+        group.kind = kinds.KIND_GPU if gpu else kinds.KIND_CPU
+        group.count = settings.instances or group.count or 1
+        if not gpu:
+            del group.gpus[:]
+    batching = config.dynamic_batching
+    if config.HasField("dynamic_batching") and not batching.HasField("default_queue_policy"):
+        queue = batching.default_queue_policy
+        queue.max_queue_size = QUEUE_REQUESTS
+        queue.default_timeout_microseconds = QUEUE_SECONDS * 1_000_000
+        queue.allow_timeout_override = True  # a request may ask for less, never for more
+    return text_format.MessageToString(config)
 
 
-def _mirror_model(model: Path, target: Path, settings: Settings, gpu: bool) -> None:
-    read_manifest(versions(model)[-1])
-    if not (model / CONFIG).is_file():
-        raise FormatError(f"{model / CONFIG} is missing")
-    config = read_config(model / CONFIG)
-    target.mkdir()
-    (target / CONFIG).write_text(
-        overridden(config, settings.parameters, gpu=gpu, instances=settings.instances)
-    )
-    for version in versions(model):
-        # A folder of links rather than a link, so that Python's __pycache__ lands in the mirror.
-        (target / version.name).mkdir()
-        for entry in version.iterdir():
-            if entry.name != "__pycache__":
-                (target / version.name / entry.name).symlink_to(entry.absolute())
+def _remove(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,9 +1,14 @@
 """What can be set on a server, and its default limits."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 MAX_ROWS = 8192
 MAX_IDS_PER_ROW = 4096
+
+# For a model whose config has no queue policy. A version swap can stall a request for 0.5 s.
+QUEUE_REQUESTS = 512
+QUEUE_SECONDS = 2
 
 LOG_PREFIX = "ctrserve: "  # tells the backend's lines from Triton's
 
@@ -18,6 +23,9 @@ class Settings:
     instances: int | None = None  # None: what each model's config says, or 1
     # These override the `parameters` in each model's config.
     parameters: dict[str, str] = field(default_factory=dict)
+    api_key: str | None = field(default=None, repr=False)  # None: anyone may ask for scores
+    admin_key: str | None = field(default=None, repr=False)  # None: only the launcher has one
+    tls: tuple[Path, Path] | None = None  # gRPC's certificate chain and private key
 
     def address(self, port: int) -> str:
         """HOST:PORT at which this machine reaches one of the server's ports."""

@@ -1,0 +1,51 @@
+"""`ctrserve rollback`: pin an earlier version of a model, or remove the pin."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from embedding_backend.errors import InputError
+from embedding_backend.files import sync, written_aside
+from serving.cli.console import out
+
+
+def rollback(
+    model: Annotated[Path, typer.Argument(metavar="REPO/NAME", help="The model.")],
+    to: Annotated[
+        int | None,
+        typer.Option(metavar="VERSION", help="[default: the one before the current version]"),
+    ] = None,
+    release: Annotated[
+        bool, typer.Option("--release", help="Remove the pin, and follow the newest version again.")
+    ] = False,
+) -> None:
+    """Pin an earlier version. Running servers switch to it, and stay on it until --release."""
+    from serving.model_folder import PIN, find_version, versions
+    from serving.server.plan import check_files
+
+    if not (found := versions(model)):
+        find_version(model)  # says what else it is
+        raise InputError(f"{model} is a version; name its model, {model.absolute().parent}")
+    if release and to is not None:
+        raise InputError("give --to or --release, not both")
+    if release:
+        was_pinned = (model / PIN).exists()
+        (model / PIN).unlink(missing_ok=True)
+        sync(model)
+        state = "is no longer pinned" if was_pinned else "was not pinned"
+        out.print(f"{model} {state}. Its newest version is {found[-1].name}.")
+        return
+    if to is None:
+        current = find_version(model)
+        if current == found[0]:
+            raise InputError(f"{model} has no version before {current.name}")
+        target = found[found.index(current) - 1]
+    elif (target := model / str(to)) not in found:
+        numbers = ", ".join(version.name for version in found)
+        raise InputError(f"{model} has no version {to}; it has {numbers}")
+    check_files(target)
+    with written_aside(model / PIN) as aside:
+        aside.write_text(f"{target.name}\n")
+    out.print(f"Pinned {model} to version {target.name}.")
+    out.print("No newer version is served until you run this command with --release.")

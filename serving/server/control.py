@@ -1,0 +1,76 @@
+"""Asking a running Triton to load or unload a model."""
+
+import contextlib
+import json
+import re
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import quote
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from embedding_backend.errors import Error
+from serving.server.access import ADMIN_HEADER, key_headers
+from serving.server.process import LoadError
+from serving.server.settings import Settings
+
+_CAUSE = re.compile(r"version (\d+) is at UNAVAILABLE state: (?:\w+: )*(?!unloaded)([^\n]+)")
+
+
+class Interrupted(Error):
+    """Triton went away before it answered."""
+
+
+class Control:
+    """Calls go over gRPC, since a load over HTTP holds up the HTTP clients that share its thread.
+
+    With TLS they cannot: the certificate is for another name, from an issuer unknown here.
+    """
+
+    def __init__(self, settings: Settings, admin_key: str, seconds: int) -> None:
+        self._settings, self._key, self._seconds = settings, admin_key, seconds
+
+    def load(self, model: str) -> None:
+        """Returns once the versions in the model's config have taken over from any others."""
+        if refusal := self._call("load", model):
+            found = _CAUSE.search(refusal)
+            if found:
+                raise LoadError(model, int(found[1]), found[2].rstrip(";"))
+            raise LoadError(model, None, refusal.strip())
+
+    def unload(self, model: str) -> None:
+        if refusal := self._call("unload", model):
+            raise Error(f"model {model} was not retired: {refusal}")
+
+    def _call(self, action: str, model: str) -> str | None:
+        """What Triton had against it, if anything."""
+        return (self._over_http if self._settings.tls else self._over_grpc)(action, model)
+
+    def _over_grpc(self, action: str, model: str) -> str | None:
+        address = self._settings.address(self._settings.grpc_port)
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        name = f"RepositoryModel{action.title()}"
+        request = getattr(service_pb2, f"{name}Request")(model_name=model)
+        metadata = tuple(key_headers(ADMIN_HEADER, self._key, "grpc").items())
+        with grpc.insecure_channel(address, options) as channel:
+            method = getattr(service_pb2_grpc.GRPCInferenceServiceStub(channel), name)
+            try:
+                method(request, metadata=metadata, timeout=self._seconds)
+            except grpc.RpcError as error:
+                if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    raise Interrupted(error.details()) from error
+                return str(error.details() or error.code().name)
+        return None
+
+    def _over_http(self, action: str, model: str) -> str | None:
+        address = self._settings.address(self._settings.http_port)
+        route = f"/v2/repository/models/{quote(model, safe='')}/{action}"
+        with contextlib.closing(HTTPConnection(address, timeout=self._seconds)) as link:
+            try:
+                link.request("POST", route, "{}", key_headers(ADMIN_HEADER, self._key, "http"))
+                reply = link.getresponse()
+                return None if reply.status == 200 else str(json.load(reply)["error"])
+            except TimeoutError:
+                return f"no answer in {self._seconds} s"
+            except (OSError, HTTPException) as error:
+                raise Interrupted(str(error)) from error

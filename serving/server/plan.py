@@ -1,0 +1,79 @@
+"""Which versions of a model to serve."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedding_backend.errors import Error, FormatError
+from embedding_backend.store.manifest import MANIFEST, read_manifest
+from serving.model_folder import BACKEND_FILE, CONFIG, pinned_version, versions
+from serving.server.config import parse_config, read_config
+
+
+@dataclass(frozen=True)
+class Version:
+    """A version is its manifest: a number can be used again after its folder was deleted."""
+
+    folder: Path
+    manifest: bytes
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Path
+    config: str | None  # None for another backend's model, which Triton gets as it is
+    versions: tuple[Version, ...]  # newest first
+
+
+def choose(model: Path, vet: Callable[[Version, bool], None]) -> tuple[Plan, list[Error]]:
+    """The best plan whose versions pass `vet`, and why better ones were passed over.
+
+    A pin allows one version only. Without one, the config's version_policy applies to the sound
+    versions, and by default takes the newest. Raises the first reason if none is left.
+    `vet` is also told whether the model is one of ctrserve's.
+    """
+    folders = versions(model)[::-1]
+    if not any((folder / mark).exists() for folder in folders for mark in (MANIFEST, "tables")):
+        foreign = tuple(Version(folder, b"") for folder in folders)
+        for version in foreign[:1]:
+            vet(version, False)
+        return Plan(model, None, foreign), []
+    if not (model / CONFIG).is_file():
+        raise FormatError(f"{model / CONFIG} is missing")
+    config = read_config(model / CONFIG)
+    policy = parse_config(config).version_policy
+    if pinned := pinned_version(model):
+        folders = [pinned]
+    elif policy.HasField("specific"):
+        folders = [folder for folder in folders if int(folder.name) in policy.specific.versions]
+    every = policy.HasField("all") or policy.HasField("specific")
+    wanted = len(folders) if every else policy.latest.num_versions or 1
+    chosen: list[Version] = []
+    reasons: list[Error] = []
+    for folder in folders:
+        if len(chosen) == wanted:
+            break
+        try:
+            manifest = folder / MANIFEST
+            version = Version(folder, manifest.read_bytes() if manifest.is_file() else b"")
+            vet(version, True)
+            chosen.append(version)
+        except Error as error:
+            reasons.append(error)
+        except OSError as error:
+            reasons.append(FormatError(f"{error.filename or folder}: {error.strerror}"))
+    if not chosen:
+        reasons.append(FormatError(f"{model} has no version that its version_policy names"))
+        raise reasons[0]
+    return Plan(model, config, tuple(chosen)), reasons
+
+
+def check_files(folder: Path) -> None:
+    """Refuse a version of ours that is incomplete, at less cost than a load."""
+    read_manifest(folder)
+    if not (folder / BACKEND_FILE).is_file():
+        raise FormatError(f"{folder / BACKEND_FILE} is missing")
