@@ -3,8 +3,11 @@
 import numpy as np
 
 from embedding_backend.arrays import Int32s, Int64s
-from embedding_backend.store import index
+from embedding_backend.store import codecs, index
+from embedding_backend.store.delta_file import Changes
+from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.reader import Store
+from embedding_backend.store.schema import Schema
 
 UNKNOWN_SHARE = 0.1
 _REGION = 512  # ids come from one stretch of the files, so a cold disk is barely read
@@ -40,3 +43,13 @@ def sample_request(
     ids = np.zeros((rows, totals.max()), np.int64)
     ids[np.arange(ids.shape[1]) < totals[:, None]] = flat
     return ids, lengths if ragged else None
+
+
+def sample_overlay(schema: Schema, tables: Int32s, ids: Int64s) -> Overlay:
+    """An overlay that gives a third of these ids a new row, and deletes another third."""
+    rng, delta = np.random.default_rng(0), {}
+    for number in np.unique(tables).tolist():
+        table, own = schema.tables[number], np.unique(ids[tables == number])
+        rows = rng.standard_normal((len(own[::3]), table.width), np.float32)
+        delta[number] = Changes(own[::3], codecs.encode(table.dtype, rows), own[1::3])
+    return Overlay(schema).updated([delta])

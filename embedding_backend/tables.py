@@ -2,9 +2,11 @@
 
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend import counters
@@ -14,8 +16,11 @@ from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
 from embedding_backend.devices import choose_device
 from embedding_backend.errors import InputError
+from embedding_backend.follower import Follower
 from embedding_backend.inputs import as_ids
 from embedding_backend.options import Options
+from embedding_backend.sample import sample_overlay
+from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.tiers import cpu_lookup, open_tiers
@@ -37,11 +42,15 @@ class Lookup(Protocol):
     def hot_set(self) -> HotSet | None:
         """The ids in the first tier's slots, if there is a cache."""
 
+    def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
+        """Get an overlay ready while batches run under `lock`; call the result under it to swap."""
+
 
 class Tables:
     """Made by `open_tables`. Safe to share between threads, which take turns.
 
-    `names`, `rows`, `pool`, `stats` and `save_hot_set` are public; the rest serves the engine.
+    `names`, `rows`, `pool`, `stats`, `save_hot_set`, `refresh`, `delta` and `delta_fault` are
+    public; the rest serves the engine.
     """
 
     def __init__(self, store: Store, lookup: Lookup, device: str) -> None:
@@ -49,11 +58,35 @@ class Tables:
         self.layout = Layout(store.schema)
         self.lock = threading.Lock()
         self.delta = 0  # the last live update applied; changes only under `lock`
+        self.overlay = Overlay(store.schema)  # likewise
         self._single: dict[str, Layout] = {}
+        self._follower, self._refreshing = Follower(store, self._apply), threading.Lock()
+        self.refresh()
 
     @property
     def names(self) -> list[str]:
         return [table.name for table in self.store.schema.tables]
+
+    @property
+    def delta_fault(self) -> str | None:
+        """Why the last `refresh` stopped short, if it did."""
+        return self._follower.fault
+
+    def refresh(self) -> int:
+        """Apply the deltas published since the last call, while lookups go on; returns `delta`.
+
+        A damaged or missing delta is logged and named in `delta_fault`; the last good state stays.
+        """
+        with self._refreshing:
+            self._follower.poll()
+            return self.delta
+
+    def expect_deltas(self) -> None:
+        """Load or compile now the CPU kernels that the first delta would wait for."""
+        tables, ids = np.zeros(1, np.int32), np.zeros(1, np.int64)
+        sample_overlay(self.store.schema, tables, ids).locate(tables, ids, self.store.locate)
+        with self._refreshing:
+            self._apply(self.overlay, self.delta)
 
     def rows(self, table: str, ids: ArrayLike) -> Floats:
         """float32 [n, width] for ids [n], through the cache."""
@@ -89,7 +122,14 @@ class Tables:
 
     def reference(self, layout: Layout, bags: Bags) -> Floats:
         """The vectors that a lookup must give, from the CPU and past every cache."""
-        return pool(layout, bags, self.store.locate(bags.tables, bags.ids))
+        overlay = self.overlay  # held, since the locations point into it
+        return pool(layout, bags, overlay.locate(bags.tables, bags.ids, self.store.locate))
+
+    def _apply(self, overlay: Overlay, delta: int) -> None:
+        swap = self.lookup.stage(overlay, self.lock)
+        with self.lock:
+            swap()
+            self.overlay, self.delta = overlay, delta
 
     def _pool(self, layout: Layout, ids: ArrayLike, lengths: ArrayLike | None) -> Floats:
         bags = layout.bags(ids, lengths)

@@ -1,15 +1,19 @@
 """The lookup on a CPU: locate every id, pool, and then let the caches learn from the batch."""
 
+import threading
+from collections.abc import Callable
+
 import numpy as np
 
 from embedding_backend import counters
 from embedding_backend.arrays import Floats, Int32s, Int64s
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.cache.warm import HotSet
-from embedding_backend.counters import MISSES, UNKNOWNS
+from embedding_backend.counters import HITS, MISSES, UNKNOWNS
 from embedding_backend.cpu.cache import HostCache
 from embedding_backend.cpu.pool import pool
 from embedding_backend.jit import kernel
+from embedding_backend.store.overlay import UNCHANGED, Overlay, complete
 from embedding_backend.store.reader import UNKNOWN, RowSource
 
 
@@ -23,15 +27,32 @@ class CpuLookup:
         self._totals = (
             self._cache.totals if self._cache else np.zeros((tables, counters.COUNT), np.int64)
         )
+        self._overlay: Overlay | None = None
 
     def pool(self, layout: Layout, bags: Bags, *, record: bool = True) -> Floats:
-        locations = self.source.locate(bags.tables, bags.ids)
+        probed = None
+        if self._overlay is None:
+            locations = self.source.locate(bags.tables, bags.ids)
+        else:
+            probed = self._overlay.probe(bags.tables, bags.ids)
+            locations = complete(probed, bags.tables, bags.ids, self.source.locate)
         pooled = pool(layout, bags, locations)
         if record:
             self.source.commit()
             if self._cache is None:
                 _tally(bags.tables, locations, self._totals)
+            elif probed is not None:
+                _tally_overlaid(bags.tables, probed, self._totals)
         return pooled
+
+    def stage(self, overlay: Overlay, _lock: threading.Lock) -> Callable[[], None]:
+        # An empty batch, so that the first real one does not wait for numba.
+        _tally_overlaid(np.empty(0, np.int32), np.empty(0, np.int64), self._totals)
+
+        def swap() -> None:
+            self._overlay = overlay if overlay.patches else None
+
+        return swap
 
     def counters(self) -> Int64s:
         return self._totals.copy()
@@ -44,3 +65,11 @@ class CpuLookup:
 def _tally(tables: Int32s, locations: Int64s, totals: Int64s) -> None:
     for i in range(len(tables)):
         totals[np.uint32(tables[i]), UNKNOWNS if locations[i] == UNKNOWN else MISSES] += 1
+
+
+@kernel
+def _tally_overlaid(tables: Int32s, probed: Int64s, totals: Int64s) -> None:
+    """Count the ids that the cache never saw."""
+    for i in range(len(tables)):
+        if probed[i] != UNCHANGED:
+            totals[np.uint32(tables[i]), UNKNOWNS if probed[i] == UNKNOWN else HITS] += 1

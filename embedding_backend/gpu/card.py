@@ -44,6 +44,10 @@ class Card:
     def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(max(1, count), dtype=dtype, device=self.device)
 
+    def release_unused(self) -> None:
+        """Give freed memory back to the card; torch would keep it from other processes."""
+        torch.cuda.empty_cache()
+
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
         """A host buffer for asynchronous copies, which kernels can also address."""
         return torch.empty(max(1, count), dtype=dtype, pin_memory=True)

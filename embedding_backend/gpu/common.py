@@ -34,6 +34,8 @@ N_IDS, N_ROWS, CLAIM_MASK, DISTINCT = (tl.constexpr(word) for word in range(4))
 HEADER_WORDS = 8
 # The clock's words. NOW is fixed for a batch, while EVENTS moves.
 EVENTS, NOW, TICKS, PER = (tl.constexpr(word) for word in range(4))
+# The overlay's directory starts with how many tables have changed; each table's extent follows.
+OVERLAY_HEAD = tl.constexpr(1)
 
 ROWS_AT, ROWS, EXTENT_ROW_BYTES, INDEX_AT, BUCKETS, EXTENT = fields(
     reader.EXTENT, "rows_at", "rows", "row_bytes", "index_at", "buckets"

@@ -26,8 +26,8 @@ STAGING_BYTES = 128 << 20  # for zero-copy misses
 
 
 class Launches:
-    def __init__(self, card: Card, cache: DeviceCache, *, zero_copy: bool) -> None:
-        self._cache = cache
+    def __init__(self, card: Card, cache: DeviceCache, overlay: Tensor, *, zero_copy: bool) -> None:
+        self._cache, self._overlay = cache, overlay
         geometry, strategy = cache.geometry, cache.policy.strategy
         self._any_partial, self._any_sets = bool(geometry.partial), bool(geometry.sets)
         self._step, self._most = use_scale(strategy)
@@ -58,7 +58,7 @@ class Launches:
         self.launch(
             lookup_kernels.probe,
             (ids // LANES,),
-            *(space.header, space.ids, space.tables, cache.routes, cache.extents),
+            *(space.header, space.ids, space.tables, cache.routes, cache.extents, self._overlay),
             *(cache.keys, cache.owners, cache.clock, space.locations, space.held),
             *(space.claims, space.numbers, space.entries, space.wanted),
             BLOCK=LANES,
@@ -115,6 +115,7 @@ class Launches:
             grid,
             *(space.header, space.tables, space.locations, space.held, space.numbers, space.found),
             *(cache.counts, cache.stamps, cache.clock, cache.totals),
+            ANY_CACHE=bool(cache.geometry.rows),
             ANY_SETS=self._any_sets,
             STEP=self._step,
             **rules,

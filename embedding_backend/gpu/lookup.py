@@ -5,6 +5,7 @@
 The caller waits only for its own copy; upkeep runs while the host sends the reply.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,8 +19,10 @@ from embedding_backend.cache.warm import HotSet
 from embedding_backend.gpu.cache import DeviceCache
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.launches import Launches
+from embedding_backend.gpu.overlay import DeviceOverlay
 from embedding_backend.gpu.staged import StagedMisses
 from embedding_backend.gpu.workspace import SMALLEST_BUCKET, Workspace, bucket, needs
+from embedding_backend.store.overlay import Overlay
 
 
 class GpuLookup:
@@ -31,7 +34,8 @@ class GpuLookup:
         self.card, self.cache, self.staged = card, cache, staged
         self.cache_bytes = cache.geometry.bytes
         self._zero_copy = staged is None and bool(cache.geometry.partial)
-        self._launches = Launches(card, cache, zero_copy=self._zero_copy)
+        self._overlay = DeviceOverlay(card, len(cache.geometry.schema.tables))
+        self._launches = Launches(card, cache, self._overlay.directory, zero_copy=self._zero_copy)
         self._use_graphs = graphs
         self._graphs: dict[tuple[object, ...], Callable[[], None]] = {}
         self.space = Workspace(card, (SMALLEST_BUCKET, 0, 0), staged=staged is not None)
@@ -67,6 +71,9 @@ class GpuLookup:
     def hot_set(self) -> HotSet | None:
         with self.card.active():
             return self.cache.hot_set()
+
+    def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
+        return self._overlay.stage(overlay, lock)
 
     def upload(self, layout: Layout, bags: Bags) -> None:
         room = tuple(map(max, self.space.room, needs(layout, bags)))

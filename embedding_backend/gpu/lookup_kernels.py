@@ -14,6 +14,7 @@ from embedding_backend.gpu.common import (
     N_IDS,
     N_ROWS,
     NOW,
+    OVERLAY_HEAD,
     PER,
     ROUTE,
     ROW_BYTES,
@@ -38,11 +39,13 @@ from embedding_backend.gpu.common import (
 )
 from embedding_backend.store import codecs
 from embedding_backend.store import filter as bloom
+from embedding_backend.store.overlay import DELETED
 
 _NUMBER, _COLUMN, _MEAN, _FEATURE = fields(bags.FEATURE, "number", "column", "mean")
 _FP32, _FP16 = tl.constexpr(codecs.FP32), tl.constexpr(codecs.FP16)
 _INT8_TRAILER = tl.constexpr(codecs.INT8_TRAILER)
 _FILTER_BITS = tl.constexpr(bloom.BITS_PER_ID)
+_DELETED = tl.constexpr(DELETED)
 _UNROLL = tl.constexpr(4)  # rows of a bag in flight at once
 
 
@@ -53,6 +56,7 @@ def probe(
     tables: tl.tensor,
     routes: tl.tensor,
     extents: tl.tensor,
+    overlay: tl.tensor,
     keys: tl.tensor,
     owners: tl.tensor,
     clock: tl.tensor,
@@ -73,15 +77,22 @@ def probe(
     route, extent = routes + table * ROUTE, extents + table * EXTENT
     whole = tl.load(route + WHOLE) != 0
     location = tl.zeros([BLOCK], tl.int64)
+    unchanged = live
+    if tl.load(overlay) != 0:  # decided at run time, so the first delta compiles nothing
+        patch = overlay + table * EXTENT + OVERLAY_HEAD
+        row = find_row(patch, key, live)
+        unchanged = live & (row < 0)
+        location = row_location(patch, tl.where(row == _DELETED, -1, row))
     if ANY_WHOLE:
-        location = row_location(extent, find_row(extent, key, live & whole))
+        held_whole = row_location(extent, find_row(extent, key, unchanged & whole))
+        location = tl.where(unchanged, held_whole, location)
     if ANY_PARTIAL:
         if tl.program_id(0) == 0:
             tl.store(
                 clock + NOW,
                 tl.load(clock + EVENTS) * tl.load(clock + TICKS) // tl.load(clock + PER),
             )
-        partial = live & ~whole
+        partial = unchanged & ~whole
         hashed = slot_hash(table, key)
         slot = _cached_slot(route, keys, owners, table, key, hashed, partial)
         hit = slot >= 0

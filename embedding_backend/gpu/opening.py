@@ -1,6 +1,7 @@
 """Setting a GPU lookup up: its size, its miss path, the check at load, and the warm start."""
 
 import logging
+import threading
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from embedding_backend.gpu.cache import DeviceCache
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.staged import StagedMisses
-from embedding_backend.sample import sample_request
+from embedding_backend.sample import sample_overlay, sample_request
+from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.reader import Store
 from embedding_backend.tiers import Tiers, announce
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # (seed, ragged). Repeats bring hits on rows just admitted, and replay graphs on other inputs.
 _CHECKS = ((0, False), (1, False), (0, False), (2, True), (3, True), (2, True))
+_OVERLAID_CHECK = 4  # this one runs under made-up deltas, since real ones may come at any time
 _CHECKED_ROWS = 24
 _DENORMAL = 1e-36  # a GPU may flush what is smaller to zero
 
@@ -56,9 +59,13 @@ def gpu_lookup(tiers: Tiers, card: Card) -> GpuLookup:
 def check_lookup(lookup: GpuLookup, store: Store) -> None:
     """Refuse a GPU whose vectors are not the CPU's."""
     layout = Layout(store.schema)
-    for seed, ragged in _CHECKS:
+    for turn, (seed, ragged) in enumerate(_CHECKS):
         bags = layout.bags(*sample_request(store, _CHECKED_ROWS, seed, ragged=ragged))
-        expected = pool(layout, bags, store.locate(bags.tables, bags.ids))
+        overlay = Overlay(store.schema)
+        if turn == _OVERLAID_CHECK:
+            overlay = sample_overlay(store.schema, bags.tables, bags.ids)
+        lookup.stage(overlay, threading.Lock())()
+        expected = pool(layout, bags, overlay.locate(bags.tables, bags.ids, store.locate))
         wrong = ~np.isclose(lookup.pool(layout, bags), expected, rtol=0, atol=_DENORMAL)
         if wrong.any():
             raise DeviceError(

@@ -57,6 +57,7 @@ def touch(
     clock: tl.tensor,
     totals: tl.tensor,
     BLOCK: tl.constexpr,
+    ANY_CACHE: tl.constexpr,
     ANY_SETS: tl.constexpr,
     STRATEGY: tl.constexpr,
     STEP: tl.constexpr,
@@ -66,7 +67,9 @@ def touch(
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = position < tl.load(header + N_IDS)
     location = tl.load(locations + position, live, 0)
-    kind = tl.where(location < 0, _MISSES, _HITS)
+    kind = tl.full([BLOCK], _MISSES, tl.int32)  # with no cache, the overlay's rows too
+    if ANY_CACHE:
+        kind = tl.where(location < 0, kind, _HITS)
     kind = tl.where(resolve(location, numbers, found) == UNKNOWN, _UNKNOWNS, kind)
     _count(totals, tl.load(tables + position, live, 0), kind, position, live)
     if ANY_SETS:

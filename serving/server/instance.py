@@ -12,6 +12,7 @@ from serving.server.settings import MAX_IDS_PER_ROW
 log = logging.getLogger(__name__)
 
 HOT_SET_SECONDS = 300  # a new replica starts while the old ones still run
+DELTA_SECONDS = 0.2  # between looks for a new delta
 
 
 class Instance:
@@ -30,12 +31,22 @@ class Instance:
             **options,
         )
         self._closing = threading.Event()
-        self._saver = threading.Thread(target=self._keep_saving, name="hot set", daemon=True)
-        self._saver.start()
+        self.engine.tables.expect_deltas()
+        self._threads = [
+            threading.Thread(target=self._keep_saving, name="hot set", daemon=True),
+            threading.Thread(target=self._keep_following, name="deltas", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def close(self) -> None:
         self._closing.set()
-        self._saver.join()
+        for thread in self._threads:
+            thread.join()
+
+    def _keep_following(self) -> None:
+        while not self._closing.wait(DELTA_SECONDS):
+            self.engine.tables.refresh()
 
     def _keep_saving(self) -> None:
         closing = False

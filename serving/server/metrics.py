@@ -34,6 +34,11 @@ _PER_TABLE = {
     counters.EVICTIONS: ("cache_evictions_total", "Rows that left the cache to make room"),
     counters.CACHED_ROWS: ("cache_rows", "Rows in the cache"),
 }
+_OF_DELTAS = {
+    "delta": "The last delta applied",
+    "delta_fault": "1 while a delta is damaged, missing or cannot be applied",
+    "overlay_bytes": "Memory that the applied deltas hold",
+}
 _FIELDS = 3 + len(_STAGES)  # of a batch: requests answered and refused, rows, seconds per stage
 
 T = TypeVar("T")
@@ -70,6 +75,7 @@ class Metrics:
             for column, (name, meaning) in _PER_TABLE.items()
         }
         self._bytes = Family("cache_bytes", "Memory that the cache holds", [own], gauge=True)
+        self._of_deltas = [Family(*item, [own], gauge=True) for item in _OF_DELTAS.items()]
         self._requests = Family(
             "requests_total",
             "Requests that reached the model",
@@ -82,6 +88,7 @@ class Metrics:
             Histogram("score", "Scores returned", own, _SCORE_BOUNDS),
         )
         self._send()
+        self._send_deltas()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)
         self._thread.start()
@@ -110,7 +117,8 @@ class Metrics:
         """Take this instance's series off the page."""
         self._closing.set()
         self._thread.join()
-        for family in (*self._per_table.values(), self._bytes, self._requests, self._stages):
+        others = (self._bytes, self._requests, self._stages)
+        for family in (*self._per_table.values(), *self._of_deltas, *others):
             family.close()
         for histogram in self._histograms:
             histogram.close()
@@ -120,6 +128,7 @@ class Metrics:
         while not self._closing.wait(FLUSH_SECONDS):
             try:
                 self._sum_up()  # even when no flush is due, so that the lists stay short
+                self._send_deltas()  # outside the budget: a publisher may be waiting to see it
                 if (now := time.monotonic()) >= paid_until:
                     cost = self._send() / UPDATES_PER_SECOND
                     paid_until = max(paid_until, now - SAVED_SECONDS) + cost
@@ -148,6 +157,12 @@ class Metrics:
             + self._stages.update(self._totals[3:])
             + sum(histogram.update() for histogram in self._histograms)
         )
+
+    def _send_deltas(self) -> None:
+        tables = self._tables
+        values = (tables.delta, tables.delta_fault is not None, tables.overlay.bytes)
+        for family, value in zip(self._of_deltas, values, strict=True):
+            family.update([value])
 
 
 def _take(items: list[T]) -> list[T]:

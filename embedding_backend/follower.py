@@ -1,0 +1,75 @@
+"""Keeping up with a version's deltas: what is new, and what is wrong."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from embedding_backend.errors import Error, FormatError
+from embedding_backend.store.history import History
+from embedding_backend.store.overlay import Overlay
+from embedding_backend.store.reader import Store
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 10  # a fault may pass with no change to the files: a lack of memory, for one
+
+
+class Follower:
+    """Calls `apply(overlay, delta)` for each new good state. One `poll` at a time."""
+
+    def __init__(self, store: Store, apply: Callable[[Overlay, int], None]) -> None:
+        self._history, self._apply = History(store.folder, store.schema), apply
+        self._overlay, self._mark = Overlay(store.schema), self._history.start
+        self._seen: object = None
+        self.fault: str | None = None  # why the state applied is not what the folder should give
+
+    def poll(self) -> None:
+        """Unless something has changed, this costs three `stat` calls."""
+        history, number = self._history, self._mark.number
+        watched = (history.folder, history.path(number), history.path(number + 1))
+        seen = (*map(_stamp, watched), self.fault and time.monotonic() // RETRY_SECONDS)
+        if seen == self._seen:
+            return
+        self._seen, fault = seen, None
+        try:
+            self._advance()
+        except (Error, OSError) as error:
+            fault = str(error)
+        except MemoryError:
+            fault = "the deltas do not fit in memory; fold them in with `ctrserve compact`"
+        except Exception as error:  # a card's, say; a server must go on following, and say so
+            fault = f"the deltas could not be applied: {error!r}"
+        if self._mark.number != number:
+            log.info("delta %d is applied", self._mark.number)
+        if fault and fault != self.fault:
+            log.warning("warning: %s. The tables stay at delta %d", fault, self._mark.number)
+        self.fault = fault
+
+    def _advance(self) -> None:
+        history, overlay, mark = self._history, self._overlay, self._mark
+        # If deltas were removed and their numbers used again, do as a restart would.
+        replaced = mark.number > 0 and history.summary(mark.number).mark != mark
+        if replaced:
+            overlay, mark = Overlay(overlay.schema), history.start
+        deltas, fault = [], None
+        try:
+            for summary in history.summaries(mark):
+                deltas.append(history.changes(summary))
+                mark = summary.mark
+        except (FormatError, OSError) as error:
+            fault = error
+        if deltas and mark.number >= self._mark.number:
+            overlay = overlay.updated(deltas)
+            self._apply(overlay, mark.number)
+            self._overlay, self._mark = overlay, mark
+        if fault:
+            raise fault
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns

@@ -1,0 +1,99 @@
+"""A version's deltas, `deltas/1.delta` onwards: reading them in order, and adding one."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from embedding_backend.errors import FormatError
+from embedding_backend.files import sync
+from embedding_backend.store.delta_file import (
+    Changes,
+    Mark,
+    Summary,
+    read_changes,
+    read_summary,
+    write_delta,
+)
+from embedding_backend.store.manifest import MANIFEST
+from embedding_backend.store.schema import Schema
+
+DELTAS = "deltas"
+
+_NAME = re.compile(r"([1-9][0-9]{0,8})\.delta")
+
+
+class History:
+    def __init__(self, version: Path, schema: Schema) -> None:
+        # A server sees a folder of links, made before there may have been any delta.
+        manifest = (version / MANIFEST).resolve()
+        linked = (version / MANIFEST).is_symlink() and manifest.name == MANIFEST
+        self.folder = (manifest.parent if linked else version.absolute()) / DELTAS
+        self.start = Mark(0, hashlib.sha256(manifest.read_bytes()).digest())
+        self._schema = schema
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{number}.delta"
+
+    def summaries(self, after: Mark | None = None) -> Iterator[Summary]:
+        """Each delta that follows `after`, or all of them; a FormatError ends a broken run."""
+        mark, numbers = after or self.start, self._numbers()
+        last = max(mark.number, max(numbers, default=0))
+        for number in range(mark.number + 1, last + 1):
+            summary = self.summary(number)
+            if summary.previous != mark.checksum:
+                raise FormatError(
+                    f"{self.path(number)} does not follow delta {mark.number}, but another "
+                    "that had the same number"
+                )
+            yield summary
+            mark = summary.mark
+        for number in set(range(1, last + 1)) - numbers:
+            self.summary(number)  # a listing may skip a file that appeared while it was made
+
+    def summary(self, number: int) -> Summary:
+        try:
+            return read_summary(self.path(number), number, self.start.checksum, self._schema)
+        except FileNotFoundError:
+            raise FormatError(f"{self.path(number)} is missing") from None
+
+    def changes(self, summary: Summary) -> dict[int, Changes]:
+        return read_changes(self.path(summary.mark.number), summary, self._schema)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other publishers waiting. Where folders cannot be locked, `append` still holds."""
+        descriptor = os.open(self.folder.parent, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                for left_by_a_killed_run in self.folder.glob(".*.partial"):
+                    left_by_a_killed_run.unlink()
+            yield
+        finally:
+            os.close(descriptor)
+
+    def append(self, after: Mark, tables: Mapping[int, Changes]) -> Mark:
+        """Publish the delta that follows `after`; FileExistsError if there is one already."""
+        self.folder.mkdir(exist_ok=True)
+        sync(self.folder.parent)
+        aside = self.folder / f".{secrets.token_hex(6)}.partial"
+        try:
+            mark = write_delta(aside, self.start.checksum, after, tables)
+            sync(aside)
+            os.link(aside, self.path(mark.number))  # unlike a rename, it never replaces a file
+        finally:
+            aside.unlink(missing_ok=True)
+        sync(self.folder)
+        return mark
+
+    def _numbers(self) -> set[int]:
+        try:
+            names = [entry.name for entry in self.folder.iterdir()]
+        except FileNotFoundError:
+            return set()
+        return {int(match[1]) for match in map(_NAME.fullmatch, names) if match}

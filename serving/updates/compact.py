@@ -1,0 +1,131 @@
+"""Folding a version's deltas into the next version, which gives the same scores bit for bit."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.bags import Layout
+from embedding_backend.cpu.pool import pool
+from embedding_backend.errors import Error, InputError
+from embedding_backend.files import sync
+from embedding_backend.sample import known_ids
+from embedding_backend.store.delta_file import Mark
+from embedding_backend.store.fold import fold_table
+from embedding_backend.store.history import History
+from embedding_backend.store.manifest import table_file
+from embedding_backend.store.overlay import Overlay
+from embedding_backend.store.reader import Store
+from embedding_backend.store.schema import Feature, Schema
+from embedding_backend.store.writer import seal
+from serving.model_folder import CONFIG, find_version, pinned_version, versions
+from serving.repository import NewVersion
+from serving.server.config import read_config
+from serving.updates.lineage import LINEAGE, write_lineage
+from serving.verify import check_files
+
+_CHECKED_IDS = 256  # for each changed table: this many from its deltas, and from its files
+
+
+@dataclass(frozen=True)
+class Compacted:
+    folder: Path
+    base: Path
+    folded: int  # deltas
+    carried: int  # published meanwhile, and now the new version's first deltas
+    now_hashed: tuple[str, ...]  # direct tables that got gaps
+
+
+def compact(path: Path, report: Callable[[str], None] = lambda _: None) -> Compacted | None:
+    """None if there is no delta. On any failure the repository is left as it was."""
+    base = find_version(path).absolute()
+    model = base.parent
+    if pinned := pinned_version(model):  # updates would go on to it, and miss the new version
+        raise InputError(f"{pinned} is pinned; run `ctrserve rollback --release` first")
+    if versions(model)[-1:] != [base] or not (model / CONFIG).is_file():
+        raise InputError(f"{base} is not the newest version of a model; only that can be compacted")
+    store = Store(base)
+    history = History(base, store.schema)
+    summaries = list(history.summaries())
+    if not summaries:
+        return None
+    overlay = Overlay(store.schema).updated([history.changes(each) for each in summaries])
+    report("Checking the files")
+    check_files(base)  # new checksums would otherwise vouch for old damage
+    real = model.resolve()
+    with NewVersion(real.parent, real.name, read_config(model / CONFIG)) as version:
+        write_lineage(version.folder, base, history.start.checksum, len(summaries))
+        folded = _write(version.folder, store, overlay, report)
+        _check(store, overlay, folded)
+        with history.locked():
+            last = _carry(history, summaries[-1].mark, History(version.folder, folded.schema))
+            target = _take_next_number(version.folder, base)
+            if any(history.summaries(last)):  # only where folders cannot be locked
+                raise Error(
+                    f"{target} lacks the deltas of {base} after number {last.number}, which came "
+                    "during the handover; publish them again"
+                )
+    pairs = zip(store.schema.tables, folded.schema.tables, strict=True)
+    now_hashed = tuple(new.name for old, new in pairs if new.hashed and not old.hashed)
+    return Compacted(target, base, len(summaries), last.number - len(summaries), now_hashed)
+
+
+def _write(folder: Path, store: Store, overlay: Overlay, report: Callable[[str], None]) -> Store:
+    rewritten = tuple(table_file(number, "") for number in overlay.patches)
+    for name in store.manifest.files:
+        if name != LINEAGE and not name.startswith(rewritten):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link((store.folder / name).resolve(), folder / name)
+            except OSError:
+                shutil.copyfile(store.folder / name, folder / name)
+    tables = list(store.schema.tables)
+    for number in sorted(overlay.patches):
+        report(f"Writing {tables[number].name}")
+        tables[number] = fold_table(folder, store, overlay, number)
+    report("Syncing and checksumming")
+    seal(folder, tables, store.schema.features, store.manifest.model)
+    return Store(folder)
+
+
+def _check(store: Store, overlay: Overlay, folded: Store) -> None:
+    rng = np.random.default_rng(0)
+    for number, patch in overlay.patches.items():
+        name = store.schema.tables[number].name
+        layout = Layout(Schema(store.schema.tables, (Feature(name, name),)))
+        changed = rng.choice(patch.entries()[0], _CHECKED_IDS)
+        ids = np.concatenate([changed, known_ids(store, number, _CHECKED_IDS, rng)])
+        bags = layout.bags(ids.reshape(-1, 1))
+        before = pool(layout, bags, overlay.locate(bags.tables, bags.ids, store.locate))
+        if before.tobytes() != pool(layout, bags, folded.locate(bags.tables, bags.ids)).tobytes():
+            raise Error(f"the compacted table {name!r} gives other rows; nothing was published")
+
+
+def _carry(old: History, after: Mark, new: History) -> Mark:
+    """Publish in `new` what `old` has gained since `after`; returns the last of those."""
+    if old.summary(after.number).mark != after:
+        raise Error(f"{old.path(after.number)} was replaced meanwhile; nothing was published")
+    mark = new.start
+    for summary in old.summaries(after):
+        mark, after = new.append(mark, old.changes(summary)), summary.mark
+    return after
+
+
+def _take_next_number(folder: Path, base: Path) -> Path:
+    """Exactly the next one, so that older weights can never overtake a conversion."""
+    target = base.with_name(str(int(base.name) + 1))
+    try:
+        if versions(base.parent)[-1] == base:
+            folder.rename(target)
+            sync(base.parent)
+            return target
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+            raise
+    raise InputError(
+        f"{versions(base.parent)[-1]} replaced {base} while it was compacted; nothing was published"
+    )

@@ -1,0 +1,24 @@
+"""compacted.json: which version, and how many of its deltas, a compacted version was made from."""
+
+import json
+from pathlib import Path
+
+from embedding_backend.errors import FormatError
+
+LINEAGE = "compacted.json"
+
+
+def write_lineage(folder: Path, version: Path, digest: bytes, deltas: int) -> None:
+    content = {"version": int(version.name), "manifest_sha256": digest.hex(), "deltas": deltas}
+    (folder / LINEAGE).write_text(json.dumps(content, indent=1) + "\n")
+
+
+def compacted_from(folder: Path) -> bytes | None:
+    """The digest of the earlier version's manifest; None for a version that was converted."""
+    path = folder / LINEAGE
+    try:
+        return bytes.fromhex(json.loads(path.read_bytes())["manifest_sha256"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError, KeyError) as error:
+        raise FormatError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,83 @@
+"""Publishing a delta to the version that a path names, whatever else is being published.
+
+Publishers of one version take turns, and a compaction takes a turn to hand over. So a delta lands
+either before the handover, and is carried across, or after it, on the compacted version.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedding_backend.errors import FormatError, InputError
+from embedding_backend.store.delta_file import Changes, Summary
+from embedding_backend.store.history import History
+from embedding_backend.store.manifest import read_manifest
+from embedding_backend.store.overlay import overlay_bytes
+from embedding_backend.store.schema import Schema
+from serving.model_folder import find_version, versions
+from serving.updates.lineage import compacted_from
+
+
+@dataclass(frozen=True)
+class Published:
+    path: Path
+    version: Path
+    number: int
+    overlay_bytes: int  # the most that the version's deltas now take in memory
+
+
+def publish(target: Path, version: Path, delta: Mapping[int, Changes], limit: int) -> Published:
+    """Add a delta that was made for `version`, which is what `target` named at the time."""
+    while True:
+        schema = read_manifest(version).schema
+        history = History(version, schema)
+        with history.locked(), contextlib.suppress(FileExistsError):  # its number was taken
+            if find_version(target) != version:
+                version = _successor(version, history)
+                continue
+            earlier = _intact(history)
+            sizes = {n: (len(changes.ids), len(changes.deleted)) for n, changes in delta.items()}
+            total = sum(_cost(schema, each) for each in (sizes, *(s.sizes for s in earlier)))
+            if total > limit:
+                raise InputError(
+                    f"the deltas of {version} would take up to {total:,} bytes of each server's "
+                    f"memory, over the limit of {limit:,}; run `ctrserve compact`, or raise --limit"
+                )
+            number = history.append(earlier[-1].mark if earlier else history.start, delta).number
+            if find_version(target) != version:
+                raise _overtaken(version, find_version(target))
+            return Published(history.path(number), version, number, total)
+
+
+def _cost(schema: Schema, sizes: Mapping[int, tuple[int, int]]) -> int:
+    return sum(overlay_bytes(schema.tables[number], *size) for number, size in sizes.items())
+
+
+def _intact(history: History) -> list[Summary]:
+    """A delta after a broken one would never be applied. Only the last is read in full."""
+    try:
+        summaries = list(history.summaries())
+        if summaries:
+            history.changes(summaries[-1])
+    except FormatError as error:
+        raise FormatError(
+            f"{error}, so no later delta would be applied; restore it, or remove it and the "
+            "deltas after it"
+        ) from error
+    return summaries
+
+
+def _successor(version: Path, history: History) -> Path:
+    """Rows belong with the dense weights they were trained with, so only a compaction will do."""
+    later = [other for other in versions(version.parent) if int(other.name) > int(version.name)]
+    if later and compacted_from(later[0]) == history.start.checksum:
+        return later[0]
+    raise _overtaken(version, find_version(version.parent))
+
+
+def _overtaken(old: Path, new: Path) -> InputError:
+    return InputError(
+        f"{new} replaced {old} while this update was made, and does not have it; run the update "
+        "again if its rows belong with that version"
+    )

@@ -1,0 +1,43 @@
+"""What a version's deltas hold, for `inspect` and `verify`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedding_backend.errors import FormatError
+from embedding_backend.store.history import History
+from embedding_backend.store.manifest import read_manifest
+
+
+@dataclass(frozen=True)
+class DeltaStatus:
+    """Totals over the deltas before the first fault."""
+
+    deltas: int
+    rows: int
+    deletions: int
+    fault: str | None
+
+    def __str__(self) -> str:
+        totals = f"{self.deltas:,}, with {self.rows:,} rows and {self.deletions:,} deletions"
+        return (totals if self.deltas else "none") + (f"; {self.fault}" if self.fault else "")
+
+
+def delta_status(version: Path) -> DeltaStatus:
+    """From the deltas' headers alone."""
+    summaries, fault = [], None
+    try:
+        for summary in History(version, read_manifest(version).schema).summaries():
+            summaries.append(summary)
+    except FormatError as error:
+        fault = str(error)
+    sizes = [size for summary in summaries for size in summary.sizes.values()]
+    return DeltaStatus(len(summaries), sum(n for n, _ in sizes), sum(n for _, n in sizes), fault)
+
+
+def check_deltas(version: Path) -> int:
+    """Compare every delta with its checksum; returns how many there are."""
+    history, count = History(version, read_manifest(version).schema), 0
+    for summary in history.summaries():
+        history.changes(summary)
+        count += 1
+    return count
