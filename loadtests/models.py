@@ -13,6 +13,7 @@ from loadtests.traces import raw_ids
 from serving.convert.weights import Cross, DenseWeights, Linear
 
 CROSS_LAYERS = 3
+MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 
 
 def random_weights(

@@ -32,3 +32,21 @@ def _cumulative(ids: int, skew: float) -> NDArray[np.float64]:
     weights = np.cumsum(np.arange(1, ids + 1, dtype=np.float64) ** -skew)
     cumulative: NDArray[np.float64] = weights / weights[-1]
     return cumulative
+
+
+def drift(ranks: Int64s, ids: int, period: int, rng: np.random.Generator) -> Int64s:
+    """Every `period` lookups, a random half of the ranks move to ids never seen before."""
+    trace, id_of_rank = ranks.copy(), np.arange(ids)
+    for turn, start in enumerate(range(0, len(ranks), period), 1):
+        trace[start : start + period] = id_of_rank[ranks[start : start + period]]
+        moved = np.flatnonzero(rng.random(ids) < 0.5)
+        id_of_rank[moved] = moved + turn * ids
+    return trace
+
+
+def scan(ranks: Int64s, ids: int, run: int) -> Int64s:
+    """Every third run of lookups is replaced by new ids in sequence, each used once."""
+    trace = ranks.copy()
+    scanned = np.flatnonzero(np.arange(len(ranks)) // run % 3 == 2)
+    trace[scanned] = ids + np.arange(len(scanned))
+    return trace

@@ -11,11 +11,8 @@ from embedding_backend.arrays import Array, Floats
 from embedding_backend.errors import FormatError, InputError
 from embedding_backend.store.manifest import read_manifest
 from serving.engine import Engine
-from serving.model_folder import CONFIG
-from serving.server.config import parse_config, read_config
-from serving.training.log_columns import LogColumns, from_parameters
-from serving.training.model_log import read_for_model
 from serving.training.sheet import Sheet
+from serving.version_log import read_for_version
 
 SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
 _OUT_OF_RANGE = "is not a probability from 0 to 1 (a logit needs a sigmoid first)"
@@ -56,10 +53,9 @@ def score(folder: Path, log: Path) -> Scored:
     engine = Engine.load(folder, device="cpu", cache=0)
     if engine.info.output != "score":
         raise InputError(f"{folder} has no dense part: it returns embeddings, not scores")
-    names = tuple(feature.name for feature in engine.tables.store.schema.features)
     scores: list[Floats] = []
     labels, rows = [], 0
-    for chunk in read_for_model(log, _columns(folder, names), engine.info.dense_features):
+    for chunk in read_for_version(log, folder):
         for start in range(0, len(chunk), _BATCH_ROWS):
             part = slice(start, start + _BATCH_ROWS)
             lengths = None if chunk.lengths is None else chunk.lengths[part]
@@ -72,14 +68,6 @@ def score(folder: Path, log: Path) -> Scored:
         rows += len(chunk)
         labels += [] if chunk.labels is None else [chunk.labels]
     return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None)
-
-
-def _columns(folder: Path, features: tuple[str, ...]) -> list[LogColumns]:
-    config = folder.resolve().parent / CONFIG
-    parameters = parse_config(read_config(config)).parameters if config.is_file() else {}
-    listed = from_parameters({key: value.string_value for key, value in parameters.items()})
-    own = [columns for columns in listed if columns.features == features]
-    return own or ([] if LogColumns(features).are_criteo else [LogColumns(features)])
 
 
 def read_scores(path: Path) -> Array:

@@ -1,0 +1,105 @@
+"""Lookup and pool on one CPU thread, beside FBGEMM's inference op."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+)
+
+from embedding_backend import Tables, open_tables
+from embedding_backend.arrays import Int64s
+from embedding_backend.store.reader import Store
+from embedding_backend.store.schema import Table
+from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
+from loadtests.models import MLPERF_BAGS, write_tables
+from loadtests.traces import raw_ids, zipf_rows
+
+TABLES, ROWS = 26, 200_000
+IDS_PER_ROUND, ROUNDS = 500_000, 15
+_DISTINCT_IDS = 4_000_000  # cycled through, so that no processor cache holds the rows
+
+# width, row type, multi-hot, hashed, batch sizes
+CASES = (
+    (64, "fp32", False, False, (1024,)),
+    *((16, "fp32", False, hashed, (1, 256, 2048)) for hashed in (False, True)),
+    *((128, dtype, False, False, (1, 256, 2048)) for dtype in ("fp32", "fp16", "int8")),
+    *((128, dtype, True, False, (1, 256, 2048)) for dtype in ("fp32", "fp16", "int8")),
+    (64, "fp32", False, True, (1024,)),
+    (128, "fp32", False, True, (1, 256, 2048)),
+)
+
+
+def fbgemm(store: Store) -> Any:
+    """The same rows in FBGEMM's op. It keeps an int8 row's scale and offset as float16."""
+    operator = IntNBitTableBatchedEmbeddingBagsCodegen(
+        [
+            (table.name, table.rows, table.width, SparseType(table.dtype), EmbeddingLocation.HOST)
+            for table in store.schema.tables
+        ],
+        device="cpu",
+        output_dtype=SparseType.FP32,
+    )
+    operator.initialize_weights()
+    for (rows, trailer), own in zip(operator.split_embedding_weights(), store.tables, strict=True):
+        rows.copy_(torch.from_numpy(own.rows[:, : rows.shape[1]].copy()))
+        if trailer is not None:
+            halves = own.rows.view(np.float32)[:, -2:].astype(np.float16)
+            trailer.copy_(torch.from_numpy(halves.view(np.uint8)))
+    return operator
+
+
+def measure(
+    width: int, dtype: str, multi_hot: bool, hashed: bool, sizes: Sequence[int]
+) -> Iterator[Sequence[object]]:
+    bags = np.array(MLPERF_BAGS if multi_hot else [1] * TABLES)
+    with tempfile.TemporaryDirectory() as folder:
+        schema = [Table(f"t{n}", width, hashed, ROWS, dtype) for n in range(TABLES)]
+        tables = open_tables(write_tables(Path(folder), schema, bags.tolist()))
+        peer = fbgemm(tables.store)
+        for rows in sizes:
+            seconds = _race(tables, peer, bags, rows)
+            yield (
+                *("raw 64-bit" if hashed else "direct", "multi-hot" if multi_hot else "one-hot"),
+                *(width, dtype, f"{rows:,}"),
+                *(rate(rows * bags.sum(), seconds[name]) for name in ("ours", "peer")),
+                ratio(seconds["ours"], seconds["peer"]),
+            )
+
+
+def _race(tables: Tables, peer: Any, bags: Int64s, rows: int) -> dict[str, Seconds]:
+    table, size = tables.store.schema.tables[0], rows * int(bags.sum())
+    count = min(30_000, _DISTINCT_IDS // size)
+    numbers = zipf_rows(np.random.default_rng(0), ROWS, (count, rows, size // rows))
+    ours = list(raw_ids(numbers) if table.hashed else numbers)
+    # FBGEMM gets its own layout ready made: int32, table by table.
+    parts = [part.reshape(count, -1) for part in np.split(numbers, bags.cumsum()[:-1], axis=2)]
+    theirs = list(torch.from_numpy(np.hstack(parts).astype(np.int32)))
+    offsets = torch.tensor([0, *bags.repeat(rows).cumsum()], dtype=torch.int32)
+    tolerance = 1e-3 * bags.max() if table.dtype == "int8" else 1e-4
+    np.testing.assert_allclose(tables.pool(ours[0]), peer(theirs[0], offsets), atol=tolerance)
+    contenders = {
+        "ours": lambda n: tables.pool(ours[n % count]),
+        "peer": lambda n: peer(theirs[n % count], offsets),
+    }
+    return interleave(contenders, min(1000, max(2, IDS_PER_ROUND // size)), ROUNDS)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print(f"Lookups on {processor()}: {TABLES} tables x {ROWS:,}, Zipf 1.05, one thread.")
+    with torch.inference_mode():
+        print_markdown(
+            ("ids", "bags", "width", "type", "batch", "ids/s", "FBGEMM", "ratio"),
+            (row for case in CASES for row in measure(*case)),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Sizing a cache: a log replayed through the real cache at several sizes, with no row copied."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
+
+from embedding_backend import resources
+from embedding_backend.bags import Bags, Layout
+from embedding_backend.cache.geometry import SET_BYTES, plan_geometry
+from embedding_backend.cache.size import parse_size
+from embedding_backend.counters import HITS, MISSES, UNKNOWNS
+from embedding_backend.cpu.cache import HostCache
+from embedding_backend.errors import InputError
+from embedding_backend.files import written_aside
+from embedding_backend.options import Options
+from embedding_backend.tiers import Tiers, open_tiers
+from serving.version_log import read_for_version
+
+log = logging.getLogger(__name__)
+
+SIZES = ("0.1%", "0.3%", "1%", "3%", "10%", "30%", "100%")
+MAX_IDS = 50_000_000  # replayed from the start of a log; they are held in memory
+
+
+@dataclass(frozen=True)
+class Point:
+    size: str
+    rows: int
+    bytes: int  # on a GPU, metadata and filters included
+    hit_rate: float  # of known ids
+    misses_per_row: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    points: list[Point]
+    replayed_rows: int
+    measured_rows: int
+    unknown_share: float
+    known_ids: int  # looked up while measuring
+
+
+def plan_cache(
+    folder: Path,
+    path: Path,
+    sizes: Sequence[str],
+    batch: int,
+    eviction: str | None,
+    progress: Callable[[], None],
+) -> Plan:
+    """The first third of the batches warms each cache, and the rest is measured."""
+    parsed = [parse_size(size, "--cache") for size in sizes]
+    tiers = open_tiers(folder, Options(eviction=eviction))
+    batches = _batches(tiers, path, batch)
+    warming = len(batches) // 3
+    measured = sum(bags.rows for bags in batches[warming:])
+    points, known, unknown = [], 0, 0
+    for label, size in zip(sizes, parsed, strict=True):
+        assert size is not None
+        geometry = plan_geometry(tiers.store.schema, size, filters=True)
+        if geometry.sets * SET_BYTES > resources.memory_available() // 2:
+            log.warning("%s is left out: even its directory does not fit in memory here", label)
+            continue
+        cache = HostCache(tiers.store, tiers.store, geometry, tiers.policy, hold_rows=False)
+        for number, bags in enumerate(batches):
+            if number == warming:
+                cache.totals[:] = 0
+            cache.locate(bags.tables, bags.ids)
+            cache.commit()
+        hits, misses, unknown = cache.totals.sum(axis=0)[[HITS, MISSES, UNKNOWNS]].tolist()
+        if not (known := hits + misses):
+            raise InputError(f"the model has a row for none of the ids measured in {path}")
+        points.append(Point(label, geometry.rows, geometry.bytes, hits / known, misses / measured))
+        progress()
+    if not points:
+        raise InputError("no size is left to replay; give smaller ones with --cache")
+    points.sort(key=lambda point: point.bytes)
+    return Plan(points, sum(b.rows for b in batches), measured, unknown / (known + unknown), known)
+
+
+def draw(plan: Plan, title: str, path: Path) -> None:
+    points = [point for point in plan.points if point.bytes] or plan.points
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.add_subplot()
+    axes.plot([p.bytes for p in points], [p.hit_rate for p in points], "o-")
+    for point in points:
+        where = (point.bytes, point.hit_rate)
+        axes.annotate(point.size, where, xytext=(4, -12), textcoords="offset points")
+    axes.set(xscale="log", ylim=(0, 1.03), ylabel="hit rate of known ids")
+    axes.set_xlabel("cache memory, metadata included (labels: --cache)")
+    axes.set_title(title, parse_math=False)
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.margins(x=0.08)
+    axes.grid(alpha=0.3)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with written_aside(path) as aside:
+        figure.savefig(aside, format="png", dpi=110)
+
+
+def _batches(tiers: Tiers, path: Path, rows: int) -> list[Bags]:
+    layout, batches, ids = Layout(tiers.store.schema), [], 0
+    for chunk in read_for_version(path, tiers.store.folder):
+        for start in range(0, len(chunk), rows):
+            part = slice(start, start + rows)
+            lengths = None if chunk.lengths is None else chunk.lengths[part]
+            batches.append(layout.bags(chunk.ids[part], lengths))
+        if (ids := ids + chunk.ids.size) >= MAX_IDS:
+            log.info("Replaying only the log's first %s ids.", f"{ids:,}")
+            break
+    return batches

@@ -1,0 +1,21 @@
+"""Reading a log for a version folder, with no server to ask for the model's columns."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from embedding_backend.store.manifest import read_manifest
+from serving.model_folder import CONFIG, model_info
+from serving.server.config import parse_config, read_config
+from serving.training.criteo import Log
+from serving.training.log_columns import LogColumns, from_parameters
+from serving.training.model_log import read_for_model
+
+
+def read_for_version(log: Path, folder: Path) -> Iterator[Log]:
+    manifest, config = read_manifest(folder), folder.resolve().parent / CONFIG
+    plain = LogColumns(tuple(feature.name for feature in manifest.schema.features))
+    parameters = parse_config(read_config(config)).parameters if config.is_file() else {}
+    listed = from_parameters({key: value.string_value for key, value in parameters.items()})
+    own = [columns for columns in listed if columns.features == plain.features]
+    candidates = own or ([] if plain.are_criteo else [plain])
+    return read_for_model(log, candidates, model_info(folder, manifest).dense_features)
