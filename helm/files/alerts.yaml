@@ -93,3 +93,26 @@ groups:
         annotations:
           summary: "{{ $labels.model }} refuses {{ $value | humanizePercentage }} of its requests as invalid"
           description: "Each reply names the input, the row and the cause."
+
+      - alert: CtrserveDeltaFault
+        expr: max by (namespace, job, model) (ctrserve_delta_fault) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "A delta of {{ $labels.model }} is damaged, missing or cannot be applied"
+          description: "The last good state is being served, and later updates wait. The server's log names the file."
+
+      - alert: CtrserveDeltaLag
+        # Against five minutes ago, so that a delta on its way to the replicas is no lag.
+        expr: |
+          max by (namespace, job, model) (
+            max by (namespace, job, model, version) (ctrserve_delta offset 5m)
+            - min by (namespace, job, model, version) (ctrserve_delta))
+          > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "An instance of {{ $labels.model }} is {{ $value }} deltas behind another"
+          description: "Replicas give different scores. Check how deltas reach each one's repository."

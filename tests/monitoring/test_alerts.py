@@ -16,6 +16,8 @@ SUCCESS, DURATION = (f'nv_inference_request_{n}{{version="1"' for n in ("success
 FAILURE = 'nv_inference_request_failure{reason="REJECTED"'
 FAST, SLOW, ALL = (f'ctrserve_batch_seconds_bucket{{le="{le}"' for le in ("0.1", "0.25", "+Inf"))
 BYTES = 'ctrserve_cache_bytes{pid="1"'
+DELTA, OTHER_DELTA = (f'ctrserve_delta{{version="1",pid="{pid}"' for pid in (1, 2))
+BROKEN = 'ctrserve_delta_fault{pid="1"'
 
 # What each series gains in a minute. A third of the ids are always unknown, which is no surge.
 HEALTHY = {
@@ -31,6 +33,9 @@ HEALTHY = {
     FAST: 600,
     SLOW: 600,
     ALL: 600,
+    DELTA: 1,
+    OTHER_DELTA: 1,
+    BROKEN: 0,
 }
 # The gains during a fault, and the summary that it should give.
 FAULTS = {
@@ -40,6 +45,8 @@ FAULTS = {
     "CtrserveSlowBatches": ({FAST: 0}, "One batch in 100 of m takes over 248.5ms"),
     "CtrserveErrors": ({FAILURE: 200}, "25% of the requests to m fail"),
     "CtrserveBadRequests": ({REFUSED: 150}, "m refuses 20% of its requests as invalid"),
+    "CtrserveDeltaFault": ({BROKEN: 1}, "A delta of m is damaged, missing or cannot be applied"),
+    "CtrserveDeltaLag": ({OTHER_DELTA: 0}, "An instance of m is 15 deltas behind another"),
 }
 
 
