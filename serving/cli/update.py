@@ -25,7 +25,7 @@ def update(
         Path, typer.Argument(metavar="REPO/NAME", help="The model, or one of its versions.")
     ],
     source: Annotated[
-        Path | None, typer.Argument(metavar="[SOURCE]", help="Changed and new rows, with ids.")
+        Path | None, typer.Argument(metavar="SOURCE", help="Changed and new rows, with ids.")
     ] = None,
     kind: Annotated[str | None, typer.Option("--from", metavar="FORMAT", help=_FORMATS)] = None,
     table: Annotated[
@@ -44,7 +44,7 @@ def update(
     ] = None,
     limit: Annotated[
         str, typer.Option(metavar="SIZE", help="The most memory that a version's deltas may take.")
-    ] = "1GiB",
+    ] = "512MiB",
 ) -> None:
     """Publish a delta, which running servers apply with no reload."""
     from embedding_backend.cache.size import parse_size
