@@ -19,6 +19,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from embedding_backend.errors import Error
 from loadtests.generator.signature import Reply, WrongReply
 from loadtests.generator.traffic import Tensors
+from serving.server import access
 
 MAX_IN_FLIGHT = 900  # per worker; over HTTP each has a socket, and 1,024 is a usual limit
 
@@ -42,6 +43,7 @@ class Link(Protocol):
 class HttpLink:
     def __init__(self, url: str, model: str) -> None:
         self._url, self._path = url, f"/v2/models/{quote(model, safe='')}"
+        self._key = _key_headers("http")
         host, _, port = url.rpartition(":")
         self._client = HTTPClient(
             host.strip("[]"),
@@ -86,10 +88,11 @@ class HttpLink:
     def _call(
         self, method: str, action: str, body: bytes, headers: dict[str, int], timeout: float
     ) -> tuple[bytes, Any]:
+        sent = {**headers, **self._key}
         try:
             with (
                 gevent.Timeout(timeout, Error(f"no reply in {timeout:g} s")),
-                self._client.request(method, f"{self._path}/{action}", body, headers) as reply,
+                self._client.request(method, f"{self._path}/{action}", body, sent) as reply,
             ):
                 content = bytes(reply.read())
         except (OSError, HTTPException) as error:
@@ -108,7 +111,12 @@ class GrpcLink:
             "grpc.max_receive_message_length": -1,
             "grpc.lb_policy_name": "round_robin",  # over every address of a headless Service
         }
-        self._channel = grpc.insecure_channel(url, list(options.items()))
+        self._key = tuple(_key_headers("grpc").items())
+        if (roots := access.trusted_roots()) is None:
+            self._channel = grpc.insecure_channel(url, list(options.items()))
+        else:
+            credentials = grpc.ssl_channel_credentials(roots)
+            self._channel = grpc.secure_channel(url, credentials, list(options.items()))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def config(self) -> dict[str, Any]:
@@ -135,6 +143,10 @@ class GrpcLink:
 
     def _call(self, method: Any, request: Any, timeout: float) -> Any:
         try:
-            return method(request, timeout=timeout)
+            return method(request, timeout=timeout, metadata=self._key)
         except grpc.RpcError as error:
             raise Error(f"gRPC {error.code().name} at {self._url}: {error.details()}") from error
+
+
+def _key_headers(protocol: str) -> dict[str, str]:
+    return access.key_headers(access.API_HEADER, access.read_key(access.API_KEY), protocol)

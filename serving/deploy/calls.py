@@ -5,6 +5,7 @@ import http.client
 from urllib.parse import quote
 
 from embedding_backend.errors import Error
+from serving.server import access
 
 
 def model_route(model: str, action: str = "") -> str:
@@ -12,10 +13,12 @@ def model_route(model: str, action: str = "") -> str:
 
 
 def call(address: str, route: str, body: str | None = None, *, timeout: float) -> bytes:
-    """GET a route, or POST `body` to it. Any status but 200 is an error."""
+    """GET a route, or POST `body` to it with any API key. Any status but 200 is an error."""
+    key = None if body is None else access.read_key(access.API_KEY)
+    headers = access.key_headers(access.API_HEADER, key, "http")
     try:
         with contextlib.closing(http.client.HTTPConnection(address, timeout=timeout)) as link:
-            link.request("GET" if body is None else "POST", route, body)
+            link.request("GET" if body is None else "POST", route, body, headers)
             reply = link.getresponse()
             content = reply.read()
     except (OSError, http.client.HTTPException) as error:

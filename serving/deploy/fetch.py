@@ -1,108 +1,144 @@
-"""Copy a model repository from S3-compatible storage, checking it against its manifests.
+"""Keep a copy of a model repository in S3-compatible storage: its versions, deltas and pins.
 
 A bucket has no rename, so its newest version may be an upload in progress. A version counts only
-once every file that its manifest lists is there at full size.
+once every file that its manifest lists is there at full size, and its checksums are right.
 """
 
 import argparse
-import hashlib
 import json
 import re
 import shutil
+import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
 
 from embedding_backend.errors import Error, FormatError, InputError
 from embedding_backend.files import sync, written_aside
+from embedding_backend.store.history import DELTAS
 from embedding_backend.store.manifest import MANIFEST, read_manifest
-from serving.model_folder import BACKEND_FILE, CONFIG
+from serving.deploy.bucket import Bucket, Remote, Stamp
+from serving.model_folder import BACKEND_FILE, CONFIG, PIN, models, versions
+from serving.server import environment
 
+KEPT_VERSIONS = 2  # the newest, and one for the server to fall back on
+
+_MARK = ".fetched"  # in each model's folder; one without it is somebody's own, and is left alone
 _PARALLEL_FILES = 8
-# Without a policy Triton serves only the newest version, so the others need no disk.
 _VERSION_POLICY = re.compile(rb"^[^#\n]*\bversion_policy\b", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Remote:
-    """A folder in the bucket, as it was when listed."""
+class Copy:
+    def __init__(self, url: str, repository: Path, endpoint: str | None = None) -> None:
+        self._bucket, self._repository = Bucket(url, endpoint), repository
+        self._damaged: dict[str, tuple[dict[str, Stamp], FormatError]] = {}  # not fetched again
+        self._said: set[str] = set()
+        self._saying: set[str] = set()
 
-    store: Any
-    url: str
-    sizes: dict[str, int]  # by path within the folder
+    def update(self) -> list[Error]:
+        """Make one pass. Returns what went wrong; one model's fault does not hold up another."""
+        self._said, self._saying = self._saying, set()
+        faults = []
+        try:
+            with self._bucket.copying_to(self._repository):
+                found = self._models(self._bucket.listing())
+                self._repository.mkdir(parents=True, exist_ok=True)
+                for model in models(self._repository):
+                    if model.name not in found and (model / _MARK).exists():
+                        _remove(model)
+        except Error as error:
+            return [error]
+        for name, remote in found.items():
+            try:
+                with self._bucket.copying_to(self._repository):
+                    self._update_model(remote, self._repository / name)
+            except Error as error:
+                faults.append(error)
+        return faults
 
-    def folders(self) -> dict[str, Self]:
-        inside: dict[str, dict[str, int]] = {}
-        for path, size in self.sizes.items():
-            name, _, rest = path.partition("/")
-            if rest:
-                inside.setdefault(name, {})[rest] = size
-        return {
-            name: type(self)(self.store, f"{self.url}/{name}", sizes)
-            for name, sizes in sorted(inside.items())
-        }
+    def say(self, line: str) -> None:
+        """Print a line, unless it was true on the last pass too."""
+        if line not in self._said:
+            print(line, flush=True)
+        self._saying.add(line)
 
-    def read(self, path: str) -> bytes:
-        return bytes(self.store.cat_file(f"{self.url}/{path}"))
+    def _models(self, remote: Remote) -> dict[str, Remote]:
+        if CONFIG in remote.files:
+            raise InputError(f"{remote.url} is a model; name its repository, the folder above")
+        found = {}
+        for name, model in remote.folders().items():
+            if any(MANIFEST in version.files for version in _versions(model).values()):
+                found[name] = model
+            else:
+                self.say(f"skipped {model.url}: no version in it has a {MANIFEST}")
+        if not found:
+            raise InputError(f"{remote.url} holds no model (NAME/<number>/{MANIFEST})")
+        return found
 
-    def copy(self, path: str, folder: Path) -> str:
-        """Download one file, and return its SHA-256."""
-        target = folder / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        self.store.get_file(f"{self.url}/{path}", str(target))
-        sync(target)
-        with target.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def fetch(url: str, repository: Path, endpoint: str | None = None) -> None:
-    """Credentials come from the usual AWS variables, files or workload identity."""
-    if not re.fullmatch(r"s3://[^/]+(/.*)?", url):
-        raise InputError(f"the repository must be s3://BUCKET or s3://BUCKET/PREFIX, not {url!r}")
-    try:
-        import botocore.exceptions  # type: ignore[import-untyped]
-        import s3fs
-    except ImportError as error:
-        raise Error("reading S3 needs the s3 extra: pip install '.[s3]'") from error
-    try:
-        store = s3fs.S3FileSystem(endpoint_url=endpoint, skip_instance_cache=True)
-        _fetch_repository(_listing(store, url.rstrip("/")), repository)
-    except Error:
-        raise
-    except (OSError, ValueError, botocore.exceptions.BotoCoreError) as error:
-        raise Error(f"cannot copy {url} to {repository}: {error}") from error
-
-
-def _listing(store: Any, url: str) -> Remote:
-    prefix = f"{url.removeprefix('s3://')}/"
-    try:
-        store.ls(url)  # unlike `find`, it fails where there is nothing
-    except FileNotFoundError:
-        raise InputError(f"{url}: there is no such bucket or folder") from None
-    sizes = {}
-    for key, entry in store.find(url, detail=True).items():
-        path = key.removeprefix(prefix)
-        # Hidden names are work in progress. Leaving them out also keeps `..` from a local path.
-        parts = path.split("/")
-        if all(part and part[0] != "." and part != "__pycache__" for part in parts):
-            sizes[path] = entry["size"]
-    return Remote(store, url, sizes)
-
-
-def _fetch_repository(remote: Remote, repository: Path) -> None:
-    if CONFIG in remote.sizes:
-        raise InputError(f"{remote.url} is a model; name its repository, the folder above")
-    fetched = False
-    for name, model in remote.folders().items():
-        if any(MANIFEST in version.sizes for version in _versions(model).values()):
-            _fetch_model(model, repository / name)
-            fetched = True
+    def _update_model(self, model: Remote, target: Path) -> None:
+        """In an order that never shows the server a version without its config, or its pin."""
+        if CONFIG not in model.files:
+            raise FormatError(f"{model.url}/{CONFIG} is missing")
+        config, offered = model.read(CONFIG), _versions(model)
+        if versions(target) and not (target / _MARK).exists():
+            raise InputError(f"{target} was not copied from a bucket, so it is left as it is")
+        target.mkdir(exist_ok=True)
+        (target / _MARK).touch()
+        _write(target / CONFIG, config)
+        if PIN in model.files:
+            pin = model.read(PIN)
+            number = pin.decode(errors="replace").strip()
+            if number not in offered:
+                raise FormatError(f"{model.url}/{PIN} names version {number!r}, which is not there")
+            self._update_version(offered[number], target / number)
+            _write(target / PIN, pin)
+            kept = [number]
         else:
-            print(f"skipped {model.url}: no version in it has a {MANIFEST}")
-    if not fetched:
-        raise InputError(f"{remote.url} holds no model (NAME/<number>/{MANIFEST})")
+            most = len(offered) if _VERSION_POLICY.search(config) else KEPT_VERSIONS
+            kept = self._update_newest(offered, target, most)
+            (target / PIN).unlink(missing_ok=True)
+        served = environment.served_versions(environment.status_folder())
+        for version in versions(target):
+            if version.name in kept:
+                continue
+            # While no server says what it serves, it may be about to load any of them.
+            needed = served is None or int(version.name) in served.get(target.name, ())
+            if needed and version.name in offered:
+                _update_deltas(offered[version.name], version)
+            else:
+                _remove(version)
+
+    def _update_newest(self, offered: dict[str, Remote], target: Path, most: int) -> list[str]:
+        kept: list[str] = []
+        faults = []
+        for number, version in offered.items():
+            if len(kept) == most:
+                break
+            try:
+                self._update_version(version, target / number)
+                kept.append(number)
+            except FormatError as fault:
+                faults.append(fault)
+        if not kept:
+            raise FormatError(f"model {target.name} has no complete version: {faults[0]}")
+        for each in faults:
+            self.say(f"skipped a version: {each}")
+        return kept
+
+    def _update_version(self, version: Remote, target: Path) -> None:
+        manifest = _complete_manifest(version)
+        if (target / MANIFEST).is_file() and (target / MANIFEST).read_bytes() == manifest:
+            _update_deltas(version, target)
+            return
+        files, fault = self._damaged.get(version.url, ({}, None))
+        if fault and files == version.files:
+            raise FormatError(str(fault))
+        try:
+            _fetch_version(version, target)
+        except FormatError as error:
+            self._damaged[version.url] = (version.files, error)
+            raise
 
 
 def _versions(model: Remote) -> dict[str, Remote]:
@@ -112,60 +148,68 @@ def _versions(model: Remote) -> dict[str, Remote]:
     return {name: folders[name] for name in sorted(numbers, key=int, reverse=True)}
 
 
-def _fetch_model(model: Remote, target: Path) -> None:
-    if CONFIG not in model.sizes:
-        raise FormatError(f"{model.url}/{CONFIG} is missing")
-    config = model.read(CONFIG)
-    fetched = False
-    for number, version in _versions(model).items():
-        if lack := _lack(version):
-            print(f"skipped {version.url}, which is incomplete: {lack}")
-            continue
-        _fetch_version(version, target / number)
-        fetched = True
-        if not _VERSION_POLICY.search(config):
-            break
-    if not fetched:
-        raise FormatError(f"{model.url} has no complete version")
-    with written_aside(target / CONFIG) as aside:
-        aside.write_bytes(config)
-
-
-def _lack(version: Remote) -> str | None:
+def _complete_manifest(version: Remote) -> bytes:
     for path in (MANIFEST, BACKEND_FILE):
-        if path not in version.sizes:
-            return f"{path} is missing"
+        if path not in version.files:
+            raise FormatError(f"{version.url}/{path} is missing")
+    manifest = version.read(MANIFEST)
     try:
-        listed = json.loads(version.read(MANIFEST))["files"]
+        listed = json.loads(manifest)["files"]
         expected = {path: int(entry["bytes"]) for path, entry in listed.items()}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise FormatError(f"{version.url}/{MANIFEST} is damaged: {error}") from error
     for path, size in expected.items():
-        if path not in version.sizes:
-            return f"{path} is missing"
-        if version.sizes[path] != size:
-            return f"{path} has {version.sizes[path]:,} bytes and should have {size:,}"
-    return None
+        if path not in version.files:
+            raise FormatError(f"{version.url}/{path} is missing")
+        if (actual := version.files[path].size) != size:
+            raise FormatError(f"{version.url}/{path} has {actual:,} bytes and should have {size:,}")
+    return manifest
 
 
 def _fetch_version(version: Remote, target: Path) -> None:
-    if target.exists():  # an init container may run again in the same pod
-        print(f"kept {target}")
-        return
     aside = target.with_name(f".{target.name}.partial")
     shutil.rmtree(aside, ignore_errors=True)
     try:
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            copies = pool.map(lambda path: version.copy(path, aside), version.sizes)
-            digests = dict(zip(version.sizes, copies, strict=True))
+            copies = pool.map(lambda path: version.copy(path, aside), version.files)
+            digests = dict(zip(version.files, copies, strict=True))
         for path, entry in read_manifest(aside).files.items():
             if digests.get(path) != entry.sha256:
                 raise FormatError(f"{version.url}/{path} is damaged: its checksum is wrong")
+        if target.exists():  # its number was used again
+            _remove(target)
         aside.rename(target)
         sync(target.parent)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
-    print(f"fetched {version.url}: {sum(version.sizes.values()):,} bytes", flush=True)
+    size = sum(stamp.size for stamp in version.files.values())
+    print(f"fetched {version.url}: {size:,} bytes", flush=True)
+
+
+def _update_deltas(version: Remote, target: Path) -> None:
+    """The server checks each delta, and reports one that is damaged or missing."""
+    paths = {path for path in version.files if path.startswith(f"{DELTAS}/")}
+    for path in sorted(paths, key=lambda path: (len(path), path)):  # by number
+        if not version.is_copied(path, target):
+            version.copy(path, target)
+            print(f"fetched {version.url}/{path}", flush=True)
+    for local in (target / DELTAS).glob("*"):
+        if local.is_file() and f"{DELTAS}/{local.name}" not in paths:
+            local.unlink()
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Only if it differs: the server takes a new config as a reason to retry a failed version."""
+    if not path.is_file() or path.read_bytes() != content:
+        with written_aside(path) as aside:
+            aside.write_bytes(content)
+
+
+def _remove(folder: Path) -> None:
+    hidden = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(hidden, ignore_errors=True)
+    shutil.rmtree(folder.rename(hidden))
+    print(f"removed {folder}", flush=True)
 
 
 def main() -> None:
@@ -173,9 +217,22 @@ def main() -> None:
     parser.add_argument("url", metavar="s3://BUCKET/PREFIX")
     parser.add_argument("repository", type=Path, metavar="REPO")
     parser.add_argument("--endpoint", metavar="URL", help="for storage other than Amazon's")
+    parser.add_argument(
+        "--every", type=int, metavar="SECONDS", help="keep following, and only log what fails"
+    )
     arguments = parser.parse_args()
+    if arguments.every is not None and arguments.every < 1:
+        parser.error("--every must be 1 or more")
+    # A container's first process ignores a signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if arguments.every else 143))
     try:
-        fetch(arguments.url, arguments.repository, arguments.endpoint)
+        copy = Copy(arguments.url, arguments.repository, arguments.endpoint)
+        while arguments.every:
+            for fault in copy.update():
+                copy.say(f"warning: {fault}")
+            time.sleep(arguments.every)
+        if faults := copy.update():
+            raise faults[0]
     except Error as error:
         sys.exit(f"error: {error}")
 

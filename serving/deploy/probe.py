@@ -1,7 +1,6 @@
 """The pod's probes. Neither sends an inference, which an overloaded server would refuse."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
@@ -11,23 +10,32 @@ from serving.server import environment, heartbeat
 
 
 def check_live(status: Path, address: str, stall_seconds: int) -> None:
-    """Every model instance is making progress, and Triton answers."""
+    """Nothing is wrong that the launcher has not noticed.
+
+    It withdraws its list of models while it restarts Triton, and exits if that does not help.
+    """
     if not status.is_dir():
         raise Error(f"no server has started: there is no folder {status}")
-    if faults := heartbeat.faults(status, stall_seconds):
-        raise Error("; ".join(faults))
-    call(address, "/v2/health/live", timeout=stall_seconds)
+    if environment.served_versions(status) is not None:
+        _check_progress(status, address, stall_seconds)
 
 
 def check_ready(status: Path, address: str, stall_seconds: int) -> None:
-    """The server is live, and so is each model that it set out to serve."""
-    try:
-        models = json.loads((status / environment.SERVED_MODELS).read_bytes())
-    except FileNotFoundError:
-        raise Error("the server is loading its models, or has stopped") from None
-    check_live(status, address, stall_seconds)
+    """Triton and every instance are making progress, and each served model is ready."""
+    models = environment.served_versions(status)
+    if models is None:
+        raise Error("the server is loading its models, restarting or stopped")
+    if not models:
+        raise Error("every model has been retired")
+    _check_progress(status, address, stall_seconds)
     for model in models:
         call(address, model_route(model, "ready"), timeout=stall_seconds)
+
+
+def _check_progress(status: Path, address: str, stall_seconds: int) -> None:
+    if faults := heartbeat.faults(status, stall_seconds):
+        raise Error("; ".join(faults))
+    call(address, "/v2/health/live", timeout=stall_seconds)
 
 
 def main() -> None:

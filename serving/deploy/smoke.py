@@ -12,6 +12,7 @@ from embedding_backend.arrays import Array
 from embedding_backend.errors import Error
 from serving.client import TIMEOUT_SECONDS, Client
 from serving.deploy.calls import call, model_route
+from serving.server import access
 
 _DATATYPES = {"dense": "FP32", "ids": "INT64", "lengths": "INT32"}
 _TOLERANCE = 1e-3  # the two requests may reach different pods, and so different hardware
@@ -58,7 +59,8 @@ def score(http: str, grpc: str, model: str, row: dict[str, Array]) -> None:
         raise Error(f"{model} gave {output['data']} over HTTP, but {over_grpc} over gRPC")
     result = f"{over_grpc[0]:.6f}" if output["name"] == "score" else f"of width {len(over_grpc)}"
     print(f"{model} version {reply['model_version']}: {output['name']} {result}, on HTTP and gRPC")
-    print(f"  {shlex.join(['curl', f'http://{http}{route}', '-d', body])}")
+    key = f' -H "{access.API_HEADER}: ${access.API_KEY}"' if access.read_key(access.API_KEY) else ""
+    print(f"  {shlex.join(['curl', f'http://{http}{route}', '-d', body])}{key}")
 
 
 def check(http: str, grpc: str, wait_seconds: int) -> None:

@@ -40,6 +40,13 @@ def checked_key(text: str, origin: str) -> str:
     return text.strip()
 
 
+def trusted_roots(given: Path | None = None) -> bytes | None:
+    """The certificates that a gRPC client trusts; None for a connection without TLS."""
+    if given is not None:
+        return read_file(given, "tls_ca")
+    return read_file(Path(name), TLS_CA) if (name := os.environ.get(TLS_CA)) else None
+
+
 def read_file(path: Path, origin: str) -> bytes:
     try:
         return path.read_bytes()

@@ -1,5 +1,6 @@
 """Settings that only a deployment needs, and that therefore travel in environment variables."""
 
+import json
 import os
 from pathlib import Path
 
@@ -19,6 +20,14 @@ _MOST_SECONDS = 1_000_000  # Triton takes milliseconds in 32 bits
 def status_folder() -> Path | None:
     folder = os.environ.get(STATUS_DIR)
     return Path(folder).absolute() if folder else None
+
+
+def served_versions(status: Path | None) -> dict[str, list[int]] | None:
+    """By model; None while the server is loading its models, restarting or stopped."""
+    try:
+        return None if status is None else dict(json.loads((status / SERVED_MODELS).read_bytes()))
+    except FileNotFoundError:
+        return None
 
 
 def seconds(variable: str) -> int | None:

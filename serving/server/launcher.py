@@ -53,8 +53,10 @@ class Server:
         self._cleanup = contextlib.ExitStack()
 
     @property
-    def models(self) -> list[str]:
-        return list(self._follower.served)
+    def models(self) -> dict[str, list[int]]:
+        """The versions being served, by model."""
+        plans = self._follower.served.items()
+        return {name: [version.number for version in plan.versions] for name, plan in plans}
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -149,8 +151,8 @@ class Server:
                 raise process.failure(f"Triton was not ready after {self._start_seconds} s")
         self._announce(self.models)
 
-    def _announce(self, models: list[str]) -> None:
-        """For the readiness probe, which cannot ask the repository: that may be ahead of us."""
+    def _announce(self, models: dict[str, list[int]]) -> None:
+        """For the probes and the copy from S3. The repository may be ahead of what is served."""
         with written_aside(self._status / environment.SERVED_MODELS) as aside:
             aside.write_text(json.dumps(models))
         self._announced = models
