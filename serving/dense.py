@@ -8,12 +8,13 @@ import numpy as np
 import onnxruntime
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Floats
+from embedding_backend.arrays import Array, Floats
 from embedding_backend.errors import FormatError, InputError
 from embedding_backend.inputs import as_floats
 from serving.model_folder import ModelInfo
 
 CPU_PROVIDER = "CPUExecutionProvider"
+CHUNK_ROWS = 512  # per thread: a larger batch's activations fall out of the processor's cache
 
 
 def checked_dense(info: ModelInfo, dense: ArrayLike | None, rows: int) -> Floats:
@@ -66,10 +67,27 @@ class CpuDense:
 
     def __init__(self, graph: Path, threads: int) -> None:
         self._session = open_session(graph, threads, [CPU_PROVIDER])
+        self._names = [value.name for value in self._session.get_inputs()]
+        self._chunk = CHUNK_ROWS * threads
 
     def __call__(self, dense: Floats, embeddings: Floats) -> Floats:
-        feed = {"embeddings": embeddings}
-        if dense.shape[1]:
-            feed["dense"] = dense
-        scores: Floats = self._session.run(["score"], feed)[0]
+        return self.run({"dense": dense, "embeddings": embeddings}, {})
+
+    def run(self, each: dict[str, Array], once: dict[str, Array]) -> Floats:
+        """`each` has a row per row. In a shared call its `owners` index the rows of `once`."""
+        rows = len(each["embeddings"])
+        if rows < 2 * self._chunk:
+            return self._run(each | once)
+        parts, step = [], -(-rows // (rows // self._chunk))
+        for start in range(0, rows, step):
+            feed = {name: values[start : start + step] for name, values in each.items()}
+            if once:
+                first, last = feed["owners"][[0, -1]]
+                feed["owners"] = feed["owners"] - first
+                feed |= {name: values[first : last + 1] for name, values in once.items()}
+            parts.append(self._run(feed))
+        return np.concatenate(parts)
+
+    def _run(self, given: dict[str, Array]) -> Floats:
+        scores: Floats = self._session.run(["score"], {n: given[n] for n in self._names})[0]
         return scores

@@ -1,8 +1,7 @@
 """Scoring with no server. The Triton backend is a thin layer over this."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,27 +9,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend.arrays import Floats
-from embedding_backend.bags import Bags
-from embedding_backend.errors import DeviceError, InputError
+from embedding_backend.errors import DeviceError, FormatError, InputError
 from embedding_backend.sample import sample_request
 from embedding_backend.tables import Tables, open_tables
 from serving.dense import CpuDense, checked_dense
-from serving.model_folder import DENSE_GRAPH, ModelInfo, find_version, model_info
-from serving.scorer import HostScorer, Scorer
+from serving.model_folder import DENSE_GRAPH, SHARED_GRAPH, ModelInfo, find_version, model_info
+from serving.scorer import HostScorer, Scorer, SharedScorer
+from serving.sharing import INPUTS, Request, Sharing
 
 DENSE_MODES = ("synchronised", "stream", "graph")
 TOLERANCE, FP16_TOLERANCE = 2e-5, 5e-3  # between a GPU's probabilities and the CPU's
+SHARED_TOLERANCE = 1e-4  # the same sums in another order
 
 _CHECK_ROUNDS = 3  # ONNX Runtime replays a graph only from its third run
 _WARM_UP = ((1, False), (7, True), (256, False), (256, False), (100, True))  # rows, ragged
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """Inputs that have passed every check."""
-
-    dense: Floats
-    bags: Bags
 
 
 class Engine:
@@ -41,6 +33,8 @@ class Engine:
 
     def __init__(self, tables: Tables, info: ModelInfo, scorer: Scorer) -> None:
         self.tables, self.info, self.scorer = tables, info, scorer
+        self.sharing = Sharing(tables.store.schema, info, tables.layout) if info.shares else None
+        self._shared_scorer: SharedScorer | None = None  # without one, shared calls are spelled out
 
     @classmethod
     def load(
@@ -72,7 +66,14 @@ class Engine:
             engine = cls(tables, info, HostScorer(tables, dense))
             for request in engine.samples():
                 engine.scorer(request.dense, request.bags, record=False)
+            if dense is not None and info.shares:
+                engine._load_shared_graph(folder / SHARED_GRAPH, threads)
             return engine
+        if info.dense_dtype == "int8":
+            raise DeviceError(
+                f"{folder} has an int8 dense part, which runs only on a CPU; use --device cpu, or "
+                "convert it without --dense-dtype"
+            )
 
         from serving.gpu_scorer import gpu_scorer
 
@@ -81,30 +82,46 @@ class Engine:
         return engine
 
     def predict(
-        self, dense: ArrayLike | None, ids: ArrayLike, lengths: ArrayLike | None = None
+        self,
+        dense: ArrayLike | None,
+        ids: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        shared_dense: ArrayLike | None = None,
+        shared_ids: ArrayLike | None = None,
+        shared_lengths: ArrayLike | None = None,
     ) -> Floats:
         """Click probabilities [B, 1] for dense [B, D], ids [B, L] and bag sizes [B, F].
 
-        A model with no dense part returns its pooled vectors, [B, sum of widths].
+        A model with no dense part returns its pooled vectors, [B, sum of widths]. If the spec
+        shares inputs, they may be given once as `shared_*`, and left out of the rows.
         """
-        (result,) = self.score([self.prepare(dense, ids, lengths)])
+        values = (shared_dense, shared_ids, shared_lengths)
+        shared = {name: v for name, v in zip(INPUTS, values, strict=True) if v is not None}
+        (result,) = self.score([self.prepare(dense, ids, lengths, shared)])
         if isinstance(result, InputError):
             raise result
         return result
 
     def prepare(
-        self, dense: ArrayLike | None, ids: ArrayLike, lengths: ArrayLike | None
+        self,
+        dense: ArrayLike | None,
+        ids: ArrayLike,
+        lengths: ArrayLike | None,
+        shared: Mapping[str, ArrayLike] | None = None,
     ) -> Request:
+        if shared:
+            if self.sharing is None:
+                raise InputError(f"{next(iter(shared))}: this model's spec shares no input")
+            return self.sharing.prepare(dense, ids, lengths, shared)
         bags = self.tables.layout.bags(ids, lengths)
         return Request(checked_dense(self.info, dense, bags.rows), bags)
 
     def score(self, requests: Sequence[Request]) -> list[Floats | InputError]:
         """Join requests into one batch; each gets its own rows, or its own error."""
-        bags = self.tables.layout.join([request.bags for request in requests])
-        parts = [request.dense for request in requests]
         scored = self.info.output == "score"
-        if bags.rows:
-            output = self.scorer(parts[0] if len(parts) == 1 else np.concatenate(parts), bags)
+        if any(request.bags.rows for request in requests):
+            output = self._run(requests)
         else:
             output = np.empty((0, 1 if scored else self.tables.layout.width), np.float32)
         overflowed = scored and not np.isfinite(output).all()
@@ -134,6 +151,37 @@ class Engine:
         for seed, (rows, ragged) in enumerate(_WARM_UP):
             dense = np.random.default_rng(seed).random((rows, self.info.dense_features))
             yield self.prepare(dense, *sample_request(self.tables.store, rows, seed, ragged=ragged))
+
+    def _run(self, requests: Sequence[Request]) -> Floats:
+        if sharing := self.sharing:
+            if self._shared_scorer and all(request.owners is not None for request in requests):
+                return self._shared_scorer(sharing.join(requests) if requests[1:] else requests[0])
+            requests = [sharing.spelled_out(request) for request in requests]
+        if len(requests) == 1:
+            return self.scorer(requests[0].dense, requests[0].bags)
+        bags = self.tables.layout.join([request.bags for request in requests])
+        return self.scorer(np.concatenate([request.dense for request in requests]), bags)
+
+    def _load_shared_graph(self, graph: Path, threads: int) -> None:
+        """Also warms it, and refuses one whose scores are not those of the rows spelled out."""
+        assert self.sharing is not None
+        sharing, rng = self.sharing, np.random.default_rng(0)
+        self._shared_scorer = SharedScorer(
+            self.tables, sharing, CpuDense(graph, threads), self.scorer, self.info.shared_dense
+        )
+        calls = [
+            sharing.from_rows(
+                rng.random((rows, self.info.dense_features)),
+                sample_request(self.tables.store, rows, rows, ragged=False)[0],
+            )
+            for rows in (5, 1, 20)
+        ]
+        joined = sharing.join(calls)
+        plain = sharing.spelled_out(joined)
+        scores = self._shared_scorer(joined, record=False)
+        error = np.abs(scores - self.scorer(plain.dense, plain.bags, record=False)).max()
+        if not error <= SHARED_TOLERANCE:
+            raise FormatError(f"{graph} scores {error:.1e} away from {DENSE_GRAPH}")
 
 
 def _unless_overflowed(scores: Floats) -> Floats | InputError:

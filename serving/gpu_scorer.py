@@ -13,7 +13,7 @@ from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.workspace import bucket
 from embedding_backend.tables import Tables
 from serving.gpu_dense import OnnxOnDevice, cuda_session
-from serving.half_precision import with_fp16_products
+from serving.graph_edits import with_fp16_products
 from serving.model_folder import DENSE_GRAPH
 from serving.scorer import StageSeconds
 
@@ -66,8 +66,7 @@ class GpuScorer:
                 outputs.host.copy_(outputs.device, non_blocking=True)
             scores = outputs.array[:rows].copy()
         if record:
-            self.seconds.lookup += pooled - start
-            self.seconds.dense += time.perf_counter() - pooled
+            self.seconds.add(start, pooled)
         return scores
 
 

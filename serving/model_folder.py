@@ -1,5 +1,6 @@
 """Finding models and versions in a repository, and what a manifest says of the dense part."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from embedding_backend.store.manifest import MANIFEST, Manifest
 
 CONFIG = "config.pbtxt"
 DENSE_GRAPH = "dense.onnx"
+SHARED_GRAPH = "dense_shared.onnx"
 BACKEND_FILE = "model.py"
 PIN = "pinned"  # in a model's folder: the number of the version to serve instead of the newest
 TRANSFORMS = ("none", "log1p", "log3p")
@@ -21,6 +23,13 @@ class ModelInfo:
     transform: str = "none"
     output: str = "embeddings"  # "score" when there is a dense part
     description: str = ""
+    dense_dtype: str = "fp32"
+    shared_features: Sequence[str] = ()
+    shared_dense: bool = False
+
+    @property
+    def shares(self) -> bool:
+        return bool(self.shared_features) or self.shared_dense
 
 
 def model_info(folder: Path, manifest: Manifest) -> ModelInfo:

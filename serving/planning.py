@@ -106,10 +106,7 @@ def draw(plan: Plan, title: str, path: Path) -> None:
 def _batches(tiers: Tiers, path: Path, rows: int) -> list[Bags]:
     layout, batches, ids = Layout(tiers.store.schema), [], 0
     for chunk in read_for_version(path, tiers.store.folder):
-        for start in range(0, len(chunk), rows):
-            part = slice(start, start + rows)
-            lengths = None if chunk.lengths is None else chunk.lengths[part]
-            batches.append(layout.bags(chunk.ids[part], lengths))
+        batches += [layout.bags(part.ids, part.lengths) for part in chunk.batches(rows)]
         if (ids := ids + chunk.ids.size) >= MAX_IDS:
             log.info("Replaying only the log's first %s ids.", f"{ids:,}")
             break

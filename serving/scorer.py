@@ -4,10 +4,11 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from embedding_backend.arrays import Floats
+from embedding_backend.arrays import Array, Floats
 from embedding_backend.bags import Bags
 from embedding_backend.tables import Tables
 from serving.dense import CpuDense
+from serving.sharing import Request, Sharing
 
 
 @dataclass(slots=True)
@@ -16,6 +17,11 @@ class StageSeconds:
 
     lookup: float = 0.0
     dense: float = 0.0
+
+    def add(self, start: float, pooled: float) -> None:
+        """A batch has just ended; it began at `start`, and its lookup ended at `pooled`."""
+        self.lookup += pooled - start
+        self.dense += time.perf_counter() - pooled
 
 
 class Scorer(Protocol):
@@ -42,6 +48,32 @@ class HostScorer:
         if self._dense is not None:
             output = self._dense(dense, output)
         if record:
-            self.seconds.lookup += pooled - start
-            self.seconds.dense += time.perf_counter() - pooled
+            self.seconds.add(start, pooled)
         return output
+
+
+class SharedScorer:
+    """Shared calls on a CPU: their common inputs are looked up, and run, once a request."""
+
+    def __init__(
+        self, tables: Tables, sharing: Sharing, dense: CpuDense, totals: Scorer, shared_dense: bool
+    ) -> None:
+        self._tables, self._sharing, self._dense = tables, sharing, dense
+        self._totals, self._shared_dense = totals, shared_dense
+
+    def __call__(self, request: Request, *, record: bool = True) -> Floats:
+        assert request.owners is not None
+        start, lookup, sharing = time.perf_counter(), self._tables.lookup, self._sharing
+        each: dict[str, Array] = {"owners": request.owners}
+        once: dict[str, Array] = {}
+        (once if self._shared_dense else each)["dense"] = request.dense
+        with self._tables.lock:  # held over both lookups, so that they see one delta
+            self._totals.delta = self._tables.delta
+            each["embeddings"] = lookup.pool(sharing.own, request.bags, record=record)
+            if sharing.shared and request.shared:
+                once["shared"] = lookup.pool(sharing.shared, request.shared, record=record)
+        pooled = time.perf_counter()
+        scores = self._dense.run(each, once)
+        if record:
+            self._totals.seconds.add(start, pooled)
+        return scores

@@ -56,16 +56,14 @@ def score(folder: Path, log: Path) -> Scored:
     scores: list[Floats] = []
     labels, rows = [], 0
     for chunk in read_for_version(log, folder):
-        for start in range(0, len(chunk), _BATCH_ROWS):
-            part = slice(start, start + _BATCH_ROWS)
-            lengths = None if chunk.lengths is None else chunk.lengths[part]
+        for part in chunk.batches(_BATCH_ROWS):
             try:
-                scores.append(engine.predict(chunk.dense[part], chunk.ids[part], lengths)[:, 0])
+                scores.append(engine.predict(part.dense, part.ids, part.lengths)[:, 0])
             except InputError as error:
                 raise InputError(
-                    f"{log}: {error} (row 0 here is the log's data row {rows + start + 1})"
+                    f"{log}: {error} (row 0 here is the log's data row {rows + 1})"
                 ) from error
-        rows += len(chunk)
+            rows += len(part)
         labels += [] if chunk.labels is None else [chunk.labels]
     return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None)
 

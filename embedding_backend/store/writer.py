@@ -85,12 +85,18 @@ def seal(
     """Sync every file in the folder, then write the manifest that lists them."""
     files = {}
     for path in sorted(folder.rglob("*")):
-        sync(path)
         if path.is_file():
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            files[path.relative_to(folder).as_posix()] = FileEntry(path.stat().st_size, digest)
+            files[path.relative_to(folder).as_posix()] = sealed(path)
+        else:
+            sync(path)
     write_manifest(folder, Manifest(Schema(tuple(tables), tuple(features)), files, model))
+
+
+def sealed(path: Path) -> FileEntry:
+    """Sync a file, and describe it for the manifest."""
+    sync(path)
+    with path.open("rb") as file:
+        return FileEntry(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def _write_index(

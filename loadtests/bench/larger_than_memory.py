@@ -31,7 +31,8 @@ CONTENDERS = ("page faults, one at a time", "parallel reads", "parallel reads an
 def rows_of(numbers: Int64s) -> Floats:
     """Each row follows from its number, exactly, so every reply can be checked."""
     halves = np.stack([numbers >> 12, numbers & 4095], axis=1).astype(np.float32)
-    return np.tile(halves, WIDTH // 2) + np.arange(WIDTH, dtype=np.float32)
+    rows: Floats = np.tile(halves, WIDTH // 2) + np.arange(WIDTH, dtype=np.float32)
+    return rows
 
 
 def contend(folder: Path, contender: str) -> None:

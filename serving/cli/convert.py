@@ -1,5 +1,6 @@
 """`ctrserve convert`: a checkpoint to the next version of a model."""
 
+import math
 import shlex
 from collections import Counter
 from pathlib import Path
@@ -47,6 +48,12 @@ def convert(
     dtype: Annotated[
         str, typer.Option(metavar="fp32|fp16|int8", help="How the rows are stored.")
     ] = "fp32",
+    dense_dtype: Annotated[
+        str, typer.Option(metavar="fp32|int8", help="The dense part's products; int8 is for CPUs.")
+    ] = "fp32",
+    calibrate: Annotated[
+        Path | None, typer.Option(metavar="LOG", help="Typical rows, which fix int8's scales.")
+    ] = None,
     min_count: Annotated[
         int | None,
         typer.Option(min=0, metavar="N", help="Drop the ids that training saw fewer times."),
@@ -64,6 +71,10 @@ def convert(
     from serving.repository import check_name
 
     check_name(name)
+    if dense_dtype not in ("fp32", "int8"):
+        raise InputError(f"--dense-dtype must be fp32 or int8, not {dense_dtype!r}")
+    if (dense_dtype == "int8") != (calibrate is not None):
+        raise InputError("--dense-dtype int8 and --calibrate LOG go together")
     parsed = Spec() if spec is None else read_spec(spec)
     options = parse_options(option or [])
 
@@ -89,7 +100,7 @@ def convert(
             rows = f": {done:,} rows" if done else ""
             bar.update(steps[step], description=step + rows, completed=done)
 
-        converted = pipeline.convert(read, parsed, out, name, show)
+        converted = pipeline.convert(read, parsed, out, name, show, calibrate)
     _report(read, converted)
     console.print(f"Next:\n  ctrserve serve {shlex.quote(str(out))}")
 
@@ -126,8 +137,13 @@ def _report(source: "Source", converted: "Converted") -> None:
         console.print("It has no dense part (--dense), so it returns `embeddings`, not scores.")
     else:
         same = " on the same rounded rows" if checked.rounding else ""
+        subject = "Before int8, its scores were" if converted.quantised else "Its scores are"
+        console.print(f"{subject} within {checked.largest_error:.0e} of {source.reference}{same}.")
+    if moved := converted.quantised:
+        area = "" if math.isnan(moved.auc_change) else f", and the AUC by {moved.auc_change:+.4f}"
         console.print(
-            f"Its scores are within {checked.largest_error:.0e} of {source.reference}{same}."
+            f"int8 moved the {moved.rows:,} calibration rows' scores by {moved.mean_change:.1e} on "
+            f"average and {moved.largest_change:.1e} at most{area}."
         )
     if checked.rounding:
         console.print(

@@ -8,7 +8,19 @@ from types import FrameType
 import typer
 
 from embedding_backend.errors import Error
-from serving.cli import convert, demo, inspect, predict, serve, train, verify
+from serving.cli import (
+    compact,
+    convert,
+    demo,
+    inspect,
+    plan,
+    predict,
+    rollback,
+    serve,
+    train,
+    update,
+    verify,
+)
 from serving.cli.console import err
 
 app = typer.Typer(
@@ -25,6 +37,10 @@ for command in (
     predict.predict,
     inspect.inspect,
     verify.verify,
+    plan.plan,
+    update.update,
+    compact.compact,
+    rollback.rollback,
 ):
     app.command()(command)
 

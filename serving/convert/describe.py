@@ -39,7 +39,15 @@ def describe(source: Source, spec: Spec) -> tuple[Schema, ModelInfo]:
         )
     transform = (spec.transform or source.transform or "none") if dense_features else "none"
     output = "embeddings" if dense is None else "score"
-    return schema, ModelInfo(dense_features, transform, output, source.description)
+    if len(spec.shared_features) == len(features):
+        raise InputError("every feature is shared; at least one must differ between candidates")
+    if spec.shared_dense and not dense_features:
+        raise InputError("[dense] is shared, but the model takes no dense values")
+    return schema, ModelInfo(
+        *(dense_features, transform, output, source.description),
+        shared_features=spec.shared_features,
+        shared_dense=spec.shared_dense,
+    )
 
 
 def _check_dense_section(source: Source, spec: Spec, dense_features: int) -> None:

@@ -3,6 +3,7 @@
 Inputs `dense` [B, D] (raw values) and `embeddings` [B, sum of widths]; output `score` [B, 1].
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from embedding_backend.arrays import Array
-from serving.convert.weights import DenseWeights, Linear
+from serving.convert.weights import Cross, DenseWeights, Linear
 
 OPSET, IR_VERSION = 17, 8
 
@@ -18,26 +19,75 @@ OPSET, IR_VERSION = 17, 8
 class Builder:
     """Collects nodes. An input is an earlier node's name, or an array to store in the graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "ctrserve") -> None:
+        self._prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
 
     def op(self, kind: str, *inputs: str | Array, output: str = "", **attributes: Any) -> str:
-        output = output or f"ctrserve_{kind.lower()}_{len(self.nodes)}"
+        name = f"{self._prefix}_{kind.lower()}_{len(self.nodes)}"
+        output = output or name
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        self.nodes.append(helper.make_node(kind, names, [output], name=output, **attributes))
+        self.nodes.append(helper.make_node(kind, names, [output], name=name, **attributes))
         return output
 
     def linear(self, x: str, layer: Linear) -> str:
         return self.op("Gemm", x, layer.weight, layer.bias, transB=1)
 
+    def concat(self, parts: Sequence[str]) -> str:
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=1)
+
+    def mlp(self, x: str, layers: Sequence[Linear]) -> str:
+        for layer in layers:
+            x = self.op("Relu", self.linear(x, layer))
+        return x
+
     def transform(self, x: str, kind: str) -> str:
         if kind == "none":
             return x
+        if kind == "log1p":  # NaN is not greater than 0 either
+            x = self.op("Where", self.op("Greater", x, _scalar(0)), x, _scalar(0))
+            return self.op("Log", self.op("Add", x, _scalar(1)))
         x = self.op("Where", self.op("IsNaN", x), _scalar(0), x)
-        if kind == "log1p":
-            return self.op("Log", self.op("Add", self.op("Relu", x), _scalar(1)))
         return self.op("Log", self.op("Add", x, _scalar(3)))
+
+    def products(
+        self, left: str, right: str, width: int, lefts: int, rights: int, picks: Array
+    ) -> str:
+        """Chosen dot products among each row's vectors; `picks` are `left * rights + right`."""
+        stacked = self.op("Reshape", left, np.array([-1, lefts, width]))
+        other = (
+            self.op("Reshape", right, np.array([-1, rights, width])) if right != left else stacked
+        )
+        table = self.op("MatMul", stacked, self.op("Transpose", other, perm=[0, 2, 1]))
+        flat = self.op("Reshape", table, np.array([-1, lefts * rights]))
+        # Gather would do, but it calls memcpy for each value and takes ten times as long.
+        shape = self.op("Concat", self.op("Shape", flat, end=1), np.array([len(picks)]), axis=0)
+        indices = self.op("Expand", picks[None].astype(np.int32), shape)
+        return self.op("GatherElements", flat, indices, axis=1)
+
+    def cross(self, joined: str, layers: Sequence[Cross], first_down: str | None = None) -> str:
+        x = joined
+        for layer in layers:
+            down = first_down or self.op("Gemm", x, layer.down, transB=1)
+            x = self.op("Add", self.op("Mul", joined, self.linear(down, layer.up)), x)
+            first_down = None
+        return x
+
+    def finish_top(self, first_output: str, top: Sequence[Linear]) -> None:
+        """From the first top layer's output, before any ReLU, to `score`."""
+        x = first_output
+        for layer in top[1:]:
+            x = self.linear(self.op("Relu", x), layer)
+        self.probability(x)
+
+    def model(self, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
+        return helper.make_model(
+            helper.make_graph(self.nodes, "dense", inputs, [matrix("score", 1)], self.constants),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="ctrserve",
+        )
 
     def probability(self, logit: str) -> str:
         # ONNX Runtime's Sigmoid is an approximation whose relative error is large near 0,
@@ -46,49 +96,29 @@ class Builder:
         return self.op("Reciprocal", self.op("Add", odds_against, _scalar(1)), output="score")
 
     def _constant(self, value: Array) -> str:
-        name = f"ctrserve_constant_{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(value, name))
+        name = f"{self._prefix}_constant_{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.array(value, order="C"), name))
         return name
 
 
 def build_graph(weights: DenseWeights, features: int, transform: str) -> onnx.ModelProto:
-    graph = Builder()
-    bottom = graph.transform("dense", transform)
-    for layer in weights.bottom:
-        bottom = graph.op("Relu", graph.linear(bottom, layer))
-    x = joined = graph.op("Concat", bottom, "embeddings", axis=1)
-    for cross in weights.cross:
-        mixed = graph.linear(graph.op("Gemm", x, cross.down, transB=1), cross.up)
-        x = graph.op("Add", graph.op("Mul", joined, mixed), x)
+    graph, width, vectors = Builder(), weights.width, features + 1
+    bottom = graph.mlp(graph.transform("dense", transform), weights.bottom)
+    x = graph.cross(graph.concat([bottom, "embeddings"]), weights.cross)
     if weights.has_products:
-        x = graph.op("Concat", bottom, _pairs(graph, joined, features + 1, weights), axis=1)
-    for layer in weights.top[:-1]:
-        x = graph.op("Relu", graph.linear(x, layer))
-    graph.probability(graph.linear(x, weights.top[-1]))
-
-    inputs = [
-        matrix("dense", weights.dense_features),
-        matrix("embeddings", features * weights.width),
-    ]
-    return helper.make_model(
-        helper.make_graph(graph.nodes, "dense", inputs, [matrix("score", 1)], graph.constants),
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
-        producer_name="ctrserve",
+        row, column = np.triu_indices(vectors, weights.first_diagonal)
+        x = graph.concat(
+            [bottom, graph.products(x, x, width, vectors, vectors, row * vectors + column)]
+        )
+    graph.finish_top(graph.linear(x, weights.top[0]), weights.top)
+    return graph.model(
+        [matrix("dense", weights.dense_features), matrix("embeddings", features * width)]
     )
-
-
-def _pairs(graph: Builder, joined: str, vectors: int, weights: DenseWeights) -> str:
-    stacked = graph.op("Reshape", joined, np.array([-1, vectors, weights.width]))
-    products = graph.op("MatMul", stacked, graph.op("Transpose", stacked, perm=[0, 2, 1]))
-    flat = graph.op("Reshape", products, np.array([-1, vectors * vectors]))
-    row, column = np.triu_indices(vectors, weights.first_diagonal)
-    return graph.op("Gather", flat, row * vectors + column, axis=1)
 
 
 def _scalar(value: float) -> Array:
     return np.array(value, np.float32)
 
 
-def matrix(name: str, columns: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", columns])
+def matrix(name: str, columns: int, rows: str = "batch") -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, columns])

@@ -4,21 +4,32 @@
 so `read_source` and `convert` import what they need when called.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx
 
 from embedding_backend.errors import InputError
-from embedding_backend.store.manifest import read_manifest
+from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
-from embedding_backend.store.writer import Chunk, RowError, seal, write_table
+from embedding_backend.store.writer import Chunk, RowError, seal, sealed, write_table
 from serving.convert.check import Witness, check_against_source
 from serving.convert.describe import describe
 from serving.convert.graph import build_graph
+from serving.convert.shared_graph import shared_any, shared_dlrm
 from serving.convert.source import Source
 from serving.convert.spec import Spec
-from serving.model_folder import BACKEND_FILE, DENSE_GRAPH, ModelInfo
-from serving.training.log_columns import LogColumns
+from serving.convert.weights import DenseWeights
+from serving.engine import Engine
+from serving.model_folder import BACKEND_FILE, DENSE_GRAPH, SHARED_GRAPH, ModelInfo
+from serving.training.log_columns import LogColumns, from_parameters
+
+if TYPE_CHECKING:
+    from serving.convert.quantise import Quantised
+    from serving.training.criteo import Log
 
 __all__ = ["Converted", "convert", "describe", "read_source", "write_version"]
 
@@ -38,6 +49,7 @@ class Converted:
     folder: Path
     schema: Schema
     checked: Checked
+    quantised: "Quantised | None" = None
 
 
 def read_source(
@@ -53,9 +65,17 @@ def read_source(
 
 
 def convert(
-    source: Source, spec: Spec, repository: Path, name: str, progress: Progress | None = None
+    source: Source,
+    spec: Spec,
+    repository: Path,
+    name: str,
+    progress: Progress | None = None,
+    calibration: Path | None = None,
 ) -> Converted:
-    """Publish the next version of REPO/NAME. On any failure the repository is left as it was."""
+    """Publish the next version of REPO/NAME. On any failure the repository is left as it was.
+
+    With a `calibration` log, the dense part becomes int8.
+    """
     from serving.repository import NewVersion
     from serving.server.config import model_config
 
@@ -63,10 +83,12 @@ def convert(
     columns = LogColumns(tuple(feature.name for feature in schema.features), spec.dense_columns)
     # A config that names no columns means Criteo's, which is what `ctrserve train` reads.
     parameters = {} if source.transform and columns.are_criteo else columns.as_parameter()
+    log = None if calibration is None else _calibration_rows(calibration, parameters, info)
     with NewVersion(repository, name, model_config(info, schema), parameters) as version:
         checked = write_version(version.folder, source, schema, info, progress)
+        quantised = None if log is None else _quantise_version(version.folder, info, log)
         written = read_manifest(version.folder).schema
-        return Converted(version.publish(), written, checked)
+        return Converted(version.publish(), written, checked, quantised)
 
 
 def write_version(
@@ -76,9 +98,9 @@ def write_version(
     report = progress or (lambda *_: None)
     if source.weights is not None:
         graph = build_graph(source.weights, len(schema.features), info.transform)
-        (folder / DENSE_GRAPH).write_bytes(graph.SerializeToString())
+        _write_graphs(folder, graph, schema, info, source.weights)
     elif source.graph is not None:
-        (folder / DENSE_GRAPH).write_bytes(source.graph.wrapped(info.transform).SerializeToString())
+        _write_graphs(folder, source.graph.wrapped(info.transform), schema, info)
     (folder / BACKEND_FILE).write_text(BACKEND_SOURCE)
     witnesses = [Witness(table) for table in schema.tables]
     written = []
@@ -93,6 +115,44 @@ def write_version(
     report("Checking", 0, None)
     largest_error = check_against_source(folder, witnesses, schema.features, source)
     return Checked(largest_error, max(witness.rounding for witness in witnesses))
+
+
+def _write_graphs(
+    folder: Path,
+    graph: onnx.ModelProto,
+    schema: Schema,
+    info: ModelInfo,
+    weights: DenseWeights | None = None,
+) -> list[str]:
+    graphs = {DENSE_GRAPH: graph}
+    if info.shares:
+        shared = shared_dlrm(weights, schema, info) if weights else shared_any(graph, schema, info)
+        graphs[SHARED_GRAPH] = shared
+    for name, model in graphs.items():
+        (folder / name).write_bytes(model.SerializeToString())
+    return list(graphs)
+
+
+def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -> Iterator["Log"]:
+    """The first chunk is read now, so that a bad log fails before the tables are written."""
+    from serving.training.model_log import read_for_model
+
+    if info.output != "score":
+        raise InputError("--dense-dtype needs a dense part, and this source has only tables")
+    chunks = read_for_model(path, from_parameters(parameters), info.dense_features)
+    return itertools.chain([next(chunks)], chunks)
+
+
+def _quantise_version(folder: Path, info: ModelInfo, log: Iterable["Log"]) -> "Quantised":
+    from serving.convert.quantise import quantise
+
+    graph, quantised = quantise(folder, folder / DENSE_GRAPH, log)
+    manifest, info = read_manifest(folder), replace(info, dense_dtype="int8")
+    names = _write_graphs(folder, graph, manifest.schema, info)
+    files = manifest.files | {name: sealed(folder / name) for name in names}
+    write_manifest(folder, replace(manifest, files=files, model=asdict(info)))
+    Engine.load(folder, cache=0)  # which runs both graphs, and compares them
+    return quantised
 
 
 def _reported(table: Table, chunks: Iterable[Chunk], report: Progress) -> Iterator[Chunk]:

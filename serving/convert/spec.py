@@ -36,6 +36,8 @@ class Spec:
     dense_columns: tuple[str, ...] = ()  # the dense values' names in a log
     sources: dict[str, TableSource] = field(default_factory=dict)
     path: Path | None = None
+    shared_features: tuple[str, ...] = ()
+    shared_dense: bool = False
 
     @property
     def table_names(self) -> list[str]:
@@ -72,7 +74,9 @@ def read_spec(path: Path) -> Spec:
 
 def _parse(content: dict[str, Any], path: Path) -> Spec:
     _section(content, "the top level", ("dense", "tables", "features"))
-    dense = _section(content.get("dense", {}), "[dense]", ("transform", "output", "columns"))
+    dense = _section(
+        content.get("dense", {}), "[dense]", ("transform", "output", "columns", "shared")
+    )
     if dense.get("transform", "none") not in TRANSFORMS:
         raise InputError(f"transform must be none, log1p or log3p, not {dense['transform']!r}")
     if dense.get("output", "logit") not in OUTPUTS:
@@ -84,15 +88,24 @@ def _parse(content: dict[str, Any], path: Path) -> Spec:
     features = content.get("features", [])
     if not isinstance(features, list):
         raise InputError("each feature is a [[features]] section, with double brackets")
+    listed = tuple(_feature(number, settings) for number, settings in enumerate(features, 1))
     return Spec(
         dense.get("transform"),
         {name: _table(name, settings) for name, settings in tables.items()},
-        tuple(_feature(number, settings) for number, settings in enumerate(features, 1)),
+        listed,
         dense.get("output"),
         tuple(columns),
         {name: _source(name, t) for name, t in tables.items() if t.keys() & {*_SOURCE_KEYS}},
         path,
+        tuple(f.name for f, given in zip(listed, features, strict=True) if _is_shared(given)),
+        _is_shared(dense),
     )
+
+
+def _is_shared(section: dict[str, Any]) -> bool:
+    if not isinstance(shared := section.get("shared", False), bool):
+        raise InputError(f"shared must be true or false, not {shared!r}")
+    return shared
 
 
 def _table(name: str, settings: object) -> dict[str, Any]:
@@ -123,10 +136,11 @@ def _source(name: str, settings: dict[str, Any]) -> TableSource:
 
 def _feature(number: int, settings: object) -> Feature:
     where = f"[[features]] number {number}"
-    parsed = _section(settings, where, ("name", "table", "pooling", "bag"))
+    parsed = _section(settings, where, ("name", "table", "pooling", "bag", "shared"))
     if "name" not in parsed:
         raise InputError(f"{where} has no name")
-    return Feature(**{"table": parsed["name"], **parsed})
+    given = {key: value for key, value in parsed.items() if key != "shared"}
+    return Feature(**{"table": parsed["name"], **given})
 
 
 def _section(value: object, where: str, keys: Sequence[str] | None) -> dict[str, Any]:

@@ -15,14 +15,14 @@ from serving.server.settings import MAX_IDS_PER_ROW, MAX_ROWS
 def model_config(info: ModelInfo, schema: Schema) -> str:
     """The config's text. It holds only numbers and fixed words: no user's text, not even NAME."""
     features = len(schema.features)
-    inputs = [
-        '{ name: "ids" data_type: TYPE_INT64 dims: [ -1 ] allow_ragged_batch: true }',
-        f'{{ name: "lengths" data_type: TYPE_INT32 dims: [ {features} ] optional: true }}',
-    ]
+    inputs = [_input("ids", "INT64", -1, optional=False), _input("lengths", "INT32", features)]
     if info.dense_features:
-        inputs.insert(
-            0, f'{{ name: "dense" data_type: TYPE_FP32 dims: [ {info.dense_features} ] }}'
-        )
+        inputs.insert(0, _input("dense", "FP32", info.dense_features, optional=info.shared_dense))
+    if info.shared_dense:
+        inputs.append(_input("shared_dense", "FP32", -1))
+    if info.shared_features:
+        inputs += [_input("shared_ids", "INT64", -1), _input("shared_lengths", "INT32", -1)]
+        inputs.append(_input("own_lengths", "INT32", features - len(info.shared_features)))
     width = 1 if info.output == "score" else schema.width
     separator = ",\n  "
     return f"""\
@@ -40,6 +40,11 @@ output [
 dynamic_batching {{ }}
 parameters {{ key: "max_ids_per_row" value {{ string_value: "{MAX_IDS_PER_ROW}" }} }}
 """
+
+
+def _input(name: str, kind: str, columns: int, *, optional: bool = True) -> str:
+    flags = " allow_ragged_batch: true" * (columns < 0) + " optional: true" * optional
+    return f'{{ name: "{name}" data_type: TYPE_{kind} dims: [ {columns} ]{flags} }}'
 
 
 def read_config(path: Path) -> str:

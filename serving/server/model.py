@@ -12,12 +12,12 @@ import triton_python_backend_utils as pb_utils
 
 from embedding_backend.arrays import Array
 from embedding_backend.errors import Error, InputError
-from serving.engine import Request
 from serving.server.environment import status_folder
 from serving.server.heartbeat import Heartbeat
 from serving.server.instance import Instance
 from serving.server.metrics import Metrics
 from serving.server.settings import LOG_PREFIX
+from serving.sharing import Request
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,13 @@ class TritonPythonModel:
                 f"ids: each row has {ids.shape[-1]} ids, over the limit of {self._max_ids} "
                 "(max_ids_per_row in the model's config)"
             )
-        return self._engine.prepare(tensors.get("dense"), ids, tensors.get("lengths"))
+        shared = self._engine.sharing.unfolded(tensors) if self._engine.sharing else {}
+        if len(shared.get("shared_ids", ())) >= self._max_ids + len(ids):  # allowing for padding
+            raise InputError(f"shared_ids: over the limit of {self._max_ids} ids in a row")
+        if "own_lengths" in tensors and ("lengths" in tensors or not shared):
+            raise InputError("own_lengths: it takes the place of lengths, in a shared call only")
+        lengths = tensors.get("lengths", tensors.get("own_lengths"))
+        return self._engine.prepare(tensors.get("dense"), ids, lengths, shared)
 
     def _reply(self, request: Any, output: Array) -> Any:
         tensors = [pb_utils.Tensor(self._engine.info.output, output)]

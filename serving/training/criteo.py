@@ -42,6 +42,13 @@ class Log:
     ids: Int64s  # [n, 26] bit patterns, 0 where empty
     lengths: Int32s | None = None  # [n, features]; only in other models' logs, which have bags
 
+    def batches(self, rows: int) -> "Iterator[Log]":
+        for start in range(0, len(self), rows):
+            part = slice(start, start + rows)
+            labels = None if self.labels is None else self.labels[part]
+            lengths = None if self.lengths is None else self.lengths[part]
+            yield Log(labels, self.dense[part], self.ids[part], lengths)
+
     def __len__(self) -> int:
         return len(self.ids)
 

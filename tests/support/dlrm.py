@@ -48,3 +48,32 @@ class Dlrm:
     def scores(self, dense, ids, lengths=None):
         model = torch_model(self.weights, self.spec.transform, torch.float64)
         return model(torch.tensor(dense), torch.tensor(self.twin.pool(ids, lengths))).numpy()
+
+
+def shared_call(dlrm, rng, rows, *, ragged=False):
+    """One request three ways: spelled out, then a shared call's own and shared arguments."""
+    dense, ids, lengths = dlrm.request(rng, rows, ragged=ragged)
+    sizes = lengths if ragged else np.tile([feature.bag for feature in FEATURES], (rows, 1))
+    bags = [np.split(row, size.cumsum())[:-1] for row, size in zip(ids, sizes, strict=True)]
+    is_shared = np.array([feature.name in dlrm.spec.shared_features for feature in FEATURES])
+
+    def pack(wanted, count):
+        chosen = [
+            [bags[0 if is_shared[f] else n][f] for f in np.flatnonzero(wanted)]
+            for n in range(count)
+        ]
+        sizes = np.array([list(map(len, row)) for row in chosen], np.int32)
+        packed = np.zeros((count, sizes.sum(axis=1).max()), np.int64)
+        packed[np.arange(packed.shape[1]) < sizes.sum(axis=1)[:, None]] = np.concatenate(
+            [bag for row in chosen for bag in row]
+        )
+        return packed, sizes if ragged else None
+
+    shared = {}
+    if dlrm.spec.shared_dense:
+        dense[:] = shared["shared_dense"] = dense[0].copy()
+    if is_shared.any():
+        values = zip(("shared_ids", "shared_lengths"), pack(is_shared, 1), strict=True)
+        shared |= {name: value[0] for name, value in values if value is not None}
+    own = (None if dlrm.spec.shared_dense else dense, *pack(~is_shared, rows))
+    return (dense, *pack(is_shared | True, rows)), own, shared

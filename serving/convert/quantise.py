@@ -1,0 +1,117 @@
+"""The int8 dense part. Its scales are fixed at conversion, so no score depends on its batch."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+from onnxruntime import quantization
+
+from embedding_backend.arrays import Floats
+from embedding_backend.errors import InputError
+from serving.dense import CPU_PROVIDER, open_session
+from serving.engine import Engine
+from serving.graph_edits import compute_in
+from serving.quality import auc
+from serving.training.criteo import Log
+
+MAX_ROWS = 16_384  # of the log; ranges settle long before
+MIN_ROWS = 100
+_BATCH = 512
+# Narrower layers cost little and lose most: the first sees counts, and the last gives the logit.
+_SMALLEST_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """What int8 did to the calibration rows' scores."""
+
+    rows: int
+    largest_change: float
+    mean_change: float
+    auc_change: float  # NaN without labels of both kinds
+
+
+def quantise(folder: Path, graph: Path, log: Iterable[Log]) -> tuple[onnx.ModelProto, Quantised]:
+    """The graph of the version in `folder` with int8 products, calibrated on a log's first rows."""
+    feeds, labels = _feeds(Engine.load(folder, cache=0), log)
+    model = onnx.load(graph)
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}_{number}"
+    products = [
+        node
+        for node in model.graph.node
+        if node.op_type in ("Gemm", "MatMul")
+        and min(shapes.get(node.input[1]) or [0]) >= _SMALLEST_SIDE
+    ]
+    if not products:
+        raise InputError("the dense part has no layer wide enough to quantise")
+    outputs = {node.output[0] for node in products}
+    relus = [n for n in model.graph.node if n.op_type == "Relu" and n.input[0] in outputs]
+    with tempfile.TemporaryDirectory() as scratch, _quiet():
+        quantization.quantize_static(
+            *(model, Path(scratch, "int8.onnx"), _Reader(iter(feeds))),
+            quant_format=quantization.QuantFormat.QOperator,
+            nodes_to_quantize=[node.name for node in products + relus],
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,  # 7-bit weights: on processors without VNNI, 8 bits saturate
+        )
+        result = onnx.load(Path(scratch, "int8.onnx"))
+    # In float32 a logarithm's last bit depends on its place in the batch, and that bit could tip a
+    # later rounding to int8 by a whole step.
+    compute_in(result, ("Log",), TensorProto.DOUBLE)
+    before, after = (_scores(source, feeds) for source in (graph, result.SerializeToString()))
+    change = np.abs(after - before)
+    moved = math.nan if labels is None else auc(labels, after) - auc(labels, before)
+    return result, Quantised(len(change), float(change.max()), float(change.mean()), moved)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    feeds: Iterator[dict[str, Floats]]
+
+    def get_next(self) -> dict[str, Floats] | None:
+        return next(self.feeds, None)
+
+
+def _feeds(engine: Engine, log: Iterable[Log]) -> tuple[list[dict[str, Floats]], Floats | None]:
+    feeds, labels, rows = [], [], 0
+    for part in (batch for chunk in log for batch in chunk.batches(_BATCH)):
+        try:
+            request = engine.prepare(part.dense, part.ids, part.lengths)
+        except InputError as error:
+            raise InputError(f"--calibrate: {error} (row 0 is data row {rows + 1})") from error
+        pooled = engine.tables.reference(engine.tables.layout, request.bags)
+        feeds.append(
+            {"embeddings": pooled} | ({"dense": request.dense} if request.dense.size else {})
+        )
+        labels += [] if part.labels is None else [part.labels]
+        if (rows := rows + len(part)) >= MAX_ROWS:
+            break
+    if rows < MIN_ROWS:
+        raise InputError(f"--calibrate has {rows} rows; ranges need at least {MIN_ROWS}")
+    return feeds, np.concatenate(labels) if labels else None
+
+
+def _scores(graph: Path | bytes, feeds: list[dict[str, Floats]]) -> Any:
+    session = open_session(graph, 1, [CPU_PROVIDER])
+    return np.concatenate([session.run(["score"], feed)[0][:, 0] for feed in feeds])
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The quantiser logs advice for its own users on the root logger."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

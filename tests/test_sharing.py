@@ -1,0 +1,110 @@
+"""A shared call scores exactly as the same rows spelled out."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from embedding_backend import InputError
+from loadtests.models import random_weights
+from serving import Engine
+from serving.convert.graph import build_graph
+from serving.convert.own_graph import OwnGraph
+from serving.convert.pipeline import convert
+from serving.convert.spec import read_spec
+from tests.support.dlrm import FEATURES, Dlrm, shared_call
+
+SHARES = [
+    (("user", "history"), True),
+    (("history",), False),
+    (("user", "item", "tags"), False),
+    ((), True),
+]
+
+
+def model(kind, features, dense):
+    dlrm = Dlrm(transform="log1p", cross_rank=4 * (kind == "cross"))
+    if kind in ("cat", "dot_itself"):
+        inputs = {"cat": 40, "dot_itself": 23}[kind]
+        top = random_weights((inputs, 24, 1), 1, (1,)).bottom
+        dlrm.weights = replace(dlrm.weights, top=top, interaction=kind)
+    dlrm.spec = replace(dlrm.spec, shared_features=features, shared_dense=dense)
+    return dlrm
+
+
+def publish(dlrm, kind, repository):
+    source = dlrm.source()
+    if kind == "own graph":
+        graph = build_graph(dlrm.weights, len(FEATURES), "none")
+        for value in (*graph.graph.node, *graph.graph.initializer):  # as a user's would be named
+            value.name = value.name.replace("ctrserve", "own")
+            for names in (getattr(value, "input", []), getattr(value, "output", [])):
+                names[:] = [name.replace("ctrserve", "own") for name in names]
+        source = source.with_graph(OwnGraph(graph, "own.onnx", "probability"))
+    return convert(source, dlrm.spec, repository, "model").folder
+
+
+@pytest.mark.parametrize(("features", "dense"), SHARES)
+@pytest.mark.parametrize("kind", ["dot", "dot_itself", "cat", "cross", "own graph"])
+def test_shared_calls_alone_joined_and_mixed(tmp_path, kind, features, dense):
+    dlrm, rng = model(kind, features, dense), np.random.default_rng(0)
+    engine = Engine.load(publish(dlrm, kind, tmp_path))
+    calls = [shared_call(dlrm, rng, rows, ragged=rows == 9) for rows in (1, 9, 600, 500)]
+    expected = [dlrm.scores(*rows) for rows, _, _ in calls]
+    for (rows, own, shared), scores in zip(calls, expected, strict=True):
+        np.testing.assert_allclose(engine.predict(*own, **shared), scores, atol=2e-6)
+        np.testing.assert_allclose(engine.predict(*rows), scores, atol=2e-6)
+    prepared = [engine.prepare(*own, shared) for _, own, shared in calls]
+    for requests in (prepared, [engine.prepare(*calls[0][0]), *prepared[1:]]):
+        joined = np.concatenate(engine.score(requests))
+        np.testing.assert_allclose(joined, np.concatenate(expected), atol=2e-6)
+
+
+@pytest.mark.parametrize("kind", ["dot", "own graph"])
+def test_shared_features_are_looked_up_once_and_the_bottom_mlp_runs_once(tmp_path, kind):
+    dlrm = model(kind, *SHARES[0])
+    folder = publish(dlrm, kind, tmp_path)
+    engine, (_, own, shared) = Engine.load(folder), shared_call(dlrm, np.random.default_rng(0), 50)
+    engine.predict(*own, **shared)
+    looked_up = {name: s["misses"] + s["unknown"] for name, s in engine.tables.stats().items()}
+    assert looked_up == {"user": 1, "item": 50 + 3, "tags": 100}
+
+    graph = onnx.load(folder / "dense_shared.onnx").graph
+    per_row = {"embeddings", "owners"}
+    for node in graph.node:
+        if per_row & set(node.input):
+            per_row.update(node.output)
+    once = [n for n in graph.node if n.op_type == "Gemm" and n.output[0] not in per_row]
+    assert len(once) >= len(dlrm.weights.bottom)
+
+
+def test_bad_shared_calls_are_named(tmp_path):
+    dlrm = model("dot", *SHARES[0])
+    engine = Engine.load(publish(dlrm, "dot", tmp_path))
+    rows, own, shared = shared_call(dlrm, np.random.default_rng(0), 4)
+    for arguments, changes, message in (
+        (own, {"shared_ids": None}, "shared_ids: missing"),
+        (own, {"shared_ids": [1, 2]}, "shared_ids: each row has 2 ids"),
+        (own, {"shared_ids": np.ones((4, 4), int)}, "shared_ids: expected one row"),
+        (own, {"shared_lengths": [1, -1]}, "shared_lengths: row 0 has the negative length"),
+        (own, {"shared_dense": [0, np.inf, 0]}, "shared_dense: row 0, column 1 is infinite"),
+        ((rows[0], *own[1:]), {}, "dense: a shared call sends shared_dense in its place"),
+        ((None, *rows[1:]), {}, "ids: each row has 7 ids"),
+    ):
+        with pytest.raises(InputError, match=message):
+            engine.predict(*arguments, **{**shared, **changes})
+    with pytest.raises(InputError, match="shares no input"):
+        Engine.load(Dlrm().publish(tmp_path, "plain")).predict(*own, **shared)
+
+
+def test_the_spec_marks_what_is_shared(tmp_path):
+    path = tmp_path / "spec.toml"
+    path.write_text('features = [{name="a", shared=true}, {name="b"}]\n[dense]\nshared = true')
+    spec = read_spec(path)
+    assert (spec.shared_features, spec.shared_dense) == (("a",), True)
+    path.write_text('features = [{name="a", shared="yes"}]')
+    with pytest.raises(InputError, match="shared must be true or false"):
+        read_spec(path)
+    with pytest.raises(InputError, match="every feature is shared"):
+        publish(model("dot", tuple(f.name for f in FEATURES), False), "dot", tmp_path)
