@@ -9,6 +9,7 @@ from embedding_backend.errors import InputError
 # Where the server tells its probes how it is: the heartbeats, and SERVED_MODELS once it is ready.
 STATUS_DIR = "CTRSERVE_STATUS_DIR"
 SERVED_MODELS = "models.json"
+METRICS_ADDRESS = "CTRSERVE_METRICS_ADDRESS"  # from the launcher to its backends
 
 START_SECONDS = "CTRSERVE_START_SECONDS"
 STALL_SECONDS = "CTRSERVE_STALL_SECONDS"

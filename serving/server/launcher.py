@@ -115,7 +115,10 @@ class Server:
             self._command.append(f"--grpc-max-connection-age={age * 1000}")
         self._status = environment.status_folder() or scratch / "status"
         self._status.mkdir(parents=True, exist_ok=True)
-        self._variables = triton.environment | {environment.STATUS_DIR: str(self._status)}
+        self._variables = triton.environment | {
+            environment.STATUS_DIR: str(self._status),
+            environment.METRICS_ADDRESS: settings.address(settings.metrics_port),
+        }
         if not gpu:
             self._variables["CUDA_VISIBLE_DEVICES"] = ""
         if triton.bundled and not ports.is_loopback(settings.host):

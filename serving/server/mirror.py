@@ -13,7 +13,18 @@ from tritonclient.grpc import model_config_pb2
 from serving.model_folder import CONFIG
 from serving.server.config import parse_config
 from serving.server.plan import Plan, Version
-from serving.server.settings import QUEUE_REQUESTS, QUEUE_SECONDS, Settings
+from serving.server.settings import Settings
+
+_SHEDDING_FILE = "with_shedding.py"
+_SHEDDING_SOURCE = """\
+from serving.server.shedding import Shedding
+
+from . import model
+
+
+class TritonPythonModel(Shedding, model.TritonPythonModel):
+    pass
+"""
 
 
 class Mirror:
@@ -39,8 +50,9 @@ class Mirror:
             _remove(links)
             links.mkdir()
             for entry in version.folder.iterdir():
-                if entry.name != "__pycache__":
+                if entry.name not in ("__pycache__", _SHEDDING_FILE):
                     (links / entry.name).symlink_to(entry.absolute())
+            (links / _SHEDDING_FILE).write_text(_SHEDDING_SOURCE)
 
     def prune(self, name: str, kept: Collection[Version]) -> None:
         """Remove a model's other versions, or with none kept, the model."""
@@ -72,12 +84,8 @@ def overridden(text: str, versions: list[int], settings: Settings, *, gpu: bool)
         group.count = settings.instances or group.count or 1
         if not gpu:
             del group.gpus[:]
-    batching = config.dynamic_batching
-    if config.HasField("dynamic_batching") and not batching.HasField("default_queue_policy"):
-        queue = batching.default_queue_policy
-        queue.max_queue_size = QUEUE_REQUESTS
-        queue.default_timeout_microseconds = QUEUE_SECONDS * 1_000_000
-        queue.allow_timeout_override = True  # a request may ask for less, never for more
+    if not config.dynamic_batching.HasField("default_queue_policy"):
+        config.default_model_filename = config.default_model_filename or _SHEDDING_FILE
     return text_format.MessageToString(config)
 
 

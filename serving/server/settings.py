@@ -6,9 +6,7 @@ from pathlib import Path
 MAX_ROWS = 8192
 MAX_IDS_PER_ROW = 4096
 
-# For a model whose config has no queue policy. A version swap can stall a request for 0.5 s.
-QUEUE_REQUESTS = 512
-QUEUE_SECONDS = 2
+QUEUE_SECONDS = 1  # of queued work, for a model whose config has no queue policy
 
 LOG_PREFIX = "ctrserve: "  # tells the backend's lines from Triton's
 
