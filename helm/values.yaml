@@ -11,11 +11,16 @@ models:
   pvc: # mounted read-only
     claimName: ""
     subPath: "" # the repository's folder on the volume
-  s3: # copied to each pod's own disk before its server starts
+  s3: # copied to each pod's own disk, and kept up to date there
     url: "" # s3://BUCKET/PREFIX
     endpoint: "" # for storage other than Amazon's
     secretName: "" # holds AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; empty: workload identity
     diskSize: "" # reserved on the node for the copy, such as 200Gi
+    pollSeconds: 5 # between looks for new versions, deltas and pins; 0: copy only at the start
+
+access: # names of Secrets; empty: off
+  apiKeySecret: "" # holds api-key, which callers must then send
+  tlsSecret: "" # holds tls.crt, tls.key and ca.crt, for gRPC
 
 device: cpu # or cuda
 gpu: # when device is cuda
@@ -40,7 +45,7 @@ sharedMemory: 1Gi # the most that /dev/shm may hold; what it does hold counts as
 
 probes:
   startupSeconds: 1800 # to load and warm every model
-  stallSeconds: 30 # a longer batch, or a longer silence, is a hang
+  stallSeconds: 30 # a longer batch is a hang, and Triton is restarted
 
 grpcConnectionSeconds: 60 # clients then reconnect, and find new replicas; 0: never
 

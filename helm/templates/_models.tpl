@@ -1,4 +1,4 @@
-{{/* The repository at /models: a volume, its mount and, for S3, the init container that fills it. */}}
+{{/* The repository at /models: a volume, its mount and, for S3, the containers that fill it. */}}
 
 {{- define "ctrserve.modelsVolume" -}}
 {{- $models := .Values.models -}}
@@ -24,30 +24,47 @@
   {{- end }}
 {{- end }}
 
+{{/* Fills the volume before the server starts. */}}
 {{- define "ctrserve.fetchContainer" -}}
-{{- $s3 := .Values.models.s3 -}}
 - name: fetch
-  {{- include "ctrserve.container" . | nindent 2 }}
-  command: [python3, -m, serving.deploy.fetch]
-  args:
-    - {{ include "ctrserve.argument" $s3.url }}
-    - /models
-    {{- with $s3.endpoint }}
-    - {{ include "ctrserve.argument" (printf "--endpoint=%s" .) }}
-    {{- end }}
-  env:
-    {{- include "ctrserve.noGpu" . | nindent 4 }}
-    {{- with .Values.extraEnv }}{{ toYaml . | nindent 4 }}{{ end }}
-  {{- with $s3.secretName }}
-  envFrom:
-    - secretRef:
-        name: {{ quote . }}
-  {{- end }}
   {{- /* The server's own, which adds nothing to what the pod reserves. */}}
   {{- $resources := dict "requests" (pick .Values.resources.requests "cpu" "memory") "limits" (pick .Values.resources.limits "cpu" "memory") }}
-  {{- with $s3.diskSize }}{{ $_ := set $resources.requests "ephemeral-storage" . }}{{ end }}
+  {{- with .Values.models.s3.diskSize }}{{ $_ := set $resources.requests "ephemeral-storage" . }}{{ end }}
   resources: {{- toYaml $resources | nindent 4 }}
-  volumeMounts:
-    - {name: models, mountPath: /models}
-    - {name: tmp, mountPath: /tmp}
+  {{- include "ctrserve.s3Copy" . | nindent 2 }}
+{{- end }}
+
+{{/* A sidecar. Through /tmp it learns which versions are being served, and keeps those. */}}
+{{- define "ctrserve.followContainer" -}}
+- name: follow
+  restartPolicy: Always
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {memory: 512Mi}
+  {{- include "ctrserve.s3Copy" . | nindent 2 }}
+    - --every={{ int .Values.models.s3.pollSeconds }}
+{{- end }}
+
+{{/* What those two share. It ends within `args`. */}}
+{{- define "ctrserve.s3Copy" -}}
+{{- $s3 := .Values.models.s3 -}}
+{{ include "ctrserve.container" . }}
+env:
+  {{- include "ctrserve.noGpu" . | nindent 2 }}
+  {{- with .Values.extraEnv }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- with $s3.secretName }}
+envFrom:
+  - secretRef:
+      name: {{ quote . }}
+{{- end }}
+volumeMounts:
+  - {name: models, mountPath: /models}
+  - {name: tmp, mountPath: /tmp}
+command: [python3, -m, serving.deploy.fetch]
+args:
+  - {{ include "ctrserve.argument" $s3.url }}
+  - /models
+  {{- with $s3.endpoint }}
+  - {{ include "ctrserve.argument" (printf "--endpoint=%s" .) }}
+  {{- end }}
 {{- end }}

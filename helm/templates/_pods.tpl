@@ -43,10 +43,11 @@ securityContext:
     - --http={{ $name }}:8000
     - --grpc={{ $name }}:8001
     - --wait={{ int .waitSeconds }}
-  env: {{- include "ctrserve.noGpu" . | nindent 4 }}
+  env: {{- include "ctrserve.callerEnv" .root | nindent 4 }}
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {cpu: 1, memory: 256Mi}
   volumeMounts:
     - {name: tmp, mountPath: /tmp}
+    {{- include "ctrserve.tlsMount" .root | nindent 4 }}
 {{- end }}

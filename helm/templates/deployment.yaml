@@ -31,7 +31,9 @@ spec:
       runtimeClassName: {{ quote .Values.gpu.runtimeClassName }}
       {{- end }}
       {{- if .Values.models.s3.url }}
-      initContainers: {{- include "ctrserve.fetchContainer" . | nindent 8 }}
+      initContainers:
+        {{- include "ctrserve.fetchContainer" . | nindent 8 }}
+        {{- if .Values.models.s3.pollSeconds }}{{ include "ctrserve.followContainer" . | nindent 8 }}{{ end }}
       {{- end }}
       containers:
         - name: server
@@ -51,10 +53,17 @@ spec:
             {{- with include "ctrserve.text" .Values.hostCache }}
             - {{ printf "--host-cache=%s" . | quote }}
             {{- end }}
+            {{- if .Values.access.tlsSecret }}
+            - --tls-cert=/tls/tls.crt
+            - --tls-key=/tls/tls.key
+            {{- end }}
             {{- with .Values.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
           env:
             - name: CTRSERVE_START_SECONDS
               value: {{ int .Values.probes.startupSeconds | quote }}
+            - name: CTRSERVE_STALL_SECONDS
+              value: {{ quote $stall }}
+            {{- include "ctrserve.apiKeyEnv" . | nindent 12 }}
             {{- with .Values.grpcConnectionSeconds }}
             - name: CTRSERVE_GRPC_CONNECTION_SECONDS
               value: {{ int . | quote }}
@@ -80,12 +89,13 @@ spec:
             periodSeconds: 5
             timeoutSeconds: {{ add $stall 10 }}
             failureThreshold: 1
+          {{- /* The launcher restarts Triton by itself, and this passes meanwhile. */}}
           livenessProbe:
             exec:
               command: [python3, -m, serving.deploy.probe, live, "--http=127.0.0.1:8000", --stall-seconds={{ $stall }}]
             periodSeconds: 10
             timeoutSeconds: {{ add $stall 10 }}
-            failureThreshold: 2
+            failureThreshold: 3
           lifecycle:
             # Triton refuses connections from SIGTERM on, so wait for the Services to drop the pod.
             preStop:
@@ -95,10 +105,16 @@ spec:
             {{- include "ctrserve.modelsMount" . | nindent 12 }}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            {{- include "ctrserve.tlsMount" . | nindent 12 }}
       volumes:
         {{- include "ctrserve.modelsVolume" . | nindent 8 }}
         - name: tmp
           emptyDir: {}
+        {{- with .Values.access.tlsSecret }}
+        - name: tls
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
         - name: shm
           emptyDir:
             medium: Memory

@@ -38,16 +38,18 @@ spec:
             - --repository=/models
             {{- end }}
             {{- with $test.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
-          env: {{- include "ctrserve.noGpu" . | nindent 12 }}
+          env: {{- include "ctrserve.callerEnv" . | nindent 12 }}
           resources: {{- toYaml $test.resources | nindent 12 }}
           volumeMounts:
             {{- if $test.mountModels }}{{ include "ctrserve.modelsMount" . | nindent 12 }}{{ end }}
             - {name: tmp, mountPath: /tmp}
             - {name: reports, mountPath: /reports}
+            {{- include "ctrserve.tlsMount" . | nindent 12 }}
       volumes:
         {{- if $test.mountModels }}{{ include "ctrserve.modelsVolume" . | nindent 8 }}{{ end }}
         - name: tmp
           emptyDir: {}
+        {{- include "ctrserve.callerTlsVolume" . | nindent 8 }}
         - name: reports
           {{- if $test.reportClaimName }}
           persistentVolumeClaim:

@@ -21,7 +21,7 @@ from tests.support.servers import eventually
 
 
 class Release:
-    """The pods of one rendered release. `claims` are folders, and `secrets` are variables."""
+    """The pods of one rendered release. `claims` are folders, and `secrets` map keys to text."""
 
     def __init__(self, objects, folder, claims=None, secrets=None):
         self.objects, self.folder = objects, folder
@@ -32,7 +32,7 @@ class Release:
             for port, free in zip(self.server["ports"], free_ports(3), strict=True)
         }
         self.tritonserver = _install_tritonserver(folder / "image")
-        self.process = None
+        self.process, self.log = None, folder / "server.log"
 
     def address(self, port):
         return f"127.0.0.1:{self.ports[port]}"
@@ -45,8 +45,20 @@ class Release:
 
     def initialize(self, kind):
         for container in pod_spec(self.objects, kind).get("initContainers", []):
-            done = self.execute(kind, container, _command(container))
-            assert done.returncode == 0, done.stdout + done.stderr
+            if "restartPolicy" not in container:
+                done = self.execute(kind, container, _command(container))
+                assert done.returncode == 0, done.stdout + done.stderr
+
+    @contextlib.contextmanager
+    def sidecar(self):
+        containers = pod_spec(self.objects)["initContainers"]
+        (container,) = (item for item in containers if item.get("restartPolicy") == "Always")
+        with subprocess.Popen(**self._launch("Deployment", container, _command(container))) as run:
+            try:
+                yield
+            finally:
+                run.terminate()
+        assert run.returncode == 0
 
     def execute(self, kind, container, command):
         done = subprocess.run(
@@ -71,7 +83,7 @@ class Release:
     @contextlib.contextmanager
     def serving(self):
         """Start the server's container. Starting it again keeps its volumes, as a restart does."""
-        log = self.folder / "server.log"
+        log = self.log
         with log.open("w") as file:
             launch = self._launch("Deployment", self.server, _command(self.server))
             self.process = process = subprocess.Popen(**launch, stdout=file, stderr=file)
@@ -93,6 +105,10 @@ class Release:
             return self.claims[volume["persistentVolumeClaim"]["claimName"]]
         folder = self.folder / kind / name
         folder.mkdir(parents=True, exist_ok=True)
+        if secret := volume.get("secret"):
+            content = self.secrets[secret["secretName"]]
+            for item in secret.get("items", [{"key": key, "path": key} for key in content]):
+                (folder / item["path"]).write_text(content[item["key"]])
         return folder
 
     def _launch(self, kind, container, command):
@@ -115,7 +131,11 @@ class Release:
         del variables["NUMBA_CACHE_DIR"]  # an empty one would recompile every kernel
         for source in container.get("envFrom", ()):
             variables |= self.secrets[source["secretRef"]["name"]]
-        variables |= {item["name"]: item["value"] for item in container.get("env", ())}
+        for item in container.get("env", ()):
+            key = item.get("valueFrom", {}).get("secretKeyRef")
+            variables[item["name"]] = (
+                self.secrets[key["name"]][key["key"]] if key else item["value"]
+            )
         variables = {name: local(value) for name, value in variables.items()}
         variables["PATH"] = os.pathsep.join(
             [str(Path(sys.executable).parent), str(self.tritonserver.parent), os.defpath]

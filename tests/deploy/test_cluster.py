@@ -20,6 +20,7 @@ MODES = {
     "s3": IMAGE
     | {
         "models": {"s3": {"url": "s3://bucket/repo", "secretName": "keys", "diskSize": "20Gi"}},
+        "access": {"apiKeySecret": "key", "tlsSecret": "tls"},
         "loadTest": {"enabled": True, "model": "ads", "mountModels": True},
     },
 }

@@ -6,15 +6,16 @@ import sys
 import pytest
 
 from embedding_backend.errors import Error
-from serving.deploy.fetch import fetch
+from serving.deploy.fetch import Copy
 from tests.support.dlrm import Dlrm
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """The model `ads`, in versions 9 and 10."""
+    """The model `ads`, in versions 8, 9 and 10."""
     repository = tmp_path_factory.mktemp("source")
     Dlrm(0).publish(repository, "ads").rename(repository / "ads/9")
+    shutil.copytree(repository / "ads/9", repository / "ads/8")
     Dlrm(1).publish(repository, "ads")
     return repository
 
@@ -24,7 +25,8 @@ def copy(bucket, source, tmp_path):
     bucket.upload(source, "repo")
 
     def run(prefix="/repo"):
-        fetch(bucket.url + prefix, tmp_path / "models", bucket.endpoint)
+        for fault in Copy(bucket.url + prefix, tmp_path / "models", bucket.endpoint).update():
+            raise fault
         return tmp_path / "models"
 
     return run
@@ -35,57 +37,83 @@ def contents(folder):
 
 
 def names(folder):
-    return sorted(entry.name for entry in folder.iterdir())
+    return sorted(entry.name for entry in folder.iterdir() if entry.name != ".fetched")
 
 
-def test_only_the_newest_version_is_copied_and_a_second_run_keeps_it(bucket, copy, source, capsys):
+def test_the_two_newest_versions_are_copied_once(bucket, copy, source, capsys):
     bucket.write("repo/ads/10/__pycache__/model.pyc", b"stale")
     bucket.write("repo/.staging/1/manifest.json", b"{}")
     bucket.write("repo/notes/todo.txt", b"")
     bucket.write("repository/other/1/manifest.json", b"{}")
     models = copy("/repo/")
     assert names(models) == ["ads"]
-    assert names(models / "ads") == ["10", "config.pbtxt"]
+    assert names(models / "ads") == ["10", "9", "config.pbtxt"]
     assert contents(models / "ads/10") == contents(source / "ads/10")
     assert (models / "ads/config.pbtxt").read_text() == (source / "ads/config.pbtxt").read_text()
     assert f"skipped {bucket.url}/repo/notes" in capsys.readouterr().out
     copy()
-    assert "kept" in capsys.readouterr().out
+    assert "fetched" not in capsys.readouterr().out
 
 
 def test_a_version_policy_brings_every_version(bucket, copy, source):
     config = (source / "ads/config.pbtxt").read_bytes()
     bucket.write("repo/ads/config.pbtxt", config + b"# version_policy { all {} }\n")
-    assert names(copy() / "ads") == ["10", "config.pbtxt"]
-    bucket.write("repo/ads/config.pbtxt", config + b"version_policy { all {} }\n")
     assert names(copy() / "ads") == ["10", "9", "config.pbtxt"]
+    bucket.write("repo/ads/config.pbtxt", config + b"version_policy { all {} }\n")
+    assert names(copy() / "ads") == ["10", "8", "9", "config.pbtxt"]
 
 
 @pytest.mark.parametrize("path", ["manifest.json", "model.py", "dense.onnx"])
 def test_an_upload_in_progress_gives_way_to_the_version_before(bucket, copy, capsys, path):
     bucket.store.rm(f"{bucket.url}/repo/ads/10/{path}")
-    assert names(copy() / "ads") == ["9", "config.pbtxt"]
-    assert f"ads/10, which is incomplete: {path} is missing" in capsys.readouterr().out
+    assert names(copy() / "ads") == ["8", "9", "config.pbtxt"]
+    assert f"ads/10/{path} is missing" in capsys.readouterr().out
 
 
 def test_a_model_with_no_complete_version_is_an_error(bucket, copy):
-    for version in (9, 10):
+    for version in (8, 9, 10):
         bucket.write(f"repo/ads/{version}/dense.onnx", b"short")
-    with pytest.raises(Error, match="repo/ads has no complete version"):
+    with pytest.raises(Error, match="model ads has no complete version"):
         copy()
 
 
-def test_a_damaged_file_leaves_nothing_to_serve_and_a_later_run_succeeds(
-    bucket, copy, source, tmp_path
-):
+def test_a_damaged_version_is_left_out_until_it_is_mended(bucket, copy, source, tmp_path, capsys):
     graph = (source / "ads/10/dense.onnx").read_bytes()
     bucket.write("repo/ads/10/dense.onnx", graph[::-1])
-    with pytest.raises(Error, match=r"ads/10/dense\.onnx is damaged: its checksum is wrong"):
-        copy()
-    assert names(tmp_path / "models/ads") == []
+    assert names(copy() / "ads") == ["8", "9", "config.pbtxt"]
+    assert "ads/10/dense.onnx is damaged: its checksum is wrong" in capsys.readouterr().out
     bucket.write("repo/ads/10/dense.onnx", graph)
     shutil.copytree(source / "ads", tmp_path / "models/ads/.10.partial")  # from a killed run
     assert contents(copy() / "ads/10") == contents(source / "ads/10")
+
+
+def test_pins_and_deltas_follow_and_a_served_version_is_kept(bucket, copy, tmp_path, monkeypatch):
+    def copied(served):
+        (tmp_path / "models.json").write_text(f'{{"ads": [{served}]}}')
+        return names(copy() / "ads")[:3]
+
+    monkeypatch.setenv("CTRSERVE_STATUS_DIR", str(tmp_path))
+    model = copy() / "ads"
+    bucket.write("repo/ads/pinned", b"8\n")
+    bucket.write("repo/ads/10/deltas/1.delta", b"one")
+    assert copied(served=10) == ["10", "8", "config.pbtxt"]
+    assert (model / "10/deltas/1.delta").read_bytes() == b"one"
+    bucket.write("repo/ads/10/deltas/1.delta", b"mended")
+    copied(served=10)
+    assert (model / "10/deltas/1.delta").read_bytes() == b"mended"
+    assert copied(served=8) == ["8", "config.pbtxt", "pinned"]
+    bucket.store.rm(f"{bucket.url}/repo/ads/pinned")
+    assert copied(served=8) == ["10", "8", "9"]
+    assert not (model / "pinned").exists()
+
+
+def test_a_model_that_was_not_copied_is_never_changed(copy, source, tmp_path):
+    for name in ("ads", "mine"):
+        shutil.copytree(source / "ads/8", tmp_path / "models" / name / "1")
+    before = contents(tmp_path / "models")
+    with pytest.raises(Error, match="was not copied from a bucket"):
+        copy()
+    assert contents(tmp_path / "models") == before
 
 
 def test_a_wrong_address_says_what_is_there(bucket, copy, tmp_path):
@@ -98,7 +126,7 @@ def test_a_wrong_address_says_what_is_there(bucket, copy, tmp_path):
         with pytest.raises(Error, match=message):
             copy(prefix)
     with pytest.raises(Error, match="must be s3://BUCKET"):
-        fetch("models/repo", tmp_path, bucket.endpoint)
+        Copy("models/repo", tmp_path, bucket.endpoint)
 
 
 def test_missing_credentials_are_named(bucket, copy, monkeypatch):

@@ -1,13 +1,11 @@
 """The chart's own commands and probes, run against a real server."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
 import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -20,16 +18,21 @@ import numpy as np
 import psutil
 import pytest
 
-from embedding_backend.store.manifest import FileEntry, read_manifest, write_manifest
+from embedding_backend.store.delta_file import Changes
+from embedding_backend.store.history import History
+from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.schema import Feature
 from loadtests.models import random_weights
-from serving import Client
+from serving import Client, ServerError
 from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
+from serving.server.environment import served_versions
 from serving.server.launcher import INTERRUPT_SECONDS, free_ports
 from tests.deploy.chart import CHART, IMAGE, helm, render
 from tests.deploy.pods import Release
+from tests.resilience.certificates import tls_files
+from tests.resilience.faulty import fault, make_faulty
 from tests.support.dlrm import Dlrm
 from tests.support.models import random_table
 from tests.support.servers import ctrserve, eventually, port_flags
@@ -38,33 +41,12 @@ STALL_SECONDS = 3
 MODEL = Dlrm()
 REQUEST = MODEL.request(np.random.default_rng(0), 4)
 
-# The real backend, whose batches take as long as a test likes.
-GATED_BACKEND = """
-import pathlib, time
-from serving.server import model
-
-GATE = pathlib.Path({gate!r})
-
-class TritonPythonModel(model.TritonPythonModel):
-    def _prepare(self, request):
-        if (GATE / "slow").exists():
-            time.sleep(0.02)
-        while (GATE / "shut").exists():
-            (GATE / "reached").touch()
-            time.sleep(0.02)
-        return super()._prepare(request)
-"""
-
 
 @pytest.fixture(scope="module")
 def volume(tmp_path_factory):
     """repo/ads is a DLRM behind a gate, and repo/demo has the Criteo shape."""
     folder = tmp_path_factory.mktemp("volume")
-    version = MODEL.publish(folder / "repo", "ads")
-    manifest, backend = read_manifest(version), GATED_BACKEND.format(gate=str(folder)).encode()
-    (version / "model.py").write_bytes(backend)
-    manifest.files["model.py"] = FileEntry(len(backend), hashlib.sha256(backend).hexdigest())
-    write_manifest(version, manifest)
+    make_faulty(MODEL.publish(folder / "repo", "ads"), folder)
     data = random_table("all", 50, 4)
     weights = random_weights((13, 4), 26, (1,))
     source = Source("Criteo's shape", (SourceTable(data.table, [data.chunk()]),), weights)
@@ -184,45 +166,46 @@ class TestModelsOnAVolume:
         for done in floods:
             done.result()
 
-    def test_a_stuck_batch_and_a_stopped_backend_each_fail_the_probes(self, release, volume):
-        stubs = descendants(release, "triton_python")
-        (stub,) = (p for p in stubs if any("/demo/" in word for word in p.cmdline()))
-        frozen = f"model demo version 1 (process {stub.pid}) has been frozen"
-        stuck = re.compile(r"model ads version 1 \(process \d+\) has been stuck in one batch")
+    def test_a_stuck_batch_and_a_stopped_triton_end_in_a_restart_of_triton_alone(
+        self, release, volume
+    ):
+        def restarts():
+            return release.log.read_text().count("serving again")
 
-        def both_reported(probe):
-            said = release.probe(probe) or ""
-            return frozen in said and stuck.search(said)
-
-        with held_request(release, volume):
-            stub.send_signal(signal.SIGSTOP)
-            try:
-                eventually(lambda: both_reported("liveness"))
-                assert both_reported("readiness")
-                assert release.probe("startup") is None  # Triton itself sees nothing wrong
-            finally:
-                stub.send_signal(signal.SIGCONT)
-        eventually(lambda: release.probe("liveness") is None)
-
-    def test_a_stopped_triton_fails_liveness(self, release):
+        client = Client(release.address("grpc"), "ads", retries=0)
+        with client, fault(volume, "shut"), pytest.raises(ServerError):
+            client.predict(*REQUEST)
+        eventually(lambda: restarts() == 1, 120)
+        assert "has been stuck in one batch" in release.log.read_text()
         (triton,) = descendants(release, "tritonserver")
-        triton.send_signal(signal.SIGSTOP)
-        try:
-            assert "not live" in release.probe("liveness")
-        finally:
-            triton.send_signal(signal.SIGCONT)
-        eventually(lambda: release.probe("liveness") is None)
+        triton.suspend()
+        assert release.probe("readiness")
+        eventually(lambda: restarts() == 2, 120)
+        assert "Triton has been frozen" in release.log.read_text()
+        assert release.probe("readiness") is None
 
-    def test_readiness_asks_for_each_served_model_and_no_other(self, release, volume):
-        shutil.copytree(volume / "repo/demo", volume / "repo/newer")
+    def test_liveness_fails_only_for_what_the_launcher_has_not_noticed(self, release):
+        served = release.volume("Deployment", "tmp") / "status/models.json"
+        restarts = release.log.read_text().count("serving again")
+        launcher = psutil.Process(release.process.pid)
+        launcher.suspend()
         try:
-            assert release.probe("readiness") is None
+            descendants(release, "triton_python")[0].kill()
+            assert "has died" in eventually(lambda: release.probe("liveness"))
+            assert "has died" in release.probe("readiness")
+            served.unlink()  # as the launcher does first
+            assert release.probe("liveness") is None
+            assert "restarting" in release.probe("readiness")
         finally:
-            shutil.rmtree(volume / "repo/newer")
+            launcher.resume()
+        eventually(lambda: release.log.read_text().count("serving again") > restarts, 120)
+        assert release.probe("readiness") is None
+
+    def test_readiness_asks_for_each_served_model(self, release):
         served = release.volume("Deployment", "tmp") / "status/models.json"
         before = served.read_text()
-        assert json.loads(before) == ["ads", "demo"]
-        served.write_text('["ads", "unloaded"]')
+        assert json.loads(before) == {"ads": [1], "demo": [1]}
+        served.write_text('{"ads": [1], "unloaded": [1]}')
         try:
             assert "/v2/models/unloaded/ready" in release.probe("readiness")
             assert release.probe("liveness") is None
@@ -230,33 +213,57 @@ class TestModelsOnAVolume:
             served.write_text(before)
 
 
-def test_a_pod_from_s3_survives_a_killed_backend_and_then_drains(bucket, volume, tmp_path):
+def test_a_pod_follows_s3_and_then_drains(bucket, volume, tmp_path):
     bucket.upload(volume / "repo/ads", "team $(a)/ads")
     s3 = {"url": f"{bucket.url}/team $(a)", "endpoint": bucket.endpoint, "secretName": "keys"}
-    values = IMAGE | {"models": {"s3": s3}, "instances": 2}
+    values = IMAGE | {"models": {"s3": s3 | {"pollSeconds": 1}}}
     release = Release(render(values), tmp_path, secrets={"keys": bucket.keys})
     assert "loading" in release.probe("readiness")
     release.initialize("Deployment")
+    status = release.volume("Deployment", "tmp") / "status"
 
-    with release.serving():
-        assert release.probe("liveness") is None
-        _, stub = descendants(release, "triton_python")
-        stub.send_signal(signal.SIGKILL)
-        said = eventually(lambda: release.probe("liveness"))
-        assert said == f"not live: model ads version 1 (process {stub.pid}) has died\n"
-        assert "has died" in release.probe("readiness")
-        release.process.terminate()
-        assert release.process.wait(60) == 0
+    def serves(models):
+        return eventually(lambda: served_versions(status) == models, 120)
 
-    with release.serving():
-        assert release.probe("liveness") is None
+    with release.sidecar(), release.serving():
+        source = shutil.copytree(volume / "repo/ads/1", tmp_path / "source/2")
+        history = History(source, read_manifest(source).schema)
+        nothing = np.empty(0, np.int64)
+        deletion = Changes(nothing, np.empty((0, 32), np.uint8), np.array([12345]))
+        bucket.upload(source, "team $(a)/ads/2")
+        bucket.upload(volume / "repo/demo", "team $(a)/demo")
+        serves({"ads": [2], "demo": [1]})
+        history.append(history.start, {0: deletion})
+        bucket.upload(history.folder, "team $(a)/ads/2/deltas")
+        bucket.store.rm(f"{bucket.url}/team $(a)/demo", recursive=True)
+        eventually(lambda: "ads: delta 1 is applied" in release.log.read_text(), 120)
+        serves({"ads": [2]})
+        assert release.probe("readiness") is None
+
         with held_request(release, volume):
             release.process.terminate()
             eventually(lambda: release.probe("readiness"))
             with pytest.raises(subprocess.TimeoutExpired):  # longer than Ctrl-C would wait
                 release.process.wait(INTERRUPT_SECONDS + 0.5)
         assert release.process.wait(60) == 0
-    assert list((release.volume("Deployment", "tmp") / "status").iterdir()) == []
+    assert list(status.iterdir()) == []
+
+
+def test_the_charts_own_callers_use_the_key_and_tls(volume, tmp_path):
+    access = {"access": {"apiKeySecret": "key", "tlsSecret": "tls"}, "probes": {}}
+    secrets = {"key": {"api-key": "from-a-secret"}, "tls": tls_files()}
+    objects = render(TestModelsOnAVolume.VALUES | access)
+    with Release(objects, tmp_path, {"models": volume}, secrets).serving() as release:
+        stranger = Client(release.address("http"), "ads", "http")
+        with stranger, pytest.raises(ServerError, match="API key"):
+            stranger.predict(*REQUEST)
+        assert "(TLS)" in release.log.read_text()
+        done = release.run("Pod")
+        assert done.returncode == 0, done.stderr
+        assert "from-a-secret" not in done.stdout
+        done = release.run("Job")
+        assert done.returncode in (0, 3), done.stdout + done.stderr
+        assert [path.name for path in release.volume("Job", "tls").iterdir()] == ["ca.crt"]
 
 
 def test_a_gpu_pod_that_finds_no_gpu_exits_and_says_so(volume, tmp_path):

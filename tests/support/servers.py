@@ -10,6 +10,7 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from serving.server.launcher import free_ports
@@ -40,6 +41,28 @@ class Running:
     def scrape(self):
         with urllib.request.urlopen(f"http://{self.metrics}/metrics", timeout=10) as reply:
             return reply.read().decode()
+
+    def is_ready(self):
+        try:
+            urllib.request.urlopen(f"http://{self.http}/v2/health/ready", timeout=30).close()
+        except OSError:
+            return False
+        return True
+
+    def backends(self):
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        found = []
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.name().startswith("triton_python"):
+                    found.append(child)
+        return found
+
+    def wait_for(self, text):
+        try:
+            eventually(lambda: text in self.log.read_text(), 120)
+        except AssertionError:
+            pytest.fail(f"the server never said {text!r}:\n{self.log.read_text()}")
 
 
 def port_flags(ports):

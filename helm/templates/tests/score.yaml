@@ -15,3 +15,4 @@ spec:
   volumes:
     - name: tmp
       emptyDir: {}
+    {{- include "ctrserve.callerTlsVolume" . | nindent 4 }}

@@ -1,0 +1,170 @@
+"""A running server follows its repository."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from embedding_backend.errors import Error
+from serving import Client, Engine, ServerError
+from serving.cli.rollback import rollback
+from serving.server.launcher import free_ports
+from serving.server.plan import choose
+from tests.support.dlrm import Dlrm
+from tests.support.servers import ctrserve, eventually, port_flags, serve
+
+MODELS = [Dlrm(0), Dlrm(1)]
+REQUEST = MODELS[0].request(np.random.default_rng(0), 8)
+SCORES = [model.scores(*REQUEST) for model in MODELS]
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+    return [model.publish(folder, "ads") for model in MODELS]
+
+
+@pytest.fixture
+def model(originals, tmp_path):
+    """A model whose version 1 is MODELS[0]."""
+    folder = tmp_path / "repo/ads"
+    shutil.copytree(originals[0].parent, folder, ignore=shutil.ignore_patterns("2"))
+    return folder
+
+
+def add(original, target, *, loads=True):
+    aside = shutil.copytree(original, target.with_name(".aside"))
+    if not loads:  # of the right size, so that only a load finds out
+        (aside / "dense.onnx").write_bytes((aside / "dense.onnx").read_bytes()[::-1])
+    aside.rename(target)
+
+
+def which(scorer):
+    """The model whose scores these are; anything else fails."""
+    scores = scorer.predict(*REQUEST)
+    (number,) = (n for n, own in enumerate(SCORES) if np.allclose(scores, own, atol=1e-5))
+    return number
+
+
+def test_swaps_a_bad_version_and_a_rollback_fail_no_request(model, originals):
+    finished = threading.Event()
+
+    def steady(protocol):
+        with Client(server.url(protocol), "ads", protocol, retries=0) as own:
+            while not finished.wait(0.01):
+                which(own)
+
+    with (
+        serve(model.parent) as server,
+        Client(server.grpc, "ads", retries=0) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        loads = [pool.submit(steady, protocol) for protocol in ("http", "grpc")]
+        try:
+            # A copy in progress is passed over until it is whole.
+            shutil.copytree(originals[1], model / "2", ignore=shutil.ignore_patterns("*.onnx"))
+            server.wait_for("2/dense.onnx is missing")
+            shutil.copy(originals[1] / "dense.onnx", model / "2")
+            server.wait_for("model ads serves version 2")
+            assert which(client) == 1
+
+            add(originals[0], model / "3", loads=False)
+            server.wait_for("model ads version 3 did not load: ONNX Runtime cannot load")
+            assert which(client) == 1
+            assert server.is_ready()
+
+            assert "to version 1" in ctrserve("rollback", model, "--to=1").stdout
+            server.wait_for("model ads serves version 1")
+            assert which(client) == 0
+
+            add(model, model.with_name("other"))
+            server.wait_for("model other serves version 1")
+            with Client(server.grpc, "other", retries=0) as other:
+                assert which(other) == 0
+                shutil.rmtree(model.with_name("other"))
+                server.wait_for("model other is retired")
+                with pytest.raises(ServerError, match="other"):
+                    which(other)
+            assert server.is_ready()
+        finally:
+            finished.set()
+        for load in loads:
+            load.result()
+        eventually(lambda: len(server.backends()) == 1)
+        assert server.log.read_text().count("did not load") == 1
+        assert "restarting" not in server.log.read_text()
+
+
+def test_a_start_falls_back_from_a_bad_version_and_a_pin_outlasts_it(model, originals):
+    add(originals[1], model / "2")
+    add(originals[0], model / "3", loads=False)
+    shutil.copytree(model, model.with_name("pinned"))
+    rollback(model.with_name("pinned"), to=1)
+    with serve(model.parent) as server:
+        assert server.is_ready()
+        assert "model ads version 3 did not load" in server.log.read_text()
+        with Client(server.grpc, "ads") as ads, Client(server.grpc, "pinned") as pinned:
+            assert (which(ads), which(pinned)) == (1, 0)
+            rollback(model.with_name("pinned"), release=True)
+            server.wait_for("model pinned serves version 2")
+            assert which(pinned) == 1
+
+
+def test_a_model_with_no_good_version_is_one_error(model, originals):
+    shutil.rmtree(model / "1")
+    add(originals[0], model / "1", loads=False)
+    done = ctrserve("serve", model.parent, "--device=cpu", *port_flags(free_ports(3)), check=False)
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("error: model ads version 1 did not load: ONNX Runtime")
+
+
+def test_rollback_steps_back_and_the_engine_follows_the_pin(model, originals):
+    for number in (2, 10):
+        add(originals[1], model / str(number))
+    for expected in ("2\n", "1\n"):
+        rollback(model)
+        assert (model / "pinned").read_text() == expected
+    add(originals[1], model / "11")
+    assert which(Engine.load(model)) == 0
+
+    (model / "2/dense.onnx").unlink()
+    for path, options, message in [
+        (model, {}, "has no version before 1"),
+        (model, {"to": 7}, "has no version 7; it has 1, 2, 10, 11"),
+        (model, {"to": 2}, "dense.onnx is missing"),
+        (model, {"to": 1, "release": True}, "not both"),
+        (model / "1", {}, "is a version; name its model"),
+        (model.parent, {}, "is a repository"),
+    ]:
+        with pytest.raises(Error, match=message):
+            rollback(path, **options)
+    shutil.rmtree(model / "1")
+    with pytest.raises(Error, match="names version '1', which is not there"):
+        Engine.load(model)
+    rollback(model, release=True)
+    assert which(Engine.load(model)) == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "numbers"),
+    [
+        ("latest { num_versions: 2 }", [4, 2]),
+        ("all { }", [4, 2, 1]),
+        ("specific { versions: [1, 3] }", [1]),
+    ],
+)
+def test_a_version_policy_chooses_among_the_sound_versions(model, policy, numbers):
+    def vet(version, _ours):
+        if version.number == 3:
+            raise Error("unsound")
+
+    for number in "234":
+        (model / number).mkdir()
+    with (model / "config.pbtxt").open("a") as config:
+        config.write(f"version_policy {{ {policy} }}\n")
+    plan, reasons = choose(model, vet)
+    assert [version.number for version in plan.versions] == numbers
+    assert list(map(str, reasons)) == ["unsound"]
