@@ -30,7 +30,8 @@ _REFUSAL = f"overloaded: over {QUEUE_SECONDS} s of work is queued; try again sho
 
 class Shedding:
     def initialize(self, args: dict[str, str]) -> None:
-        self._model: Any = super()
+        model: Any = super()  # the version's own class, which is known only once it is mixed in
+        self._model = model
         self._model.initialize(args)
         groups = json.loads(args["model_config"])["instance_group"]
         self._peers = sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)

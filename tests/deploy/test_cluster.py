@@ -108,7 +108,8 @@ def test_install_upgrade_roll_back_and_uninstall(cluster, mode, major):
     spec = space.get("pods", SERVERS)[0]["spec"]
     gpus = spec["containers"][0]["resources"]["requests"].get("nvidia.com/gpu")
     assert gpus == ("1" if mode == "gpu" else None)
-    assert len(spec.get("initContainers", [])) == (mode == "s3")
+    policies = [item.get("restartPolicy") for item in spec.get("initContainers", [])]
+    assert policies == ([None, "Always"] if mode == "s3" else [])
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}} in spec["volumes"]
     if mode == "s3":
         eventually(lambda: space.get("pods", "--selector=app.kubernetes.io/component=load-test"))

@@ -125,11 +125,6 @@ class TestModelsOnAVolume:
         reply = post(url.replace("127.0.0.1:8000", release.address("http")), body)
         assert any(output["name"] == "score" for output in reply["outputs"])
 
-    def test_the_load_test_job_writes_a_report(self, release):
-        done = release.run("Job")
-        assert done.returncode in (0, 3), done.stdout + done.stderr  # 3: this machine was busy
-        assert list(release.volume("Job", "reports").glob("*/*.png"))
-
     def test_grpc_clients_are_made_to_reconnect_and_lose_no_call(self, release):
         (triton,) = descendants(release, "tritonserver")
         seen = set()
@@ -249,7 +244,7 @@ def test_a_pod_follows_s3_and_then_drains(bucket, volume, tmp_path):
     assert list(status.iterdir()) == []
 
 
-def test_the_charts_own_callers_use_the_key_and_tls(volume, tmp_path):
+def test_helm_test_and_the_load_test_job_use_the_key_and_tls(volume, tmp_path):
     access = {"access": {"apiKeySecret": "key", "tlsSecret": "tls"}, "probes": {}}
     secrets = {"key": {"api-key": "from-a-secret"}, "tls": tls_files()}
     objects = render(TestModelsOnAVolume.VALUES | access)
@@ -262,7 +257,8 @@ def test_the_charts_own_callers_use_the_key_and_tls(volume, tmp_path):
         assert done.returncode == 0, done.stderr
         assert "from-a-secret" not in done.stdout
         done = release.run("Job")
-        assert done.returncode in (0, 3), done.stdout + done.stderr
+        assert done.returncode in (0, 3), done.stdout + done.stderr  # 3: this machine was busy
+        assert list(release.volume("Job", "reports").glob("*/*.png"))
         assert [path.name for path in release.volume("Job", "tls").iterdir()] == ["ca.crt"]
 
 
