@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Development pins one torch; the package itself accepts a range.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench gpu-check install-check clean
+.PHONY: demo test lint bench gpu-check install-check
 
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
@@ -19,6 +19,21 @@ gpu-check:
 	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/lookup
 	$(GPU_PYTHON) -m loadtests.bench.gpu
 
+# Set CTRSERVE_REFERENCE_DATA to add the real Criteo ids to the hit-rate table.
+BENCHMARKS ?= lookup hit_rate serving scaling
+bench: $(VENV)/.peers
+	for name in $(BENCHMARKS); do $(BIN)/python -m loadtests.bench.$$name || exit; done
+
+# Runs the demo outside the checkout, installed from a built wheel and from a git URL.
+install-check: $(VENV)/.installed
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(BIN)/python -m build --wheel --outdir "$$work" . >/dev/null; \
+	for source in "$$work"/*.whl "git+file://$(CURDIR)"; do \
+		$(PYTHON) -m venv --clear "$$work/venv"; \
+		"$$work/venv/bin/pip" install --quiet --no-compile $(TORCH) "$$source"; \
+		(cd "$$work" && venv/bin/ctrserve demo); \
+	done
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,4 +44,10 @@ $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info[:2] in ((3, 11), (3, 12)) else "ctrserve needs Python 3.11 or 3.12: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(TORCH) -e '.[dev]'
+	touch $@
+
+# TorchRec asks for FBGEMM's CUDA build by name, so the peers go in without their dependencies.
+$(VENV)/.peers: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 libcachesim==0.3.5
+	$(BIN)/pip install --quiet $(TORCH) 'numpy<2' tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath
 	touch $@

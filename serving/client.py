@@ -7,7 +7,7 @@ import time
 from http.client import HTTPException
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from embedding_backend.arrays import Array, Floats
 from embedding_backend.errors import Error, InputError
-from embedding_backend.inputs import as_floats, as_ids, as_integers
+from embedding_backend.inputs import as_floats, as_integers, folded, one_row
 from serving.server import access
 
 TIMEOUT_SECONDS = 60.0
@@ -102,26 +102,38 @@ class Client:
         self._config: dict[str, Any] = {}
 
     def predict(
-        self, dense: ArrayLike | None, ids: ArrayLike, lengths: ArrayLike | None = None
+        self,
+        dense: ArrayLike | None,
+        ids: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        shared_dense: ArrayLike | None = None,
+        shared_ids: ArrayLike | None = None,
+        shared_lengths: ArrayLike | None = None,
     ) -> Floats:
-        """Click probabilities [B, 1] for dense [B, D], ids [B, L] and bag sizes [B, F].
+        """Click probabilities [B, 1], for the same arguments as `Engine.predict`.
 
         A model with no dense part returns its pooled vectors, [B, sum of widths]. A batch that is
         too large for one request is sent as several, between which the model may be updated.
         """
-        tensors = _input_tensors(dense, ids, lengths)
+        tensors = _typed({"ids": ids, "dense": dense, "lengths": lengths})
+        given = {"dense": shared_dense, "ids": shared_ids, "lengths": shared_lengths}
+        shared = {name: one_row(name, array) for name, array in _typed(given, "shared_").items()}
+        if shared and "lengths" in tensors:
+            tensors["own_lengths"] = tensors.pop("lengths")
         rows = len(tensors["ids"]) if tensors["ids"].ndim == 2 else 0
         size = sum(array.nbytes for array in tensors.values())
         step = max(1, min(self.max_rows(), REQUEST_BYTES * rows // max(1, size)))
         if rows <= step:
-            return self._infer(tensors)
+            return self._infer(tensors, shared)
         for name, array in tensors.items():
             if array.shape[:1] != (rows,):
                 raise InputError(f"{name}: its shape is {list(array.shape)}; ids has {rows} rows")
         parts = []
         for start in range(0, rows, step):
             try:
-                parts.append(self._infer({n: a[start : start + step] for n, a in tensors.items()}))
+                part = {name: array[start : start + step] for name, array in tensors.items()}
+                parts.append(self._infer(part, shared))
             except ServerError as error:
                 if not start or error.status != "INVALID_ARGUMENT":
                     raise
@@ -131,6 +143,16 @@ class Client:
     def max_rows(self) -> int:
         """The most rows that the model takes in one request."""
         return int(self._model_config()["max_batch_size"])
+
+    def dense_features(self) -> int:
+        """How many dense values a row has."""
+        inputs = self._model_config()["input"]
+        return next((int(item["dims"][0]) for item in inputs if item["name"] == "dense"), 0)
+
+    def parameters(self) -> dict[str, str]:
+        """The parameters in the model's config."""
+        listed = self._model_config().get("parameters", {})
+        return {key: value.get("string_value", "") for key, value in listed.items()}
 
     def close(self) -> None:
         self._client.close()
@@ -146,9 +168,9 @@ class Client:
     ) -> None:
         self.close()
 
-    def _infer(self, tensors: dict[str, Array]) -> Floats:
-        inputs = []
-        for name, array in tensors.items():
+    def _infer(self, tensors: dict[str, Array], shared: dict[str, Array]) -> Floats:
+        inputs, rows = [], max((1, *tensors["ids"].shape[:1]))
+        for name, array in (tensors | {n: folded(a, rows) for n, a in shared.items()}).items():
             tensor = self._api.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
@@ -198,15 +220,19 @@ class Client:
             ) from error
 
 
-def _input_tensors(
-    dense: ArrayLike | None, ids: ArrayLike, lengths: ArrayLike | None
-) -> dict[str, Array]:
-    """A request's tensors by name, in the types that the server takes."""
-    tensors: dict[str, Array] = {"ids": as_ids(ids)}
-    if dense is not None and (values := as_floats(dense, "dense")).shape[-1:] != (0,):
-        tensors["dense"] = values
-    if lengths is not None:
-        # Saturated, not wrapped, so that the server refuses a length that int32 cannot hold.
-        sizes = np.clip(as_integers(lengths, "lengths"), -(1 << 31), (1 << 31) - 1)
-        tensors["lengths"] = sizes.astype(np.int32)
+def _typed(given: dict[str, ArrayLike | None], prefix: str = "") -> dict[str, Array]:
+    """Tensors by name, in the types that the server takes."""
+    tensors: dict[str, Array] = {}
+    for kind, values in given.items():
+        name = prefix + kind
+        if values is None and name != "ids":
+            continue
+        array: Array = (as_floats if kind == "dense" else as_integers)(
+            cast(ArrayLike, values), name
+        )
+        if kind == "lengths":
+            # Saturated, not wrapped, so that the server refuses a length that int32 cannot hold.
+            array = np.clip(array, -(1 << 31), (1 << 31) - 1).astype(np.int32)
+        if kind != "dense" or array.shape[-1:] != (0,):
+            tensors[name] = array
     return tensors

@@ -48,7 +48,7 @@ class Engine:
         dense_fp16: bool = False,
         **options: Any,
     ) -> Self:
-        """Load the newest version in REPO/NAME, or the version REPO/NAME/<number>.
+        """Load the pinned or newest version in REPO/NAME, or the version REPO/NAME/<number>.
 
         `dense_mode` and `dense_fp16` apply to a GPU; `options` are those of `open_tables`.
         """

@@ -12,19 +12,17 @@ REQUEST_ROWS = 1024
 
 def score_log(client: Client, log: Log, first_row: int = 0) -> Floats:
     """A score for each row, [n]. `first_row` places a refused request within the whole log."""
-    scores = np.empty(len(log), np.float32)
-    step = min(REQUEST_ROWS, client.max_rows())
-    for start in range(0, len(log), step):
-        part = slice(start, start + step)
+    parts: list[Floats] = []
+    for batch in log.batches(REQUEST_ROWS):
         try:
-            reply = client.predict(log.dense[part], log.ids[part])
+            parts.append(client.predict(batch.dense, batch.ids, batch.lengths))
         except ServerError as error:
             if error.status != "INVALID_ARGUMENT":
                 raise
+            row = first_row + len(parts) * REQUEST_ROWS + 1
             raise InputError(
-                f"{error} (this request's row 0 is the log's data row {first_row + start + 1})"
+                f"{error} (this request's row 0 is the log's data row {row})"
             ) from error
-        if reply.shape[1] != 1:
+        if parts[-1].shape[1] != 1:
             raise InputError("this model has no dense part: it returns embeddings, not scores")
-        scores[part] = reply[:, 0]
-    return scores
+    return np.concatenate(parts)[:, 0]

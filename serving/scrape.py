@@ -49,9 +49,12 @@ class Scraper:
             raise InputError(f"the metrics address must be HOST:PORT, not {address!r}")
         self._connection = http.client.HTTPConnection(self._address, timeout=10)
 
+    def samples(self) -> Iterator[Sample]:
+        return samples(self._page())
+
     def lookup_totals(self, model: str) -> dict[str, int]:
         """Hits, misses and unknown ids of a model, over its tables, versions and instances."""
-        own = [sample for sample in samples(self._page()) if sample.labels.get("model") == model]
+        own = [sample for sample in self.samples() if sample.labels.get("model") == model]
         return {
             key: round(sum(sample.value for sample in own if sample.name == name))
             for key, name in LOOKUP_COUNTERS.items()

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from embedding_backend.arrays import Array, Floats, Int64s
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.errors import InputError
-from embedding_backend.inputs import as_floats, as_integers
+from embedding_backend.inputs import as_floats, as_integers, one_row
 from embedding_backend.store.schema import Schema
 from serving.dense import checked_dense
 from serving.model_folder import ModelInfo
@@ -65,7 +65,10 @@ class Sharing:
             values = checked_dense(self._info, dense, bags.rows)
         elif dense is not None:
             raise InputError("dense: a shared call sends shared_dense in its place")
-        rows = {name: _one_row(name, value) for name, value in given.items()}
+        rows = {
+            name: one_row(name, (as_floats if "dense" in name else as_integers)(value, name))
+            for name, value in given.items()
+        }
         try:
             if self._info.shared_dense:
                 values = checked_dense(self._info, rows["shared_dense"], 1)
@@ -132,10 +135,3 @@ class Sharing:
         if self._info.shared_dense:
             return self.prepare(None, ids[:, ~columns], None, {**given, "shared_dense": dense[0]})
         return self.prepare(dense, ids[:, ~columns], None, given)
-
-
-def _one_row(name: str, values: ArrayLike) -> Array:
-    array = as_floats(values, name) if name == "shared_dense" else as_integers(values, name)
-    if array.shape[:-1] not in ((), (1,)) or not array.ndim:
-        raise InputError(f"{name}: expected one row of values, got shape {list(array.shape)}")
-    return array.reshape(1, -1)

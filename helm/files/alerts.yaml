@@ -82,6 +82,19 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail"
           description: "Triton counts them by reason in nv_inference_request_failure."
 
+      - alert: CtrserveOverloaded
+        expr: |
+          sum by (namespace, job, model) (rate(ctrserve_shed_requests_total[5m]))
+            / (sum by (namespace, job, model) (rate(ctrserve_shed_requests_total[5m]))
+               + sum by (namespace, job, model) (rate(ctrserve_requests_total[5m])))
+          > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.model }} sheds {{ $value | humanizePercentage }} of its requests"
+          description: "More work arrives than its instances can do. Add replicas."
+
       - alert: CtrserveBadRequests
         expr: |
           sum by (namespace, job, model) (rate(ctrserve_requests_total{outcome="refused"}[5m]))

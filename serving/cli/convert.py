@@ -68,6 +68,7 @@ def convert(
 ) -> None:
     """Turn a checkpoint, or trained tables, into the next version of a model."""
     from serving.convert.spec import Spec, read_spec
+    from serving.model_folder import PIN
     from serving.repository import check_name
 
     check_name(name)
@@ -102,6 +103,8 @@ def convert(
 
         converted = pipeline.convert(read, parsed, out, name, show, calibrate)
     _report(read, converted)
+    if (converted.folder.parent / PIN).exists():
+        console.print("The model is pinned: servers take this version after `rollback --release`.")
     console.print(f"Next:\n  ctrserve serve {shlex.quote(str(out))}")
 
 

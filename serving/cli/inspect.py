@@ -35,6 +35,7 @@ def models_at(path: Path) -> list[Path]:
 def _show(folder: Path) -> None:
     from embedding_backend.store.manifest import FORMAT_VERSION, read_manifest, table_file
     from serving.model_folder import model_info, versions
+    from serving.updates.status import delta_status
 
     manifest = read_manifest(folder)
     schema, info = manifest.schema, model_info(folder, manifest)
@@ -43,6 +44,12 @@ def _show(folder: Path) -> None:
     siblings = ", ".join(version.name for version in versions(folder.absolute().parent))
     out.print(f"{folder}: {info.description}")
     out.print(f"{rows:,} rows, {decimal(size)}; format {FORMAT_VERSION}; versions: {siblings}")
+    out.print(f"deltas: {delta_status(folder)}")
+    if info.dense_dtype != "fp32":
+        out.print(f"dense part: {info.dense_dtype}")
+    if info.shares:
+        shared = ["dense"] * info.shared_dense + list(info.shared_features)
+        out.print(f"may be sent once a request: {', '.join(shared)}")
 
     usual = sum(feature.bag for feature in schema.features)
     scored = info.output == "score"

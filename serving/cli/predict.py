@@ -15,7 +15,7 @@ from serving.cli.console import out as console
 
 
 def predict(
-    log: Annotated[Path, typer.Argument(metavar="LOG", help="A log in Criteo's format.")],
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="Rows for the model to score.")],
     model: Annotated[str, typer.Option(metavar="NAME", help="The model to ask.")],
     url: Annotated[
         str, typer.Option(metavar="HOST:HTTP_PORT", help="The server.")
@@ -31,14 +31,16 @@ def predict(
     from serving.client import Client
     from serving.quality import auc, log_loss
     from serving.replay import score_log
-    from serving.training.criteo import read_chunks
+    from serving.training.log_columns import from_parameters
+    from serving.training.model_log import read_for_model
 
     if out is not None and out.exists() and log.exists() and out.samefile(log):
         raise InputError(f"--out {out} is the log, which it would overwrite")
     rows, labels, labelled_scores = 0, [], []
     with Client(url, model, "http") as client, _output(out) as file, progress_bar() as bar:
         task = bar.add_task("Scoring", total=None, visible=out is not None)
-        for chunk in read_chunks(log):
+        columns = from_parameters(client.parameters())
+        for chunk in read_for_model(log, columns, client.dense_features()):
             scores = score_log(client, chunk, first_row=rows)
             file.write("" if rows else "score\n")
             np.savetxt(file, scores, fmt="%.9g")

@@ -37,6 +37,7 @@ def verify(
 ) -> None:
     """Check every version's checksums and, given a log, the model's scores."""
     from serving.model_folder import find_version, versions
+    from serving.updates.status import check_deltas
     from serving.verify import check_files
 
     if scores and against:
@@ -53,7 +54,8 @@ def verify(
         with progress_bar() as bar:
             task = bar.add_task(f"Reading {folder}", total=None)
             size = check_files(folder, partial(_show, bar, task))
-        out.print(f"{folder}: every file matches its checksum ({decimal(size)}).")
+            deltas = f", and {count:,} deltas" if (count := check_deltas(folder)) else ""
+        out.print(f"{folder}: every file matches its checksum ({decimal(size)}{deltas}).")
     if log is not None:
         _compare(folders[0], log, scores, against, TOLERANCE if tolerance is None else tolerance)
 

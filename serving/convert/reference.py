@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -18,12 +19,12 @@ def transformed(dense: Tensor, transform: str) -> Tensor:
 
 
 def torch_model(
-    weights: DenseWeights, transform: str, dtype: torch.dtype, device: str = "cpu"
+    weights: DenseWeights, transform: str, dtype: torch.dtype
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """A function from raw dense [B, D] and embeddings [B, F * W] to probabilities [B, 1]."""
 
     def tensor(array: Floats) -> Tensor:
-        return torch.tensor(array, dtype=dtype, device=device)
+        return torch.tensor(array, dtype=dtype)
 
     def pair(layer: Linear) -> tuple[Tensor, Tensor]:
         return tensor(layer.weight), tensor(layer.bias)
@@ -39,9 +40,9 @@ def torch_model(
         for down, up in cross:
             x = joined * linear(linear(x, down), *up) + x
         if weights.has_products:
-            vectors = joined.reshape(len(joined), -1, weights.width)
-            count = vectors.shape[1]
-            row, column = torch.triu_indices(count, count, weights.first_diagonal, device=device)
+            count = int(joined.shape[1]) // weights.width
+            vectors = joined.reshape(-1, count, weights.width)
+            row, column = map(torch.from_numpy, np.triu_indices(count, weights.first_diagonal))
             x = torch.cat([dense, (vectors @ vectors.transpose(1, 2))[:, row, column]], dim=1)
         for layer in top[:-1]:
             x = linear(x, *layer).relu()

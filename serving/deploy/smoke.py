@@ -36,7 +36,7 @@ def one_row(http: str, model: str) -> dict[str, Array] | None:
     """Inputs that any ctrserve model accepts, whatever its bags; None for another kind of model."""
     metadata = json.loads(call(http, model_route(model), timeout=TIMEOUT_SECONDS))
     shapes = {tensor["name"]: tensor["shape"] for tensor in metadata["inputs"]}
-    if shapes.keys() - {"dense"} != {"ids", "lengths"}:
+    if not shapes.keys() >= {"ids", "lengths"}:
         return None
     features = (1, shapes["lengths"][-1])
     row: dict[str, Array] = {}

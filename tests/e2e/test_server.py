@@ -1,8 +1,10 @@
 """Real Triton, called with plain tritonclient and with our own."""
 
 import hashlib
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +18,11 @@ from serving import Client, ServerError
 from serving.scrape import lookup_totals
 from serving.server.launcher import free_ports
 from tests.e2e.plain import plain_infer
-from tests.support.dlrm import Dlrm
+from tests.support.dlrm import Dlrm, shared_call
 from tests.support.servers import ctrserve, eventually, port_flags, serve
 
-DLRM = Dlrm()
+DLRM, SHARING = Dlrm(), Dlrm(seed=1)
+SHARING.spec = replace(SHARING.spec, shared_features=("user", "history"), shared_dense=True)
 
 
 def digest(repository):
@@ -36,6 +39,8 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
+    repository = shutil.copytree(repository, repository.with_name("with sharing"))
+    SHARING.publish(repository, "sharing")
     before = digest(repository)
     with serve(repository, "--cache", "2%", "--device", "cpu") as running:
         yield running
@@ -55,6 +60,31 @@ def test_both_clients_get_torchs_scores(server, protocol):
     reply = plain_infer(server, protocol, "model", dense=dense, ids=ids, lengths=lengths)
     np.testing.assert_allclose(reply.as_numpy("score"), DLRM.scores(dense, ids, lengths), atol=1e-6)
     assert reply.as_numpy("delta").tolist() == [[0]] * 3
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_shared_calls_and_ordinary_ones_reach_the_same_model(server, protocol):
+    rng = np.random.default_rng(5)
+    with Client(server.url(protocol), "sharing", protocol) as client:
+        for rows, ragged in ((1, False), (3, True), (8200, False)):
+            spelled, own, shared = shared_call(SHARING, rng, rows, ragged=ragged)
+            expected = SHARING.scores(*spelled)
+            np.testing.assert_allclose(client.predict(*own, **shared), expected, atol=2e-6)
+            np.testing.assert_allclose(client.predict(*spelled), expected, atol=2e-6)
+    (dense, ids, _), (_, own, _), shared = shared_call(SHARING, rng, 3)
+    tensors = {"ids": own, "shared_dense": shared["shared_dense"].reshape(3, 1)}
+    padded = np.append(shared["shared_ids"], [0, 0]).reshape(3, 2)
+    reply = plain_infer(server, protocol, "sharing", **tensors, shared_ids=padded)
+    np.testing.assert_allclose(reply.as_numpy("score"), SHARING.scores(dense, ids), atol=2e-6)
+    with pytest.raises(InferenceServerException, match=r"4 values once, padded to shape \[3, 2\]"):
+        plain_infer(server, protocol, "sharing", **tensors, shared_ids=ids[:, :4].copy())
+
+
+def test_predict_matches_a_logs_columns_to_the_features(server, tmp_path):
+    (tmp_path / "log.csv").write_text("tags,x1,history,x2,item,x3,user\n1 2,0.5,7|8|9,1,4,2,-1\n")
+    done = ctrserve("predict", tmp_path / "log.csv", "--model", "model", "--url", server.http)
+    expected = DLRM.scores(np.array([[0.5, 1, 2]]), [[-1, 4, 7, 8, 9, 1, 2]])
+    assert float(done.stdout.split()[1]) == pytest.approx(expected[0, 0], abs=1e-6)
 
 
 def bad_requests():

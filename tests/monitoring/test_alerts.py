@@ -15,6 +15,7 @@ ANSWERED, REFUSED = (f'ctrserve_requests_total{{outcome="{o}"' for o in ("answer
 SUCCESS, DURATION = (f'nv_inference_request_{n}{{version="1"' for n in ("success", "duration_us"))
 FAILURE = 'nv_inference_request_failure{reason="REJECTED"'
 FAST, SLOW, ALL = (f'ctrserve_batch_seconds_bucket{{le="{le}"' for le in ("0.1", "0.25", "+Inf"))
+SHED = 'ctrserve_shed_requests_total{pid="1"'
 BYTES = 'ctrserve_cache_bytes{pid="1"'
 DELTA, OTHER_DELTA = (f'ctrserve_delta{{version="1",pid="{pid}"' for pid in (1, 2))
 BROKEN = 'ctrserve_delta_fault{pid="1"'
@@ -27,6 +28,7 @@ HEALTHY = {
     ANSWERED: 600,
     REFUSED: 1,
     BYTES: 0,
+    SHED: 0,
     SUCCESS: 600,
     FAILURE: 1,
     DURATION: 600 * 5_000,
@@ -44,6 +46,7 @@ FAULTS = {
     "CtrserveSlowRequests": ({DURATION: 600 * 80_000}, "A request to m takes 80ms on average"),
     "CtrserveSlowBatches": ({FAST: 0}, "One batch in 100 of m takes over 248.5ms"),
     "CtrserveErrors": ({FAILURE: 200}, "25% of the requests to m fail"),
+    "CtrserveOverloaded": ({SHED: 601}, "m sheds 50% of its requests"),
     "CtrserveBadRequests": ({REFUSED: 150}, "m refuses 20% of its requests as invalid"),
     "CtrserveDeltaFault": ({BROKEN: 1}, "A delta of m is damaged, missing or cannot be applied"),
     "CtrserveDeltaLag": ({OTHER_DELTA: 0}, "An instance of m is 15 deltas behind another"),

@@ -1,0 +1,84 @@
+"""Time and memory when the tables grow tenfold, and when two instances serve them."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from embedding_backend.arrays import Array
+from loadtests.bench.rounds import interleave, print_markdown, processor, ratio
+from loadtests.bench.triton_load import Caller, served
+from loadtests.bench.workloads import WORKLOADS, Workload
+from serving.engine import Engine
+
+ROWS, REQUESTS = 256, 2000
+
+
+def backends() -> list[psutil.Process]:
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if "stub" in child.cmdline()[0]]
+
+
+def mib(size: int) -> str:
+    return f"{size / (1 << 20):,.0f} MiB"
+
+
+def growth(models: dict[str, tuple[Workload, Path]]) -> Iterator[Sequence[object]]:
+    def score(engine: Engine, requests: list[dict[str, Array]], number: int) -> None:
+        engine.predict(requests[number]["dense"], requests[number]["ids"])
+
+    contenders = {
+        name: partial(score, Engine.load(folder), workload.requests(REQUESTS, ROWS))
+        for name, (workload, folder) in models.items()
+    }
+    seconds = interleave(contenders, REQUESTS // 40, 39)
+    for name, (workload, folder) in models.items():
+        start = time.perf_counter()
+        with served(folder.parents[1]):
+            ready, (backend,) = time.perf_counter() - start, backends()
+            own = sum(region.anonymous for region in backend.memory_maps())
+        size = sum(table.rows * table.row_bytes for table in workload.tables)
+        per_row = f"{sorted(seconds[name])[len(seconds[name]) // 2] / ROWS * 1e6:.1f} µs"
+        yield (
+            name,
+            mib(size),
+            per_row,
+            ratio(seconds["1x"], seconds[name]),
+            f"{ready:.1f} s",
+            mib(own),
+        )
+
+
+def sharing(workload: Workload, folder: Path) -> Iterator[Sequence[object]]:
+    for instances in (1, 2):
+        with served(folder.parents[1], instances) as (_, channel):
+            Caller(channel, "model", workload.requests(REQUESTS, ROWS)).burst(4, 10)
+            maps = [region for backend in backends() for region in backend.memory_maps()]
+            if len(backends()) != instances:
+                sys.exit(f"expected {instances} backend processes")
+        tables = [region for region in maps if region.path.startswith(str(folder.resolve()))]
+        mapped, physical = sum(r.rss for r in tables), sum(r.pss for r in tables)
+        yield instances, mib(mapped), mib(physical), mib(sum(r.anonymous for r in maps))
+
+
+def main() -> None:
+    print(f"Kaggle-size DLRM on {processor()}: one thread, {ROWS} rows a request.")
+    base = WORKLOADS["Kaggle"]
+    with tempfile.TemporaryDirectory() as scratch:
+        sizes = {"1x": base, "10x": replace(base, rows=10 * base.rows)}
+        models = {name: (w, w.publish(Path(scratch, name), "model")) for name, w in sizes.items()}
+        headings = ("size", "tables", "time a row", "of 1x", "ready after", "backend's own memory")
+        print_markdown(headings, growth(models))
+        print_markdown(
+            ("instances, 10x", "table pages mapped", "in physical memory", "backends' own memory"),
+            sharing(*models["10x"]),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""Rows a second and latency through one real Triton, beside TorchRec and a whole-model graph."""
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import grpc
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, StrMethodFormatter
+
+from embedding_backend.arrays import Array
+from embedding_backend.inputs import folded
+from loadtests.bench.peers import publish_peers
+from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
+from loadtests.bench.triton_load import Burst, Caller, served
+from loadtests.bench.workloads import SHARED, TABLES, WORKLOADS, Workload
+from serving.convert.graph import Builder, matrix
+from serving.dense import CPU_PROVIDER, open_session
+from serving.scrape import Scraper
+from serving.server.settings import Settings
+
+CLIENTS, ROUNDS, BURST_SECONDS = 4, 9, 0.4
+LABELS = {
+    "fp32": "ctrserve",
+    "int8": "ctrserve, int8",
+    "torchrec": "TorchRec",
+    "onnx": "one ONNX graph",
+}
+STAGES = ("validate", "lookup", "dense", "reply")
+PLOT = Path("report/latency-throughput.png")
+
+
+def race(
+    callers: Mapping[str, Caller], clients: int, rounds: int = ROUNDS
+) -> dict[str, list[Burst]]:
+    bursts: dict[str, list[Burst]] = {name: [] for name in callers}
+
+    def run(name: str, _round: int) -> None:
+        bursts[name].append(callers[name].burst(clients, BURST_SECONDS))
+
+    interleave({name: partial(run, name) for name in callers}, 1, rounds)
+    return {name: own[1:] for name, own in bursts.items()}
+
+
+def per_request(bursts: Sequence[Burst]) -> Seconds:
+    return np.array([burst.seconds_per_request for burst in bursts])
+
+
+def checked_callers(channel: grpc.Channel, workload: Workload, rows: int) -> dict[str, Caller]:
+    requests = workload.requests(max(8, min(4000, 50_000 // rows)), rows)
+    callers = {name: Caller(channel, name, requests) for name in LABELS}
+    expected = callers["torchrec"].first_scores()
+    for name, caller in callers.items():
+        error = np.abs(caller.first_scores() - expected)
+        if not (error.mean() < 0.03 if name == "int8" else error.max() < 1e-4):
+            sys.exit(f"{name} scores up to {error.max():.1e} away from TorchRec")
+    return callers
+
+
+def throughput(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[object]]:
+    for rows in (1, 256, 2048):
+        slow = rows == 2048 and workload.bottom[-1] > 16  # a burst then takes seconds
+        bursts = race(checked_callers(channel, workload, rows), CLIENTS, 3 if slow else ROUNDS)
+        seconds = {name: per_request(own) for name, own in bursts.items()}
+        pairs = (("fp32", "torchrec"), ("fp32", "onnx"), ("int8", "torchrec"))
+        yield (
+            f"{rows:,}",
+            *(rate(rows, seconds[name]) for name in LABELS),
+            *(ratio(seconds[ours], seconds[peer]) for ours, peer in pairs),
+        )
+
+
+def arithmetic_limit(workload: Workload) -> str:
+    """Rows a second if the layers alone ran at this core's best measured float32 rate."""
+    weights, side = workload.weights(), 768
+    layers = [*weights.bottom, *weights.top, *(cross.up for cross in weights.cross)]
+    products = sum(x.weight.size for x in layers) + sum(cross.down.size for cross in weights.cross)
+    square = Builder()
+    product = square.op("MatMul", "x", np.ones((side, side), np.float32))
+    square.op("Gather", product, np.array([0]), axis=1, output="score")
+    session = open_session(square.model([matrix("x", side)]).SerializeToString(), 1, [CPU_PROVIDER])
+    feed = {"x": np.random.default_rng(0).random((side, side), np.float32)}
+    best = side**3 / interleave({"": lambda _: session.run(None, feed)}, 1, 30)[""].min()
+    return (
+        f"{2 * best / 1e9:.0f} GFLOP/s allow at most {best / products / 1e3:.1f} k rows/s in fp32"
+    )
+
+
+def one_row(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[object]]:
+    requests = workload.requests(4000, 1)
+    bursts = race({name: Caller(channel, name, requests) for name in ("empty", *LABELS)}, 1, 15)
+    medians = {
+        name: np.array([np.median(b.latencies) for b in own]) for name, own in bursts.items()
+    }
+    for name, own in medians.items():
+        label = LABELS.get(name, "an empty Python model")
+        yield label, f"{np.median(own) * 1e6:,.0f} µs", ratio(medians["empty"], own)
+
+
+def shared_calls(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[object]]:
+    rows, once = 256, []
+    spelled = workload.requests(200, rows)
+    for request in spelled:
+        dense, ids = request["dense"], request["ids"]
+        dense[:], ids[:, :SHARED] = dense[0], ids[0, :SHARED]
+        common: dict[str, Array] = {"shared_dense": dense[0], "shared_ids": ids[0, :SHARED]}
+        once.append({"ids": ids[:, SHARED:], **{k: folded(v, rows) for k, v in common.items()}})
+    callers = {
+        "once": Caller(channel, "shared", once),
+        "spelled": Caller(channel, "shared", spelled),
+    }
+    error = np.abs(callers["once"].first_scores() - callers["spelled"].first_scores()).max()
+    if not error < 1e-5:
+        sys.exit(f"a shared call scores {error:.1e} away from the same rows spelled out")
+    seconds = [per_request(own) for own in race(callers, CLIENTS).values()]
+    yield *(rate(rows, own) for own in seconds), ratio(*seconds), f"{error:.0e}"
+
+
+def stages(
+    settings: Settings, channel: grpc.Channel, workload: Workload
+) -> Iterator[Sequence[object]]:
+    def totals() -> dict[str, float]:
+        time.sleep(3)  # metrics are sent on a timer
+        with contextlib.closing(Scraper(settings.address(settings.metrics_port))) as scraper:
+            own = [s for s in scraper.samples() if s.labels.get("model") == "fp32"]
+        return {s.labels["stage"]: s.value for s in own if s.name == "ctrserve_stage_seconds_total"}
+
+    for rows in (1, 256, 2048):
+        caller, before = Caller(channel, "fp32", workload.requests(100, rows)), totals()
+        latencies = caller.burst(1, 2).latencies
+        after = totals()
+        spent = [(after[stage] - before[stage]) / len(latencies) for stage in STAGES]
+        times = (*spent, latencies.mean() - sum(spent), latencies.mean())
+        yield f"{rows:,}", *(f"{seconds * 1e6:,.0f}" for seconds in times)
+
+
+def plot(channel: grpc.Channel, workload: Workload) -> None:
+    rows, counts = 256, (1, 2, 4, 8, 16)
+    races = [race(checked_callers(channel, workload, rows), clients, 3) for clients in counts]
+    figure = Figure(figsize=(7.5, 4.4), layout="constrained")
+    axes = figure.add_subplot()
+    for name, label in LABELS.items():
+        rates = [rows / np.median(per_request(bursts[name])) for bursts in races]
+        p50 = [1e3 * np.median(np.concatenate([b.latencies for b in r[name]])) for r in races]
+        axes.plot(rates, p50, "o-", label=label)
+    axes.set(xlabel="rows a second", ylabel="p50 latency, ms", yscale="log", xlim=(0, None))
+    axes.set_title(
+        f"Kaggle-size DLRM, {rows} rows a request, {', '.join(map(str, counts))} clients"
+    )
+    axes.xaxis.set_major_formatter(EngFormatter())
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower left")
+    PLOT.parent.mkdir(exist_ok=True)
+    figure.savefig(PLOT, dpi=110)
+    print(f"\nWrote {PLOT}.")
+
+
+def main() -> None:
+    print(f"Serving on {processor()}: gRPC, {CLIENTS} clients, one thread a model.")
+    for name in sys.argv[1:] or WORKLOADS:
+        workload = WORKLOADS[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            repository = Path(scratch, "repository")
+            workload.publish(repository, "fp32")
+            workload.publish(repository, "int8", int8=True)
+            publish_peers(repository, name)
+            if name == "Kaggle":
+                workload.publish(repository, "shared", shared=True)
+            with served(repository, patient=name != "Kaggle") as (settings, channel):
+                print(
+                    f"\n{name}: {TABLES} tables x {workload.rows:,}; {arithmetic_limit(workload)}."
+                )
+                ratios = ("vs TorchRec", "vs one graph", "int8 vs TorchRec")
+                print_markdown(("rows", *LABELS.values(), *ratios), throughput(channel, workload))
+                if name != "Kaggle":
+                    continue
+                print_markdown(
+                    ("one row, one client", "p50", "of empty"), one_row(channel, workload)
+                )
+                headings = ("shared call, rows/s", "spelled out", "ratio", "scores differ by")
+                print_markdown(headings, shared_calls(channel, workload))
+                headings_us = ("rows", *STAGES, "Triton, gRPC and client", "total, µs")
+                print_markdown(headings_us, stages(settings, channel, workload))
+                plot(channel, workload)
+
+
+if __name__ == "__main__":
+    main()

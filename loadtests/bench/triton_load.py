@@ -1,0 +1,78 @@
+"""Closed-loop gRPC clients for benchmarks. Requests are encoded beforehand, to spare the cores."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import np_to_triton_dtype
+
+from embedding_backend.arrays import Array, Floats
+from loadtests.bench.rounds import Seconds
+from serving.model_folder import CONFIG
+from serving.server.launcher import Server, free_ports
+from serving.server.settings import Settings
+
+_PATIENT = "dynamic_batching { default_queue_policy { } }"  # no limit, and no load shedding
+
+
+@dataclass(frozen=True)
+class Burst:
+    seconds_per_request: float  # of the whole server, so its inverse is the throughput
+    latencies: Seconds
+
+
+class Caller:
+    """Sends one model its requests, over and over."""
+
+    def __init__(
+        self, channel: grpc.Channel, model: str, requests: Sequence[dict[str, Array]]
+    ) -> None:
+        self._call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        self._encoded = [_encode(model, tensors) for tensors in requests]
+        self._next = itertools.cycle(self._encoded)
+
+    def first_scores(self) -> Floats:
+        reply = service_pb2.ModelInferResponse.FromString(self._call(self._encoded[0]))
+        return np.frombuffer(reply.raw_output_contents[0], np.float32)
+
+    def burst(self, clients: int, seconds: float) -> Burst:
+        def client(_: int) -> list[float]:
+            latencies: list[float] = []
+            while (sent := time.perf_counter()) < start + seconds or not latencies:
+                self._call(next(self._next))
+                latencies.append(time.perf_counter() - sent)
+            return latencies
+
+        with ThreadPoolExecutor(clients) as threads:
+            start = time.perf_counter()
+            latencies = np.concatenate(list(threads.map(client, range(clients))))
+            return Burst((time.perf_counter() - start) / len(latencies), latencies)
+
+
+@contextlib.contextmanager
+def served(
+    repository: Path, instances: int = 1, *, patient: bool = False
+) -> Iterator[tuple[Settings, grpc.Channel]]:
+    """One thread an instance. A `patient` server queues seconds of work, as the peers do."""
+    for config in repository.glob(f"*/{CONFIG}") if patient else ():
+        config.write_text(config.read_text().replace("dynamic_batching { }", _PATIENT))
+    http, rpc, metrics = free_ports(3)
+    settings = Settings("127.0.0.1", http, rpc, metrics, "cpu", instances, {"threads": "1"})
+    with Server(repository, settings), grpc.insecure_channel(settings.address(rpc)) as channel:
+        yield settings, channel
+
+
+def _encode(model: str, tensors: dict[str, Array]) -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": "score"}])
+    for name, array in tensors.items():
+        request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
+        request.raw_input_contents.append(array.tobytes())
+    encoded: bytes = request.SerializeToString()
+    return encoded

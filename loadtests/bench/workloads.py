@@ -1,0 +1,71 @@
+"""The three models that serving is measured on, with random weights."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.arrays import Array
+from embedding_backend.store.schema import Feature, Table
+from loadtests.models import MLPERF_BAGS, random_chunks, random_weights
+from loadtests.traces import zipf_rows
+from serving.convert.pipeline import convert
+from serving.convert.source import Source, SourceTable
+from serving.convert.spec import Spec
+from serving.convert.weights import DenseWeights
+
+TABLES, DENSE = 26, 13
+NAMES = tuple(f"t{number}" for number in range(TABLES))
+SHARED = TABLES // 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: int  # in each table
+    bottom: tuple[int, ...]
+    top: tuple[int, ...]
+    bags: tuple[int, ...] = (1,) * TABLES
+    cross_rank: int = 0
+
+    @property
+    def tables(self) -> list[Table]:
+        return [Table(name, self.bottom[-1], False, self.rows) for name in NAMES]
+
+    def weights(self) -> DenseWeights:
+        return random_weights((DENSE, *self.bottom), TABLES, self.top, cross_rank=self.cross_rank)
+
+    def requests(self, count: int, rows: int, seed: int = 0) -> list[dict[str, Array]]:
+        rng = np.random.default_rng(seed)
+        dense = rng.integers(0, 100, (count, rows, DENSE)).astype(np.float32)
+        ids = zipf_rows(rng, self.rows, (count, rows, sum(self.bags)))
+        return [{"dense": values, "ids": own} for values, own in zip(dense, ids, strict=True)]
+
+    def publish(
+        self, repository: Path, name: str, *, int8: bool = False, shared: bool = False
+    ) -> Path:
+        tables = (
+            SourceTable(table, random_chunks(table, n)) for n, table in enumerate(self.tables)
+        )
+        features = (Feature(n, n, bag=bag) for n, bag in zip(NAMES, self.bags, strict=True))
+        spec = Spec("log1p", features=tuple(features))
+        if shared:
+            spec = replace(spec, shared_features=NAMES[:SHARED], shared_dense=True)
+        log = self._write_log(repository.parent / "calibration.csv") if int8 else None
+        source = Source("benchmark", tuple(tables), self.weights())
+        return convert(source, spec, repository, name, calibration=log).folder
+
+    def _write_log(self, path: Path) -> Path:
+        (request,) = self.requests(1, 1024, seed=1)
+        lines = [",".join([*(f"d{n}" for n in range(DENSE)), *NAMES])]
+        for dense, ids in zip(request["dense"], request["ids"], strict=True):
+            bags = (" ".join(map(str, bag)) for bag in np.split(ids, np.cumsum(self.bags)[:-1]))
+            lines.append(",".join([*map(str, dense), *bags]))
+        path.write_text("\n".join(lines) + "\n")
+        return path
+
+
+WORKLOADS = {
+    "Kaggle": Workload(200_000, (512, 256, 64, 16), (512, 256, 1)),
+    "Terabyte": Workload(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1)),
+    "DCNv2": Workload(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1), MLPERF_BAGS, 512),
+}
