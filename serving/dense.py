@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import ArrayLike
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from embedding_backend.arrays import Array, Floats
 from embedding_backend.errors import FormatError, InputError
@@ -52,7 +53,7 @@ def open_session(graph: Path | bytes, threads: int, providers: Sequence[Any]) ->
     options.inter_op_num_threads = 1
     # A spinning worker would take the core that Triton needs for the next request.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.log_severity_level = 3
+    options.log_severity_level = 4  # its errors reach us as exceptions
     try:
         session = onnxruntime.InferenceSession(graph, options, providers=providers)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -74,20 +75,27 @@ class CpuDense:
         return self.run({"dense": dense, "embeddings": embeddings}, {})
 
     def run(self, each: dict[str, Array], once: dict[str, Array]) -> Floats:
-        """`each` has a row per row. In a shared call its `owners` index the rows of `once`."""
-        rows = len(each["embeddings"])
-        if rows < 2 * self._chunk:
-            return self._run(each | once)
-        parts, step = [], -(-rows // (rows // self._chunk))
-        for start in range(0, rows, step):
-            feed = {name: values[start : start + step] for name, values in each.items()}
-            if once:
-                first, last = feed["owners"][[0, -1]]
-                feed["owners"] = feed["owners"] - first
-                feed |= {name: values[first : last + 1] for name, values in once.items()}
-            parts.append(self._run(feed))
-        return np.concatenate(parts)
+        """`each` has a row per row. In a shared call its `owners` index the rows of `once`.
 
-    def _run(self, given: dict[str, Array]) -> Floats:
-        scores: Floats = self._session.run(["score"], {n: given[n] for n in self._names})[0]
-        return scores
+        A row that the graph refuses, as a user's may an index out of range, scores NaN.
+        """
+        rows = len(each["embeddings"])
+        pieces = rows // self._chunk
+        if pieces < 2:
+            given = each | once
+            try:
+                scores: Floats = self._session.run(["score"], {n: given[n] for n in self._names})[0]
+            except InvalidArgument:
+                if rows == 1:
+                    return np.full((1, 1), np.nan, np.float32)
+                pieces = 2
+            else:
+                return scores
+        parts, step = [], -(-rows // pieces)
+        for start in range(0, rows, step):
+            part = {name: values[start : start + step] for name, values in each.items()}
+            first, last = part["owners"][[0, -1]] if once else (0, 0)
+            if once:
+                part["owners"] = part["owners"] - first
+            parts.append(self.run(part, {name: v[first : last + 1] for name, v in once.items()}))
+        return np.concatenate(parts)

@@ -13,7 +13,14 @@ from embedding_backend.errors import DeviceError, FormatError, InputError
 from embedding_backend.sample import sample_request
 from embedding_backend.tables import Tables, open_tables
 from serving.dense import CpuDense, checked_dense
-from serving.model_folder import DENSE_GRAPH, SHARED_GRAPH, ModelInfo, find_version, model_info
+from serving.model_folder import (
+    DENSE_GRAPH,
+    SHARED_GRAPH,
+    ModelInfo,
+    check_graphs,
+    find_version,
+    model_info,
+)
 from serving.scorer import HostScorer, Scorer, SharedScorer
 from serving.sharing import INPUTS, Request, Sharing
 
@@ -59,6 +66,7 @@ class Engine:
                 f"dense_mode must be one of {', '.join(DENSE_MODES)}, not {dense_mode!r}"
             )
         folder = find_version(Path(path))
+        check_graphs(folder)
         tables = open_tables(folder, device, cache, **options)
         info = model_info(folder, tables.store.manifest)
         dense = CpuDense(folder / DENSE_GRAPH, threads) if info.output == "score" else None
@@ -124,13 +132,13 @@ class Engine:
             output = self._run(requests)
         else:
             output = np.empty((0, 1 if scored else self.tables.layout.width), np.float32)
-        overflowed = scored and not np.isfinite(output).all()
+        unscored = scored and not np.isfinite(output).all()
         results: list[Floats | InputError] = []
         start = 0
         for request in requests:
             own = output[start : start + request.bags.rows]
             start += request.bags.rows
-            results.append(_unless_overflowed(own) if overflowed else own)
+            results.append(_unless_unscored(own) if unscored else own)
         return results
 
     def check_against(self, dense: CpuDense, tolerance: float) -> None:
@@ -150,6 +158,8 @@ class Engine:
         """Requests that between them run every kernel, at several batch sizes."""
         for seed, (rows, ragged) in enumerate(_WARM_UP):
             dense = np.random.default_rng(seed).random((rows, self.info.dense_features))
+            if self.info.transform != "none":  # raw counts, some of them missing
+                dense = np.where(dense < 0.1, np.nan, 1000 * dense**8)
             yield self.prepare(dense, *sample_request(self.tables.store, rows, seed, ragged=ragged))
 
     def _run(self, requests: Sequence[Request]) -> Floats:
@@ -184,10 +194,10 @@ class Engine:
             raise FormatError(f"{graph} scores {error:.1e} away from {DENSE_GRAPH}")
 
 
-def _unless_overflowed(scores: Floats) -> Floats | InputError:
+def _unless_unscored(scores: Floats) -> Floats | InputError:
     bad = np.flatnonzero(~np.isfinite(scores))
     if len(bad):
         return InputError(
-            f"dense: row {bad[0]} has no score, because its values overflow the model"
+            f"dense: row {bad[0]} has no score, because its values are beyond the model's range"
         )
     return scores

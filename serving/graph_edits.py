@@ -1,6 +1,6 @@
-"""Changes of precision within an ONNX graph."""
+"""Edits within an ONNX graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
@@ -10,7 +10,7 @@ from embedding_backend.errors import InputError
 
 
 def with_fp16_products(graph: Path) -> bytes:
-    """Only matrix products change, since raw counts would overflow a float16."""
+    """Only matrix products change, and none of raw `dense`, which could overflow a float16."""
     model = onnx.load(graph)
     if not compute_in(model, ("Gemm", "MatMul"), TensorProto.FLOAT16):
         raise InputError(f"dense_fp16 was asked for, but {graph} has no matrix product")
@@ -25,7 +25,7 @@ def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> 
     edited = onnx.GraphProto()
     count = 0
     for node in model.graph.node:
-        if node.op_type not in kinds:
+        if node.op_type not in kinds or "dense" in node.input:
             edited.node.append(node)
             continue
         count += 1
@@ -42,3 +42,15 @@ def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> 
     del model.graph.node[:]
     model.graph.node.extend(edited.node)
     return count
+
+
+def nested_graphs(outer: onnx.GraphProto | onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """A graph and all the graphs within it; for a node, just the latter."""
+    if isinstance(outer, onnx.GraphProto):
+        yield outer
+        for node in outer.node:
+            yield from nested_graphs(node)
+        return
+    for attribute in outer.attribute:
+        for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else [])):
+            yield from nested_graphs(inner)

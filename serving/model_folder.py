@@ -1,11 +1,12 @@
 """Finding models and versions in a repository, and what a manifest says of the dense part."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from embedding_backend.errors import FormatError, InputError
-from embedding_backend.store.manifest import MANIFEST, Manifest
+from embedding_backend.store.manifest import MANIFEST, Manifest, read_manifest
 
 CONFIG = "config.pbtxt"
 DENSE_GRAPH = "dense.onnx"
@@ -42,6 +43,17 @@ def model_info(folder: Path, manifest: Manifest) -> ModelInfo:
     return info
 
 
+def check_graphs(folder: Path) -> None:
+    """Graphs are small enough to compare with their checksums at every load; tables are not."""
+    for name, entry in read_manifest(folder).files.items():
+        if name in (DENSE_GRAPH, SHARED_GRAPH):
+            with (folder / name).open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
+                    raise FormatError(
+                        f"{folder / name} has changed since conversion; copy or convert it again"
+                    )
+
+
 def versions(model: Path) -> list[Path]:
     """A model's version folders, oldest first."""
     entries = model.iterdir() if model.is_dir() else ()
@@ -71,7 +83,8 @@ def find_version(path: Path) -> Path:
     if found := versions(path):
         return pinned_version(path) or found[-1]
     if not path.is_dir():
-        raise InputError(f"{path}: there is no such folder")
+        cause = "that is a file, not a model" if path.exists() else "there is no such folder"
+        raise InputError(f"{path}: {cause}")
     if inside := models(path):
         raise InputError(f"{path} is a repository; name one of its models, such as {inside[0]}")
     raise FormatError(f"{path} is not a model (REPO/NAME): it has no version and no {MANIFEST}")

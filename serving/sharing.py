@@ -94,7 +94,9 @@ class Sharing:
                     f"{name}: expected its {count} values once, padded to shape "
                     f"{[rows, -(-count // rows)]}, got {list(tensor.shape)}"
                 )
-            given[name] = tensor.reshape(-1)[:count]
+            given[name], padding = np.split(tensor.reshape(-1), [count])
+            if padding.any():  # which is how values sent for each row would look
+                raise InputError(f"{name}: expected its {count} values once, and then only zeros")
         return given
 
     def join(self, requests: Sequence[Request]) -> Request:

@@ -4,9 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
-from embedding_backend import InputError
+from embedding_backend import FormatError, InputError
 from serving import Engine
+from serving.convert.graph import Builder, matrix
+from serving.convert.own_graph import OwnGraph
+from serving.convert.pipeline import convert
 from tests.support.dlrm import Dlrm
 
 
@@ -108,3 +112,28 @@ def test_serving_on_a_cpu_imports_neither_torch_nor_the_client(models):
     )
     command = [sys.executable, "-c", script, models["none"][1]]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_a_row_that_the_graph_refuses_fails_its_own_request_only(tmp_path):
+    dlrm, hourly = Dlrm(), np.linspace(0.1, 0.9, 24, dtype=np.float32)
+    graph = Builder("own")
+    hour = graph.op(
+        "Cast", graph.op("Gather", "dense", np.array([0]), axis=1), to=TensorProto.INT64
+    )
+    graph.op("Gather", hourly, hour, output="score")
+    own = OwnGraph(graph.model([matrix("dense", 3), matrix("embeddings", 32)]), "g", "probability")
+    engine = Engine.load(convert(dlrm.source().with_graph(own), dlrm.spec, tmp_path, "m").folder)
+    ids = dlrm.request(np.random.default_rng(0), 3)[1]
+    hours = ([0, 5, 23], [1, 24, 2], [7, 7, 8])
+    results = engine.score([engine.prepare(np.tile(h, (3, 1)).T, ids, None) for h in hours])
+    np.testing.assert_array_equal([results[0], results[2]], hourly[np.array(hours[::2]), None])
+    assert "row 1 has no score" in str(results[1])
+
+
+def test_a_graph_that_changed_in_place_is_refused(tmp_path):
+    graph = Dlrm().publish(tmp_path, "m") / "dense.onnx"
+    data = bytearray(graph.read_bytes())
+    data[len(data) // 2] ^= 1
+    graph.write_bytes(data)
+    with pytest.raises(FormatError, match=r"dense\.onnx has changed since conversion"):
+        Engine.load(tmp_path / "m")

@@ -108,3 +108,12 @@ def test_the_spec_marks_what_is_shared(tmp_path):
         read_spec(path)
     with pytest.raises(InputError, match="every feature is shared"):
         publish(model("dot", tuple(f.name for f in FEATURES), False), "dot", tmp_path)
+
+
+def test_a_version_cannot_change_what_is_shared_and_padding_must_be_zeros(tmp_path):
+    engine = Engine.load(publish(model("dot", ("user",), False), "dot", tmp_path))
+    with pytest.raises(InputError, match="shares user, and callers rely on that"):
+        publish(model("dot", ("item",), False), "dot", tmp_path)
+    assert engine.sharing.unfolded({"shared_ids": np.array([[5], [0]])})["shared_ids"] == [5]
+    with pytest.raises(InputError, match="and then only zeros"):
+        engine.sharing.unfolded({"shared_ids": np.array([[5], [6]])})

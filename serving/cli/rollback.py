@@ -22,7 +22,7 @@ def rollback(
 ) -> None:
     """Pin an earlier version. Running servers switch to it, and stay on it until --release."""
     from serving.model_folder import PIN, find_version, versions
-    from serving.server.plan import check_files
+    from serving.server.plan import check_complete
 
     if not (found := versions(model)):
         find_version(model)  # says what else it is
@@ -44,7 +44,7 @@ def rollback(
     elif (target := model / str(to)) not in found:
         numbers = ", ".join(version.name for version in found)
         raise InputError(f"{model} has no version {to}; it has {numbers}")
-    check_files(target)
+    check_complete(target)
     with written_aside(model / PIN) as aside:
         aside.write_text(f"{target.name}\n")
     out.print(f"Pinned {model} to version {target.name}.")

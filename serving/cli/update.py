@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from embedding_backend.errors import InputError
+from embedding_backend.errors import FormatError, InputError
 from serving.cli.console import err, out
 from serving.cli.convert import parse_options
 
@@ -51,7 +51,8 @@ def update(
     from embedding_backend.formats.registry import read_tables
     from embedding_backend.store.manifest import read_manifest
     from serving.model_folder import find_version, versions
-    from serving.updates.changes import collect, match_tables
+    from serving.server.plan import check_complete
+    from serving.updates.changes import collect, match_tables, table_number
     from serving.updates.publish import publish
 
     if source is None and not delete:
@@ -60,7 +61,16 @@ def update(
     if size is None or not size.bytes:
         raise InputError(f"--limit must be a size such as 4GiB, not {limit!r}")
     version = find_version(model)
+    try:
+        check_complete(version)
+    except FormatError as error:
+        raise FormatError(
+            f"{error}. No server can be running this version: mend it, or pin the one that is "
+            "served with `ctrserve rollback`"
+        ) from error
     schema = read_manifest(version).schema
+    if table is not None:
+        table_number(schema, table)
     sources = {}
     if source is not None:
         names = [item.name for item in schema.tables]

@@ -1,6 +1,5 @@
 """A dense part that the user exported: checked, then wrapped in the transform and the sigmoid."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from embedding_backend.errors import FormatError, InputError
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
 from serving.dense import CPU_PROVIDER, open_session
+from serving.graph_edits import nested_graphs
 
 _MAX_BYTES = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the wrapping
 _PROBE_ROWS = 7
@@ -166,16 +166,8 @@ def ends_in_sigmoid(graph: onnx.GraphProto) -> bool:
     return False
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else [])):
-                yield from _graphs(inner)
-
-
 def _rename(outer: onnx.GraphProto, old: str, new: str) -> None:
-    for graph in _graphs(outer):
+    for graph in nested_graphs(outer):
         for node in graph.node:
             for names in (node.input, node.output):
                 names[:] = [new if name == old else name for name in names]

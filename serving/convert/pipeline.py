@@ -4,6 +4,7 @@
 so `read_source` and `convert` import what they need when called.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from embedding_backend.errors import InputError
+from embedding_backend.errors import FormatError, InputError
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
 from embedding_backend.store.writer import Chunk, RowError, seal, sealed, write_table
@@ -24,7 +25,14 @@ from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
 from serving.engine import Engine
-from serving.model_folder import BACKEND_FILE, DENSE_GRAPH, SHARED_GRAPH, ModelInfo
+from serving.model_folder import (
+    BACKEND_FILE,
+    DENSE_GRAPH,
+    SHARED_GRAPH,
+    ModelInfo,
+    model_info,
+    versions,
+)
 from serving.training.log_columns import LogColumns, from_parameters
 
 if TYPE_CHECKING:
@@ -80,6 +88,7 @@ def convert(
     from serving.server.config import model_config
 
     schema, info = describe(source, spec)
+    _check_same_sharing(repository / name, info)
     columns = LogColumns(tuple(feature.name for feature in schema.features), spec.dense_columns)
     # A config that names no columns means Criteo's, which is what `ctrserve train` reads.
     parameters = {} if source.transform and columns.are_criteo else columns.as_parameter()
@@ -115,6 +124,18 @@ def write_version(
     report("Checking", 0, None)
     largest_error = check_against_source(folder, witnesses, schema.features, source)
     return Checked(largest_error, max(witness.rounding for witness in witnesses))
+
+
+def _check_same_sharing(model: Path, info: ModelInfo) -> None:
+    """The tensors would not show it, but callers' shared ids would go to other tables."""
+    for folder in versions(model)[-1:]:
+        with contextlib.suppress(FormatError):  # a damaged version may be what is being replaced
+            before = list(model_info(folder, read_manifest(folder)).shared_features)
+            if before and before != list(info.shared_features):
+                raise InputError(
+                    f"{folder} shares {', '.join(before)}, and callers rely on that; to share "
+                    "other features, give another --name"
+                )
 
 
 def _write_graphs(

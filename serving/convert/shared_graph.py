@@ -15,6 +15,7 @@ from embedding_backend.arrays import Array
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
 from serving.convert.weights import DenseWeights, Linear
+from serving.graph_edits import nested_graphs
 from serving.model_folder import ModelInfo
 
 # Operators that treat each row of a matrix alone when their other inputs are constants.
@@ -86,7 +87,7 @@ def shared_any(model: onnx.ModelProto, schema: Schema, info: ModelInfo) -> onnx.
     # Constants of rank 3 or more could move the rows off the first axis.
     constants = {"", *(tensor.name for tensor in graph.initializer if len(tensor.dims) <= 2)}
     once = {"dense"} if info.shared_dense else set()
-    nested = any(a.HasField("g") or a.graphs for node in graph.node for a in node.attribute)
+    nested = len(list(nested_graphs(graph))) > 1
     for node in graph.node:
         inputs = set(node.input)
         if node.op_type == "Constant" and len(node.attribute[0].t.dims) <= 2:
@@ -96,7 +97,8 @@ def shared_any(model: onnx.ModelProto, schema: Schema, info: ModelInfo) -> onnx.
         else:
             for name in sorted((once if nested else inputs & once) - renamed.keys()):
                 renamed[name] = added.op("Gather", name, "owners", axis=0)
-            _rename_inputs(node, renamed)
+            for reader in (node, *(n for inner in nested_graphs(node) for n in inner.node)):
+                reader.input[:] = [renamed.get(name, name) for name in reader.input]
         added.nodes.append(node)
     graph.CopyFrom(
         helper.make_graph(
@@ -113,14 +115,6 @@ def _by_rows(node: onnx.NodeProto, once: set[str]) -> bool:
         transposed = any(a.name == "transA" and a.i for a in node.attribute)
         return not transposed and not once & set(node.input[1:])
     return node.op_type in _ROW_WISE
-
-
-def _rename_inputs(node: onnx.NodeProto, renamed: dict[str, str]) -> None:
-    node.input[:] = [renamed.get(name, name) for name in node.input]
-    for attribute in node.attribute:
-        for inner in (*attribute.graphs, attribute.g):
-            for nested in inner.node:
-                _rename_inputs(nested, renamed)
 
 
 def _shared_mask(schema: Schema, info: ModelInfo) -> list[bool]:

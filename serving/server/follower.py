@@ -9,10 +9,10 @@ import logging
 from pathlib import Path
 
 from embedding_backend.errors import Error, InputError
-from serving.model_folder import CONFIG, models
+from serving.model_folder import BACKEND_FILE, CONFIG, models
 from serving.server.control import Control, Interrupted
 from serving.server.mirror import Mirror
-from serving.server.plan import Plan, Version, check_files, choose
+from serving.server.plan import Plan, Version, check_complete, choose
 from serving.server.process import LoadError
 
 log = logging.getLogger(__name__)
@@ -87,6 +87,9 @@ class Follower:
             raise InputError(f"{repository}: there is no such folder")
         if (repository / CONFIG).exists():
             raise InputError(f"{repository} is a model; serve its repository, {repository.parent}")
+        if (repository / BACKEND_FILE).exists():
+            outer = repository.resolve().parents[1]
+            raise InputError(f"{repository} is a version; serve its repository, {outer}")
         if not (found := models(repository)):
             raise InputError(f"{repository} holds no model; `ctrserve convert` adds one")
         return found
@@ -135,7 +138,7 @@ class Follower:
         if times is not None and times == _change_times(version.folder):
             raise Error(reason)
         if ours:
-            check_files(version.folder)
+            check_complete(version.folder)
 
     def _is_sound(self, plan: Plan) -> bool:
         try:

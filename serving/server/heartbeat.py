@@ -6,7 +6,7 @@ the machine's monotonic clock: now, and the start of the running batch. A reader
     dead     the lock is free, because the process has gone
     frozen   the file is old, because the process is stopped or something holds the GIL
     stuck    one batch has run for too long
-    failed   the GPU has faulted, or batch after batch ends in an exception
+    failed   the GPU has faulted, batch after batch ends in an exception, or one is deadlocked
 
 A silent process that is computing or reading a disk may be in one long call, so it gets as long as
 a batch does. One that is doing nothing is frozen much sooner.
@@ -44,6 +44,7 @@ class Heartbeat:
     def __init__(self, folder: Path | None, name: str) -> None:
         self._batch_started = _IDLE
         self._name, self._cause, self._failures = name, "", 0
+        self._worker = threading.current_thread()  # which also runs the batches
         self._closing = threading.Event()
         self._cleanup = contextlib.ExitStack()
         if folder is None:
@@ -75,7 +76,17 @@ class Heartbeat:
         self._cleanup.close()
 
     def _run(self) -> None:
+        assert self._worker.ident is not None
+        clock = time.pthread_getcpuclockid(self._worker.ident)
+        own, total, asleep = 0, 0.0, 0
         while not self._closing.wait(BEAT_SECONDS):
+            before, own, total = (own, total), time.clock_gettime_ns(clock), time.process_time()
+            # If another thread is working, the batch may only be waiting for its turn.
+            quiet = own == before[0] and total - before[1] < BEAT_SECONDS / 10
+            waits = quiet and self._batch_started != _IDLE
+            asleep = asleep + 1 if waits and "D" not in thread_states(os.getpid()) else 0
+            if asleep * BEAT_SECONDS >= IDLE_SILENCE_SECONDS and not self._cause:
+                self._cause = f"{_CAUSE}a batch is hung, using neither CPU nor disk"
             self._beat()
 
     def _beat(self) -> None:

@@ -16,7 +16,7 @@ from serving.server.environment import status_folder
 from serving.server.heartbeat import Heartbeat
 from serving.server.instance import Instance
 from serving.server.metrics import Metrics
-from serving.server.settings import LOG_PREFIX
+from serving.server.settings import LOG_PREFIX, instance_count
 from serving.sharing import Request
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,7 @@ class TritonPythonModel:
         _check_tensor_round_trip()
         config = json.loads(args["model_config"])
         given = {key: item["string_value"] for key, item in config.get("parameters", {}).items()}
-        instances = sum(
-            group["count"] * max(1, len(group.get("gpus", ())))
-            for group in config["instance_group"]
-        )
-        self._instance = Instance(args, given, instances)
+        self._instance = Instance(args, given, instance_count(config))
         self._engine, self._max_ids = self._instance.engine, self._instance.max_ids_per_row
         self._metrics = Metrics(self._engine, args)
         name = f"model {args['model_name']} version {args['model_version']} (process {os.getpid()})"
@@ -80,18 +76,24 @@ class TritonPythonModel:
         if "ids" not in tensors:
             raise InputError("ids: missing")
         ids = tensors["ids"]
-        if ids.shape[-1] > self._max_ids:
-            raise InputError(
-                f"ids: each row has {ids.shape[-1]} ids, over the limit of {self._max_ids} "
-                "(max_ids_per_row in the model's config)"
-            )
+        if not len(ids):
+            raise InputError("ids: the request has no rows")
+        self._check_length(ids.shape[-1])
         shared = self._engine.sharing.unfolded(tensors) if self._engine.sharing else {}
-        if len(shared.get("shared_ids", ())) >= self._max_ids + len(ids):  # allowing for padding
-            raise InputError(f"shared_ids: over the limit of {self._max_ids} ids in a row")
         if "own_lengths" in tensors and ("lengths" in tensors or not shared):
             raise InputError("own_lengths: it takes the place of lengths, in a shared call only")
         lengths = tensors.get("lengths", tensors.get("own_lengths"))
-        return self._engine.prepare(tensors.get("dense"), ids, lengths, shared)
+        prepared = self._engine.prepare(tensors.get("dense"), ids, lengths, shared)
+        if prepared.shared is not None:
+            self._check_length(ids.shape[-1] + len(prepared.shared.ids))
+        return prepared
+
+    def _check_length(self, ids: int) -> None:
+        if ids > self._max_ids:
+            raise InputError(
+                f"ids: each row has {ids} ids, over the limit of {self._max_ids} "
+                "(max_ids_per_row in the model's config)"
+            )
 
     def _reply(self, request: Any, output: Array) -> Any:
         tensors = [pb_utils.Tensor(self._engine.info.output, output)]

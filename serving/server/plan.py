@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embedding_backend.errors import Error, FormatError
-from embedding_backend.store.manifest import MANIFEST, read_manifest
-from serving.model_folder import BACKEND_FILE, CONFIG, pinned_version, versions
+from embedding_backend.store.manifest import MANIFEST
+from serving.model_folder import BACKEND_FILE, CONFIG, check_graphs, pinned_version, versions
 from serving.server.config import parse_config, read_config
 
 
@@ -72,8 +72,8 @@ def choose(model: Path, vet: Callable[[Version, bool], None]) -> tuple[Plan, lis
     return Plan(model, config, tuple(chosen)), reasons
 
 
-def check_files(folder: Path) -> None:
+def check_complete(folder: Path) -> None:
     """Refuse a version of ours that is incomplete, at less cost than a load."""
-    read_manifest(folder)
+    check_graphs(folder)
     if not (folder / BACKEND_FILE).is_file():
         raise FormatError(f"{folder / BACKEND_FILE} is missing")

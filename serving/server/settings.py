@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 MAX_ROWS = 8192
 MAX_IDS_PER_ROW = 4096
@@ -9,6 +10,12 @@ MAX_IDS_PER_ROW = 4096
 QUEUE_SECONDS = 1  # of queued work, for a model whose config has no queue policy
 
 LOG_PREFIX = "ctrserve: "  # tells the backend's lines from Triton's
+
+
+def instance_count(config: dict[str, Any]) -> int:
+    """How many instances serve a model, from the config that Triton gives its backend."""
+    groups = config["instance_group"]
+    return sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ import triton_python_backend_utils as pb_utils
 
 from serving.server.environment import METRICS_ADDRESS
 from serving.server.series import Family
-from serving.server.settings import QUEUE_SECONDS
+from serving.server.settings import QUEUE_SECONDS, instance_count
 
 LOOK_SECONDS = 0.2  # of work between two looks at the queue
 IDLE_SECONDS = 0.1  # a pause this long shows that the queue was empty
@@ -33,8 +33,7 @@ class Shedding:
         model: Any = super()  # the version's own class, which is known only once it is mixed in
         self._model = model
         self._model.initialize(args)
-        groups = json.loads(args["model_config"])["instance_group"]
-        self._peers = sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
+        self._peers = instance_count(json.loads(args["model_config"]))
         own = {"model": args["model_name"], "version": args["model_version"]}
         self._queue_labels = [f'{label}="{value}"' for label, value in own.items()]
         own["pid"] = str(os.getpid())

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
+from serving.server.parameters import LOG_COLUMNS
 from serving.training.log_layout import ID_COLUMNS
-
-PARAMETER = "log_columns_"
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,11 @@ class LogColumns:
         """Percent-encoded, so that no name can break the config."""
         groups = (" ".join(quote(name, safe="") for name in g) for g in (self.features, self.dense))
         value = ";".join(groups)
-        return {PARAMETER + hashlib.sha256(value.encode()).hexdigest()[:8]: value}
+        return {LOG_COLUMNS + hashlib.sha256(value.encode()).hexdigest()[:8]: value}
 
 
 def from_parameters(parameters: Mapping[str, str]) -> list[LogColumns]:
-    values = (value for key, value in sorted(parameters.items()) if key.startswith(PARAMETER))
+    values = (value for key, value in sorted(parameters.items()) if key.startswith(LOG_COLUMNS))
     return [
         LogColumns(*(tuple(map(unquote, group.split())) for group in value.split(";", 1)))
         for value in values

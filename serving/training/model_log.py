@@ -11,9 +11,10 @@ import numpy as np
 
 from embedding_backend.errors import InputError
 from embedding_backend.formats.source import natural, some
+from serving.server.parameters import LOG_COLUMNS
 from serving.training import log_layout
 from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
-from serving.training.log_columns import PARAMETER, LogColumns
+from serving.training.log_columns import LogColumns
 from serving.training.sheet import Row, Sheet
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def read_for_model(path: Path, candidates: Sequence[LogColumns], dense: int) -> 
     if len(layouts) > 1:
         raise InputError(
             f"the model's versions read the columns of {path} in different orders; remove the "
-            f"{PARAMETER}* lines of the versions that are not served from its config.pbtxt"
+            f"{LOG_COLUMNS}* lines of the versions that are not served from its config.pbtxt"
         )
     layout, header = layouts.pop(), sheet.header or []
     if dense and not named[0].dense:
