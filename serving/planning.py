@@ -96,7 +96,7 @@ def draw(plan: Plan, title: str, path: Path) -> None:
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.margins(x=0.08)
+    axes.margins(x=0.12)
     axes.grid(alpha=0.3)
     path.parent.mkdir(parents=True, exist_ok=True)
     with written_aside(path) as aside:

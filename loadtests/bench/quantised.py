@@ -1,4 +1,4 @@
-"""What fp16 and int8 rows save, and what they cost in AUC, on a labelled Criteo log.
+"""What fp16 and int8 rows, and an int8 dense part, cost in AUC on a labelled Criteo log.
 
     python -m loadtests.bench.quantised LOG
 
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embedding_backend.arrays import Array
 from embedding_backend.store.codecs import CODECS
 from serving.convert.pipeline import convert, read_source
 from serving.convert.spec import Spec
@@ -22,6 +23,7 @@ from serving.training.criteo import Log, read_log
 from serving.training.trainer import train
 
 FOLDS = 5
+DENSE_INT8 = "int8-dense"  # with fp32 rows
 
 
 def measure(log: Log, folder: Path) -> dict[str, list[tuple[float, ...]]]:
@@ -34,14 +36,23 @@ def measure(log: Log, folder: Path) -> dict[str, list[tuple[float, ...]]]:
         trained = train(Log(log.labels[~held], log.dense[~held], log.ids[~held]), seed=0)
         save_checkpoint(trained.checkpoint, path)
         scores, labels = {}, log.labels[held]
-        for dtype in CODECS:
-            converted = convert(read_source(path).with_dtype(dtype), Spec(), folder, dtype)
+        _write_rows(log, ~held, folder / "trained.tsv")
+        for dtype in (*CODECS, DENSE_INT8):
+            source = read_source(path).with_dtype(dtype if dtype in CODECS else "fp32")
+            calibration = None if dtype in CODECS else folder / "trained.tsv"
+            converted = convert(source, Spec(), folder, dtype, calibration=calibration)
             scores[dtype] = Engine.load(converted.folder).predict(log.dense[held], log.ids[held])
             size = sum(table.rows * table.row_bytes for table in converted.schema.tables)
             change = float(np.abs(scores[dtype] - scores["fp32"]).max())
             quality = auc(labels, scores[dtype]), log_loss(labels, scores[dtype])
             results[dtype].append((size, *quality, change))
     return results
+
+
+def _write_rows(log: Log, chosen: Array, path: Path) -> None:
+    with path.open("w") as file:
+        for dense, ids in zip(log.dense[chosen].tolist(), log.ids[chosen].tolist(), strict=True):
+            print(0, *dense, *(f"{key % (1 << 64):08x}" for key in ids), sep="\t", file=file)
 
 
 def main() -> None:

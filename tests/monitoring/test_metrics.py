@@ -16,7 +16,9 @@ import yaml
 from embedding_backend.errors import Error, InputError
 from serving import Client, ServerError
 from serving.scrape import lookup_totals, samples
+from serving.server import mirror
 from serving.server.binary import find_triton
+from serving.server.environment import METRICS_ADDRESS
 from serving.server.launcher import free_ports
 from tests.monitoring.prometheus import ALERTS, DASHBOARD, ROOT, scraping
 from tests.support.dlrm import Dlrm
@@ -85,6 +87,10 @@ def triton(tmp_path_factory):
     for name, settings in (("pair", (2, "10%")), ("other", (1, "0"))):
         with (server.repository / name / "config.pbtxt").open("a") as config:
             config.write(SETTINGS % settings)
+    # `pair` sheds load as under `ctrserve serve`; `other` is the folder as convert left it.
+    (server.repository / "pair/1" / mirror._SHEDDING_FILE).write_text(mirror._SHEDDING_SOURCE)
+    with (server.repository / "pair/config.pbtxt").open("a") as config:
+        config.write(f'default_model_filename: "{mirror._SHEDDING_FILE}"\n')
     found = find_triton(folder / "backends")
     command = [
         *found.command,
@@ -102,7 +108,7 @@ def triton(tmp_path_factory):
         with contextlib.suppress(OSError):
             return server.page()
 
-    process = subprocess.Popen(command, env=found.environment)
+    process = subprocess.Popen(command, env=found.environment | {METRICS_ADDRESS: server.metrics})
     try:
         eventually(ready, 300)
         yield server

@@ -3,11 +3,14 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from embedding_backend.errors import Error
+from embedding_backend.store.manifest import read_manifest, write_manifest
+from embedding_backend.store.writer import sealed
 from serving import Client, Engine, ServerError
 from serving.cli.rollback import rollback
 from serving.server.launcher import free_ports
@@ -36,8 +39,10 @@ def model(originals, tmp_path):
 
 def add(original, target, *, loads=True):
     aside = shutil.copytree(original, target.with_name(".aside"))
-    if not loads:  # of the right size, so that only a load finds out
-        (aside / "dense.onnx").write_bytes((aside / "dense.onnx").read_bytes()[::-1])
+    if not loads:  # with the right checksum, so that only a load finds out
+        graph, manifest = aside / "dense.onnx", read_manifest(aside)
+        graph.write_bytes(graph.read_bytes()[::-1])
+        write_manifest(aside, replace(manifest, files=manifest.files | {graph.name: sealed(graph)}))
     aside.rename(target)
 
 
