@@ -1,5 +1,6 @@
 """Time and memory when the tables grow tenfold, and when two instances serve them."""
 
+import gc
 import sys
 import tempfile
 import time
@@ -72,12 +73,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         sizes = {"1x": base, "10x": replace(base, rows=10 * base.rows)}
         models = {name: (w, w.publish(Path(scratch, name), "model")) for name, w in sizes.items()}
-        headings = ("size", "tables", "time a row", "of 1x", "ready after", "backend's own memory")
-        print_markdown(headings, growth(models))
+        gc.collect()  # a mapping in this process would take a share of the pages
         print_markdown(
             ("instances, 10x", "table pages mapped", "in physical memory", "backends' own memory"),
             sharing(*models["10x"]),
         )
+        headings = ("size", "tables", "time a row", "of 1x", "ready after", "backend's own memory")
+        print_markdown(headings, growth(models))
 
 
 if __name__ == "__main__":

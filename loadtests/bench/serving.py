@@ -57,7 +57,8 @@ def checked_callers(channel: grpc.Channel, workload: Workload, rows: int) -> dic
     expected = callers["torchrec"].first_scores()
     for name, caller in callers.items():
         error = np.abs(caller.first_scores() - expected)
-        if not (error.mean() < 0.03 if name == "int8" else error.max() < 1e-4):
+        # For int8 this only catches a broken model; `quantised` measures its accuracy.
+        if not (error.mean() < 0.1 if name == "int8" else error.max() < 1e-4):
             sys.exit(f"{name} scores up to {error.max():.1e} away from TorchRec")
     return callers
 
