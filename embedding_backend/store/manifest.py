@@ -11,6 +11,7 @@ from embedding_backend.store.schema import Feature, Schema, Table
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+TABLES = "tables/"
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Manifest:
 
 def table_file(number: int, kind: str) -> str:
     """Files go by number, so that a table's name never becomes a path."""
-    return f"tables/{number}.{kind}"
+    return f"{TABLES}{number}.{kind}"
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -42,8 +43,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         aside.write_text(json.dumps(content, indent=1) + "\n")
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Read a folder's manifest, and check that every file it lists is there at its full size."""
+def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
+    """Read a folder's manifest, and check that every file it lists is there at its full size.
+
+    Without `tables` their files may be absent, as they are when a remote store has the rows.
+    """
     path = folder / MANIFEST
     if not path.is_file():
         reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
@@ -62,7 +66,8 @@ def read_manifest(folder: Path) -> Manifest:
             f"{FORMAT_VERSION}; a folder from a newer release needs that release"
         )
     for name, entry in manifest.files.items():
-        require_size(folder / name, entry.bytes)
+        if tables or not name.startswith(TABLES):
+            require_size(folder / name, entry.bytes)
     return manifest
 
 
