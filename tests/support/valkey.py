@@ -1,0 +1,172 @@
+"""Real Valkey on loopback: one server, or a cluster of three primaries with a replica each."""
+
+import contextlib
+import signal
+import subprocess
+from urllib.parse import quote
+
+import valkey
+
+from serving.server.ports import free_ports
+from tests.resilience.certificates import tls_files
+from tests.support.servers import eventually
+from tests.support.tools import conda_bin
+
+SLOTS = 16384
+
+
+class Node:
+    def __init__(self, folder, *, clustered=False, password=None, certificates=None):
+        self.port, self.bus_port = free_ports(2)
+        self.folder, self.certificates, self.process = folder / str(self.port), certificates, None
+        self.folder.mkdir(parents=True)
+        settings = {"bind": "127.0.0.1", "port": self.port, "dir": self.folder, "save": ""}
+        settings |= {"logfile": "log", "repl-diskless-sync-delay": 0}
+        options, query = {}, ""
+        if password:
+            settings |= {"requirepass": password, "primaryauth": password}
+        if certificates:
+            settings |= {"port": 0, "tls-port": self.port, "tls-auth-clients": "optional"}
+            settings |= {"tls-cluster": "yes", "tls-replication": "yes"}
+            for name, file in (("cert", "tls.crt"), ("key", "tls.key"), ("ca-cert", "ca.crt")):
+                settings[f"tls-{name}-file"] = certificates / file
+            options = {"ssl": True, "ssl_ca_certs": str(certificates / "ca.crt")}
+            query = f"?ssl_ca_certs={quote(str(certificates / 'ca.crt'))}"
+        if clustered:
+            settings |= {"cluster-enabled": "yes", "cluster-port": self.bus_port}
+            settings |= {"cluster-node-timeout": 1500, "cluster-require-full-coverage": "no"}
+            settings |= {"cluster-allow-replica-migration": "no", "repl-ping-replica-period": 1}
+        self._flags = [str(word) for key in settings for word in (f"--{key}", settings[key])]
+        secret = f":{quote(password, safe='')}@" if password else ""
+        self.url = f"valkey{'s' * bool(certificates)}://{secret}127.0.0.1:{self.port}{query}"
+        self.client = valkey.Valkey("127.0.0.1", self.port, password=password, **options)
+
+    def __call__(self, *command):
+        return self.client.execute_command(*command)
+
+    def start(self):
+        program = conda_bin("valkey-server") / "valkey-server"
+        self.process = subprocess.Popen([program, *self._flags])
+        eventually(self._answers)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        self.client.connection_pool.disconnect()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    @property
+    def id(self):
+        return self("CLUSTER", "MYID")
+
+    @property
+    def is_primary(self):
+        return self.process.poll() is None and self.client.info("replication")["role"] == "master"
+
+    def _answers(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        try:
+            return self.client.ping()
+        except valkey.ConnectionError:
+            return False
+
+
+class Cluster:
+    def __init__(self, nodes):
+        self.nodes = nodes
+        ports = ",".join(f"127.0.0.1:{node.port}" for node in nodes)
+        self.url = nodes[0].url.replace(f"127.0.0.1:{nodes[0].port}", ports)
+
+    @property
+    def primaries(self):
+        return [node for node in self.nodes if node.is_primary]
+
+    def owner(self, slot):
+        ranges = self.primaries[0]("CLUSTER", "SLOTS")
+        port = next(primary[1] for low, high, primary, *_ in ranges if low <= slot <= high)
+        return next(node for node in self.nodes if node.port == port)
+
+    def form(self):
+        primaries, replicas = self.nodes[:3], self.nodes[3:]
+        for number, node in enumerate(primaries):
+            node("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+            node("CLUSTER", "ADDSLOTSRANGE", number * SLOTS // 3, (number + 1) * SLOTS // 3 - 1)
+        for number, node in enumerate(self.nodes):
+            for other in self.nodes[:number]:
+                node("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus_port)
+        for primary, replica in zip(primaries, replicas, strict=False):
+            eventually(lambda p=primary, r=replica: p.id in r("CLUSTER", "NODES"))
+            replica("CLUSTER", "REPLICATE", primary.id)
+        self.settle()
+
+    def settle(self):
+        """Start what was killed, and wait until every node sees every other in its role."""
+        for node in self.nodes:
+            if node.process.poll() is not None:
+                node.start()
+
+        def settled(node):
+            listed = node("CLUSTER", "NODES")
+            return (
+                b"cluster_state:ok" in node("CLUSTER", "INFO")
+                and b"fail" not in listed
+                and listed.count(b"slave") == len(self.nodes) - 3
+                and node.client.info("replication").get("master_link_status", "up") == "up"
+            )
+
+        eventually(lambda: all(map(settled, self.nodes)), 60)
+
+    def start_moving(self, slot, target):
+        """Move a slot's keys, and leave it half handed over. Returns what finishes the move."""
+        source = self.owner(slot)
+        target("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
+        source("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
+        password = source.client.get_connection_kwargs()["password"]
+        for key in source("CLUSTER", "GETKEYSINSLOT", slot, 100_000):
+            login = ("AUTH", password) if password else ()
+            source("MIGRATE", "127.0.0.1", target.port, key, 0, 5000, *login)
+
+        def finish():
+            for node in (target, source):
+                node("CLUSTER", "SETSLOT", slot, "NODE", target.id)
+
+        return finish
+
+
+@contextlib.contextmanager
+def _nodes(folder, count, password, tls):
+    certificates = folder / "certificates" if tls else None
+    if tls:
+        certificates.mkdir(parents=True)
+        for name, text in tls_files().items():
+            (certificates / name).write_text(text)
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for _ in range(count):
+            node = Node(folder, clustered=count > 1, password=password, certificates=certificates)
+            stack.callback(node.kill)
+            node.start()
+            nodes.append(node)
+        yield nodes
+
+
+@contextlib.contextmanager
+def single(folder, password=None, tls=False):
+    with _nodes(folder, 1, password, tls) as nodes:
+        yield nodes[0]
+
+
+@contextlib.contextmanager
+def cluster(folder, password=None, tls=False, replicas=True):
+    with _nodes(folder, 6 if replicas else 3, password, tls) as nodes:
+        formed = Cluster(nodes)
+        formed.form()
+        yield formed
