@@ -11,27 +11,49 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from embedding_backend.errors import Error, FormatError, InputError
 from embedding_backend.files import sync, written_aside
 from embedding_backend.store.history import DELTAS
-from embedding_backend.store.manifest import MANIFEST, read_manifest
+from embedding_backend.store.manifest import MANIFEST, TABLES, read_manifest
 from serving.deploy.bucket import Bucket, Remote, Stamp
 from serving.model_folder import BACKEND_FILE, CONFIG, PIN, models, versions
 from serving.server import environment
 
 KEPT_VERSIONS = 2  # the newest, and one for the server to fall back on
+# Without tables a version is small, and the newest ones may not be in the store yet.
+KEPT_VERSIONS_WITHOUT_TABLES = 10
 
 _MARK = ".fetched"  # in each model's folder; one without it is somebody's own, and is left alone
 _PARALLEL_FILES = 8
 _VERSION_POLICY = re.compile(rb"^[^#\n]*\bversion_policy\b", re.MULTILINE)
+_Entry = TypeVar("_Entry")
 
 
 class Copy:
-    def __init__(self, url: str, repository: Path, endpoint: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        repository: Path,
+        endpoint: str | None = None,
+        *,
+        tables: bool = True,
+        keep: int | None = None,
+        only: Sequence[str] = (),
+    ) -> None:
+        """`keep` counts a model's newest versions; `only` holds NAME or NAME/<number>."""
         self._bucket, self._repository = Bucket(url, endpoint), repository
+        self._tables = tables
+        self._keep = keep or (KEPT_VERSIONS if tables else KEPT_VERSIONS_WITHOUT_TABLES)
+        self._only: dict[str, set[str]] = {}  # version numbers; "" is the pinned or newest ones
+        for path in only:
+            name, _, number = path.partition("/")
+            self._only.setdefault(name, set()).add(number)
         self._damaged: dict[str, tuple[dict[str, Stamp], FormatError]] = {}  # not fetched again
         self._said: set[str] = set()
         self._saying: set[str] = set()
@@ -74,7 +96,9 @@ class Copy:
                 self.say(f"skipped {model.url}: no version in it has a {MANIFEST}")
         if not found:
             raise InputError(f"{remote.url} holds no model (NAME/<number>/{MANIFEST})")
-        return found
+        if absent := sorted(self._only.keys() - found.keys()):
+            raise InputError(f"{remote.url} holds no model {absent[0]!r}, only {', '.join(found)}")
+        return {name: found[name] for name in self._only or found}
 
     def _update_model(self, model: Remote, target: Path) -> None:
         """In an order that never shows the server a version without its config, or its pin."""
@@ -86,18 +110,14 @@ class Copy:
         target.mkdir(exist_ok=True)
         (target / _MARK).touch()
         _write(target / CONFIG, config)
-        if PIN in model.files:
-            pin = model.read(PIN)
-            number = pin.decode(errors="replace").strip()
+        wanted = self._only.get(target.name, {""})
+        kept = sorted(wanted - {""})
+        for number in kept:
             if number not in offered:
-                raise FormatError(f"{model.url}/{PIN} names version {number!r}, which is not there")
+                raise InputError(f"{model.url} has no version {number!r}")
             self._update_version(offered[number], target / number)
-            _write(target / PIN, pin)
-            kept = [number]
-        else:
-            most = len(offered) if _VERSION_POLICY.search(config) else KEPT_VERSIONS
-            kept = self._update_newest(offered, target, most)
-            (target / PIN).unlink(missing_ok=True)
+        if "" in wanted:
+            kept += self._update_current(model, target, config)
         served = environment.served_versions(environment.status_folder())
         for version in versions(target):
             if version.name in kept:
@@ -108,6 +128,22 @@ class Copy:
                 _update_deltas(offered[version.name], version)
             else:
                 _remove(version)
+
+    def _update_current(self, model: Remote, target: Path, config: bytes) -> list[str]:
+        """Copy the pinned version, or else the newest ones, and return their numbers."""
+        offered = _versions(model)
+        if PIN in model.files:
+            pin = model.read(PIN)
+            number = pin.decode(errors="replace").strip()
+            if number not in offered:
+                raise FormatError(f"{model.url}/{PIN} names version {number!r}, which is not there")
+            self._update_version(offered[number], target / number)
+            _write(target / PIN, pin)
+            return [number]
+        most = len(offered) if _VERSION_POLICY.search(config) else self._keep
+        kept = self._update_newest(offered, target, most)
+        (target / PIN).unlink(missing_ok=True)
+        return kept
 
     def _update_newest(self, offered: dict[str, Remote], target: Path, most: int) -> list[str]:
         kept: list[str] = []
@@ -127,15 +163,19 @@ class Copy:
         return kept
 
     def _update_version(self, version: Remote, target: Path) -> None:
-        manifest = _complete_manifest(version)
-        if (target / MANIFEST).is_file() and (target / MANIFEST).read_bytes() == manifest:
+        if not self._tables:
+            version = replace(version, files=_without_tables(version.files))
+        manifest = _complete_manifest(version, tables=self._tables)
+        same = (target / MANIFEST).is_file() and (target / MANIFEST).read_bytes() == manifest
+        lacks_tables = TABLES.rstrip("/") in version.folders() and not (target / TABLES).is_dir()
+        if same and not lacks_tables:
             _update_deltas(version, target)
             return
         files, fault = self._damaged.get(version.url, ({}, None))
         if fault and files == version.files:
             raise FormatError(str(fault))
         try:
-            _fetch_version(version, target)
+            _fetch_version(version, target, tables=self._tables)
         except FormatError as error:
             self._damaged[version.url] = (version.files, error)
             raise
@@ -148,7 +188,11 @@ def _versions(model: Remote) -> dict[str, Remote]:
     return {name: folders[name] for name in sorted(numbers, key=int, reverse=True)}
 
 
-def _complete_manifest(version: Remote) -> bytes:
+def _without_tables(files: dict[str, _Entry]) -> dict[str, _Entry]:
+    return {path: entry for path, entry in files.items() if not path.startswith(TABLES)}
+
+
+def _complete_manifest(version: Remote, *, tables: bool) -> bytes:
     for path in (MANIFEST, BACKEND_FILE):
         if path not in version.files:
             raise FormatError(f"{version.url}/{path} is missing")
@@ -158,7 +202,7 @@ def _complete_manifest(version: Remote) -> bytes:
         expected = {path: int(entry["bytes"]) for path, entry in listed.items()}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise FormatError(f"{version.url}/{MANIFEST} is damaged: {error}") from error
-    for path, size in expected.items():
+    for path, size in (expected if tables else _without_tables(expected)).items():
         if path not in version.files:
             raise FormatError(f"{version.url}/{path} is missing")
         if (actual := version.files[path].size) != size:
@@ -166,14 +210,15 @@ def _complete_manifest(version: Remote) -> bytes:
     return manifest
 
 
-def _fetch_version(version: Remote, target: Path) -> None:
+def _fetch_version(version: Remote, target: Path, *, tables: bool) -> None:
     aside = target.with_name(f".{target.name}.partial")
     shutil.rmtree(aside, ignore_errors=True)
     try:
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
             copies = pool.map(lambda path: version.copy(path, aside), version.files)
             digests = dict(zip(version.files, copies, strict=True))
-        for path, entry in read_manifest(aside).files.items():
+        listed = read_manifest(aside, tables=tables).files
+        for path, entry in (listed if tables else _without_tables(listed)).items():
             if digests.get(path) != entry.sha256:
                 raise FormatError(f"{version.url}/{path} is damaged: its checksum is wrong")
         if target.exists():  # its number was used again
@@ -220,13 +265,38 @@ def main() -> None:
     parser.add_argument(
         "--every", type=int, metavar="SECONDS", help="keep following, and only log what fails"
     )
+    parser.add_argument(
+        "--no-tables", action="store_true", help="leave out the rows, for a server with a store"
+    )
+    parser.add_argument(
+        "--keep",
+        type=int,
+        metavar="N",
+        help=f"how many of each model's newest versions to copy (default: {KEPT_VERSIONS}, "
+        f"or {KEPT_VERSIONS_WITHOUT_TABLES} with --no-tables)",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAME[/NUMBER]",
+        help="copy just this model or version; may be repeated",
+    )
     arguments = parser.parse_args()
-    if arguments.every is not None and arguments.every < 1:
-        parser.error("--every must be 1 or more")
+    for flag, count in (("--every", arguments.every), ("--keep", arguments.keep)):
+        if count is not None and count < 1:
+            parser.error(f"{flag} must be 1 or more")
     # A container's first process ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if arguments.every else 143))
     try:
-        copy = Copy(arguments.url, arguments.repository, arguments.endpoint)
+        copy = Copy(
+            arguments.url,
+            arguments.repository,
+            arguments.endpoint,
+            tables=not arguments.no_tables,
+            keep=arguments.keep,
+            only=arguments.only,
+        )
         while arguments.every:
             for fault in copy.update():
                 copy.say(f"warning: {fault}")

@@ -24,8 +24,10 @@ def source(tmp_path_factory):
 def copy(bucket, source, tmp_path):
     bucket.upload(source, "repo")
 
-    def run(prefix="/repo"):
-        for fault in Copy(bucket.url + prefix, tmp_path / "models", bucket.endpoint).update():
+    def run(prefix="/repo", **options):
+        for fault in Copy(
+            bucket.url + prefix, tmp_path / "models", bucket.endpoint, **options
+        ).update():
             raise fault
         return tmp_path / "models"
 
@@ -105,6 +107,39 @@ def test_pins_and_deltas_follow_and_a_served_version_is_kept(bucket, copy, tmp_p
     bucket.store.rm(f"{bucket.url}/repo/ads/pinned")
     assert copied(served=8) == ["10", "8", "9"]
     assert not (model / "pinned").exists()
+
+
+def test_a_copy_without_tables_has_the_rest_and_older_versions(bucket, copy, source, capsys):
+    whole = contents(source / "ads/10")
+    rest = {path: content for path, content in whole.items() if path.parts[0] != "tables"}
+    assert rest != whole
+    bucket.store.rm(
+        f"{bucket.url}/repo/ads/9/tables", recursive=True
+    )  # a bucket need not have them
+    model = copy(tables=False) / "ads"
+    assert names(model) == ["10", "8", "9", "config.pbtxt"]
+    assert contents(model / "10") == rest
+    capsys.readouterr()
+    bucket.write("repo/ads/10/deltas/1.delta", b"one")
+    bucket.write("repo/ads/8/dense.onnx", b"short")
+    copy(tables=False)
+    assert capsys.readouterr().out.splitlines() == [
+        f"fetched {bucket.url}/repo/ads/10/deltas/1.delta",
+        f"skipped a version: {bucket.url}/repo/ads/8/dense.onnx has 5 bytes and should have "
+        f"{(source / 'ads/8/dense.onnx').stat().st_size:,}",
+    ]
+    assert whole.items() < contents(copy() / "ads/10").items()  # a whole copy fills the gaps
+
+
+def test_only_the_named_models_and_versions_are_copied(bucket, copy, tmp_path):
+    bucket.write("repo/broken/1/manifest.json", b"{}")
+    assert names(copy(keep=1, only=["ads/8"]) / "ads") == ["8", "config.pbtxt"]
+    assert names(copy(keep=1, only=["ads", "ads/8"]) / "ads") == ["10", "8", "config.pbtxt"]
+    assert names(tmp_path / "models") == ["ads"]
+    with pytest.raises(Error, match="holds no model 'add', only ads, broken"):
+        copy(only=["add"])
+    with pytest.raises(Error, match="ads has no version '7'"):
+        copy(only=["ads/7"])
 
 
 def test_a_model_that_was_not_copied_is_never_changed(copy, source, tmp_path):
