@@ -14,7 +14,7 @@ ARG TORCH_VERSION=2.13.0
 RUN --mount=type=bind,target=/source \
     python3 -m venv --without-pip /opt/ctrserve \
  && python3 -m pip --python /opt/ctrserve/bin/python3 install --no-cache-dir \
-      "torch==${TORCH_VERSION}" "/source[loadtest,s3]" \
+      "torch==${TORCH_VERSION}" "/source[loadtest,s3,valkey]" \
  && python3 -m pip --python /opt/ctrserve/bin/python3 uninstall --yes nvidia-pytriton \
  && /opt/ctrserve/bin/python3 -c "import numpy; assert numpy.__version__.startswith('1.')" \
  && command -v tritonserver

@@ -18,6 +18,29 @@ models:
     diskSize: "" # reserved on the node for the copy, such as 200Gi
     pollSeconds: 5 # between looks for new versions, deltas and pins; 0: copy only at the start
 
+store: # rows in a Valkey or Redis that you run, instead of in each pod
+  url: "" # valkey://[USER@]HOST:PORT[,HOST:PORT...], or valkeys:// for TLS; never with a password
+  passwordSecret: "" # the name of a Secret
+  passwordKey: password # the password's key in it
+  tlsSecret: "" # holds ca.crt; empty: the image's own trusted issuers
+  clientCertificate: false # present tls.crt and tls.key from that Secret
+  onOutage: fail # or default: rows that the store cannot give read as default vectors
+  timeoutMs: 500 # for one batch's rows
+  waitSeconds: 3600 # a starting pod waits this long for the store and the push; 0: it exits
+  push: # a Job that runs `ctrserve push`, at each install and upgrade
+    enabled: false
+    models: [] # NAME or NAME/<number>; empty: every model's pinned or newest version
+    extraArgs: [] # such as --quick
+    retries: 6 # each resumes the push
+    diskSize: "" # with S3: reserved on the node for the versions to push, such as 200Gi
+    resources:
+      requests:
+        cpu: 2
+        memory: 2Gi
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+
 access: # names of Secrets; empty: off
   apiKeySecret: "" # holds api-key, which callers must then send
   tlsSecret: "" # holds tls.crt, tls.key and ca.crt, for gRPC

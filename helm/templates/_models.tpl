@@ -32,6 +32,24 @@
   {{- with .Values.models.s3.diskSize }}{{ $_ := set $resources.requests "ephemeral-storage" . }}{{ end }}
   resources: {{- toYaml $resources | nindent 4 }}
   {{- include "ctrserve.s3Copy" . | nindent 2 }}
+    {{- if (.Values.store).url }}
+    - --no-tables
+    {{- end }}
+{{- end }}
+
+{{/* For a Job that reads the rows, which a server with a store leaves out: one version of `models`. */}}
+{{- define "ctrserve.fetchRowsContainer" -}}
+- name: fetch
+  {{- $resources := deepCopy .resources }}
+  {{- with .root.Values.store.push.diskSize }}
+  {{- $_ := set $resources "requests" (set ($resources.requests | default dict) "ephemeral-storage" .) }}
+  {{- end }}
+  resources: {{- toYaml $resources | nindent 4 }}
+  {{- include "ctrserve.s3Copy" .root | nindent 2 }}
+    - --keep=1
+    {{- range .models }}
+    - {{ include "ctrserve.argument" (printf "--only=%s" .) }}
+    {{- end }}
 {{- end }}
 
 {{/* A sidecar. Through /tmp it learns which versions are being served, and keeps those. */}}
@@ -43,9 +61,12 @@
     limits: {memory: 512Mi}
   {{- include "ctrserve.s3Copy" . | nindent 2 }}
     - --every={{ int .Values.models.s3.pollSeconds }}
+    {{- if (.Values.store).url }}
+    - --no-tables
+    {{- end }}
 {{- end }}
 
-{{/* What those two share. It ends within `args`. */}}
+{{/* What those three share. It ends within `args`. */}}
 {{- define "ctrserve.s3Copy" -}}
 {{- $s3 := .Values.models.s3 -}}
 {{ include "ctrserve.container" . }}

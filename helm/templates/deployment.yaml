@@ -1,4 +1,7 @@
 {{- include "ctrserve.checkCaches" . -}}
+{{- include "ctrserve.checkStore" . -}}
+{{- $store := .Values.store | default dict -}}
+{{- $start := include "ctrserve.startSeconds" . -}}
 {{- $gpu := eq .Values.device "cuda" -}}
 {{- $stall := int .Values.probes.stallSeconds -}}
 apiVersion: apps/v1
@@ -11,7 +14,7 @@ spec:
   replicas: {{ int .Values.replicas }}
   {{- end }}
   # Ten minutes more than the start, for the image and the copy from S3.
-  progressDeadlineSeconds: {{ add .Values.probes.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ add $start 600 }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {{- toYaml .Values.rollingUpdate | nindent 6 }}
@@ -57,6 +60,11 @@ spec:
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             {{- end }}
+            {{- if $store.url }}
+            - {{ include "ctrserve.storeArgument" . }}
+            - --on-outage={{ $store.onOutage }}
+            - --set=store_timeout_ms={{ int $store.timeoutMs }}
+            {{- end }}
             {{- with .Values.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
           env:
             - name: CTRSERVE_START_SECONDS
@@ -67,6 +75,11 @@ spec:
             {{- with .Values.grpcConnectionSeconds }}
             - name: CTRSERVE_GRPC_CONNECTION_SECONDS
               value: {{ int . | quote }}
+            {{- end }}
+            {{- with include "ctrserve.storePasswordEnv" . }}{{ nindent 12 . }}{{ end }}
+            {{- if and $store.url $store.waitSeconds }}
+            - name: CTRSERVE_STORE_WAIT_SECONDS
+              value: {{ int $store.waitSeconds | quote }}
             {{- end }}
             {{- if not $gpu }}{{ include "ctrserve.noGpu" . | nindent 12 }}{{ end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
@@ -81,7 +94,7 @@ spec:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 2
             {{- /* A little longer than the server allows itself, so that it can say what went wrong. */}}
-            failureThreshold: {{ add (div .Values.probes.startupSeconds 2) 15 }}
+            failureThreshold: {{ add (div $start 2) 15 }}
           {{- /* These wait as long as a batch may, so that a busy pod does not look dead. */}}
           readinessProbe:
             exec:
@@ -106,6 +119,7 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
             {{- include "ctrserve.tlsMount" . | nindent 12 }}
+            {{- with include "ctrserve.storeTlsMount" . }}{{ nindent 12 . }}{{ end }}
       volumes:
         {{- include "ctrserve.modelsVolume" . | nindent 8 }}
         - name: tmp
@@ -115,6 +129,7 @@ spec:
           secret:
             secretName: {{ quote . }}
         {{- end }}
+        {{- with include "ctrserve.storeTlsVolume" . }}{{ nindent 8 . }}{{ end }}
         - name: shm
           emptyDir:
             medium: Memory

@@ -19,9 +19,13 @@ spec:
       restartPolicy: Never
       initContainers:
         {{- if and $test.mountModels .Values.models.s3.url }}
+        {{- if (.Values.store).url }}
+        {{- include "ctrserve.fetchRowsContainer" (dict "root" . "models" (list $test.model) "resources" $test.resources) | nindent 8 }}
+        {{- else }}
         {{- include "ctrserve.fetchContainer" . | nindent 8 }}
         {{- end }}
-        {{- include "ctrserve.smokeContainer" (dict "root" . "waitSeconds" .Values.probes.startupSeconds) | nindent 8 }}
+        {{- end }}
+        {{- include "ctrserve.smokeContainer" (dict "root" . "waitSeconds" (include "ctrserve.startSeconds" .)) | nindent 8 }}
       containers:
         - name: load
           {{- include "ctrserve.container" . | nindent 10 }}

@@ -13,6 +13,12 @@ ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "helm"
 IMAGE = {"image": {"repository": "registry.example/ctrserve"}}
 PVC = IMAGE | {"models": {"pvc": {"claimName": "models"}}}
+STORE = {
+    "url": "valkeys://valkey-0.example:6379,valkey-1.example:6379",
+    "passwordSecret": "valkey",
+    "tlsSecret": "valkey-tls",
+    "clientCertificate": True,
+}
 
 
 def helm(*arguments, values=None, kubeconfig="/dev/null", major=4, check=True):

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from serving.server.launcher import DRAIN_SECONDS, INTERRUPT_SECONDS
-from tests.deploy.chart import CHART, IMAGE, PVC, helm, only, pod_spec, render
+from tests.deploy.chart import CHART, IMAGE, PVC, STORE, helm, only, pod_spec, render
 
 EVERYTHING = IMAGE | {
     "models": {"s3": {"url": "s3://bucket/repo", "secretName": "keys", "diskSize": "20Gi"}},
@@ -18,6 +18,7 @@ EVERYTHING = IMAGE | {
     "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True},
     "loadTest": {"enabled": True, "model": "ads", "mountModels": True},
 }
+PUSHED = {"store": STORE | {"push": {"enabled": True, "models": ["ads", "demo/2"]}}}
 
 
 def server(values):
@@ -25,9 +26,10 @@ def server(values):
 
 
 def test_helm_3_and_4_agree_and_find_no_fault():
-    for major in (3, 4):
-        helm("lint", "--strict", CHART, values=EVERYTHING, major=major)
-    assert render(EVERYTHING, major=3) == render(EVERYTHING, major=4)
+    for values in (EVERYTHING, EVERYTHING | PUSHED):
+        for major in (3, 4):
+            helm("lint", "--strict", CHART, values=values, major=major)
+        assert render(values, major=3) == render(values, major=4)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,7 @@ def test_a_users_text_stays_text():
 
 def test_any_release_name_gives_valid_names_of_its_own():
     releases = ["1.ads", "1-ads", "x" * 52 + "a", "x" * 52 + "b"]
-    names = [{name for _, name in render(EVERYTHING, release)} for release in releases]
+    names = [{name for _, name in render(EVERYTHING | PUSHED, release)} for release in releases]
     joined = set().union(*names)
     assert len(joined) == sum(map(len, names))
     assert all(re.fullmatch(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", name) for name in joined)

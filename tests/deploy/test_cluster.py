@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.deploy.chart import CHART, IMAGE, PVC, helm, only, render
+from tests.deploy.chart import CHART, IMAGE, PVC, STORE, helm, only, render
 from tests.deploy.cluster import control_plane
 from tests.support.servers import eventually
 
@@ -127,6 +127,26 @@ def test_install_upgrade_roll_back_and_uninstall(cluster, mode, major):
 
     space.helm("uninstall", "ads", major=major)
     assert space.get("deployments,services,jobs,pdb,networkpolicies,prometheusrules") == []
+
+
+@pytest.mark.parametrize("source", ["cpu", "s3"])
+def test_each_revision_pushes_while_its_servers_wait(cluster, source):
+    store = STORE | {"push": {"enabled": True, "models": ["ads", "demo/2"], "diskSize": "200Gi"}}
+    space, values = Namespace(cluster, f"store-{source}"), MODES[source] | {"store": store}
+    listed = {"apiVersion": "v1", "kind": "List", "items": list(render(values).values())}
+    space.kubectl("create", "--dry-run=server", "--validate=strict", "--filename=-", given=listed)
+
+    def pushes():
+        pods = space.get("pods", "--selector=app.kubernetes.io/component=push")
+        return [pod["metadata"]["labels"]["job-name"] for pod in pods]
+
+    # No pod ever runs here, so both exist only if neither waits for the other.
+    assert space.helm("install", "ads", CHART, values=values).stderr == ""
+    eventually(lambda: "ads-ctrserve-push-1" in pushes() and space.get("pods", SERVERS))
+    assert "push" not in space.helm("get", "hooks", "ads").stdout
+    space.helm("upgrade", "ads", CHART, "--reuse-values", "--set=store.push.models={ads}")
+    eventually(lambda: "ads-ctrserve-push-2" in pushes())
+    assert space.get("jobs", "--field-selector=metadata.name=ads-ctrserve-push-1") == []
 
 
 def test_an_upgrade_leaves_the_autoscalers_count_alone(cluster):
