@@ -114,7 +114,7 @@ groups:
           severity: critical
         annotations:
           summary: "A delta of {{ $labels.model }} is damaged, missing or cannot be applied"
-          description: "The last good state is being served, and later updates wait. The server's log names the file."
+          description: "The last good state is being served, and later updates wait. The server's log names the file, or the store's fault."
 
       - alert: CtrserveDeltaLag
         # Against five minutes ago, so that a delta on its way to the replicas is no lag.
@@ -129,3 +129,53 @@ groups:
         annotations:
           summary: "An instance of {{ $labels.model }} is {{ $value }} deltas behind another"
           description: "Replicas give different scores. Check how deltas reach each one's repository."
+
+      # Only a model that is served from a remote store has the series below.
+      - alert: CtrserveStoreFailures
+        expr: |
+          sum by (namespace, job, model) (rate(ctrserve_store_failed_requests_total[5m]))
+            / (sum by (namespace, job, model) (rate(ctrserve_store_failed_requests_total[5m]))
+               + sum by (namespace, job, model) (rate(ctrserve_requests_total[5m])))
+          > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail for rows that the store cannot give"
+          description: "Requests whose rows are all cached are still answered. Check the store's nodes."
+
+      - alert: CtrserveStoreDefaults
+        expr: |
+          sum by (namespace, job, model) (rate(ctrserve_store_defaulted_ids_total[5m]))
+            / sum by (namespace, job, model) (
+                rate(ctrserve_unknown_ids_total[5m])
+                + rate(ctrserve_cache_hits_total[5m]) + rate(ctrserve_cache_misses_total[5m]))
+          > 0.001
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the ids for {{ $labels.model }} read default vectors for want of the store"
+          description: "Scores are affected, and clients see no error. Check the store's nodes."
+
+      - alert: CtrserveStoreNodeDown
+        # Over a minute, since a breaker lets a trial through now and then.
+        expr: max by (namespace, job, model) (max_over_time(ctrserve_store_open_breakers[1m])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "An instance of {{ $labels.model }} cannot reach {{ $value }} of the store's nodes"
+          description: "Their circuit breakers are open. Check those nodes, and the network on the way."
+
+      - alert: CtrserveSlowStore
+        expr: |
+          sum by (namespace, job, model) (rate(ctrserve_store_seconds_total[5m]))
+            / sum by (namespace, job, model) (rate(ctrserve_store_fetches_total[5m]) > 0)
+          > 0.02
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A fetch from the store for {{ $labels.model }} takes {{ $value | humanizeDuration }} on average"
+          description: "If the rows per fetch rose too, enlarge the host cache. Otherwise look at the store's load."

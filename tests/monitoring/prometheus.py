@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import re
 import shutil
 import subprocess
 import tempfile
@@ -18,8 +19,15 @@ from tests.support.servers import eventually
 ROOT = Path(__file__).resolve().parents[2]
 ALERTS = ROOT / "helm/files/alerts.yaml"
 DASHBOARD = ROOT / "helm/files/dashboard.json"
+DOCS = ROOT / "docs/monitoring.md"
+STORE = "ctrserve_store_"  # begins the metrics that only a model with a remote store has
 
 _UNPACKED = ROOT / ".tools/prometheus"
+
+
+def documented_metrics(*, store):
+    names = re.findall(r"^\| `(ctrserve_\w+)`", DOCS.read_text(), re.MULTILINE)
+    return {name for name in names if name.startswith(STORE) == store}
 
 
 def program(name):

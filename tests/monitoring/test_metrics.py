@@ -20,7 +20,7 @@ from serving.server import mirror
 from serving.server.binary import find_triton
 from serving.server.environment import METRICS_ADDRESS
 from serving.server.launcher import free_ports
-from tests.monitoring.prometheus import ALERTS, DASHBOARD, ROOT, scraping
+from tests.monitoring.prometheus import ALERTS, DASHBOARD, DOCS, STORE, documented_metrics, scraping
 from tests.support.dlrm import Dlrm
 from tests.support.models import Twin
 from tests.support.servers import eventually, port_flags
@@ -158,12 +158,12 @@ def test_every_figure_is_exact_over_two_instances(triton):
 
 
 def test_the_docs_define_every_metric_and_alert(triton):
-    docs = (ROOT / "docs/monitoring.md").read_text()
+    """With no store, the store's metrics must be absent. tests/deploy finds them with one."""
     names = {re.sub("_(bucket|sum|count)$", "", sample.name) for sample in samples(triton.page())}
-    defined = set(re.findall(r"^\| `(ctrserve_\w+)`", docs, re.MULTILINE))
+    defined = documented_metrics(store=False)
     assert defined == {name for name in names if name.startswith("ctrserve_")}
     alerts = set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
-    assert alerts == set(re.findall(r"^\| `(Ctrserve\w+)`", docs, re.MULTILINE))
+    assert alerts == set(re.findall(r"^\| `(Ctrserve\w+)`", DOCS.read_text(), re.MULTILINE))
 
 
 def test_prometheus_answers_every_dashboard_and_alert_query(triton, tmp_path):
@@ -183,14 +183,18 @@ def test_prometheus_answers_every_dashboard_and_alert_query(triton, tmp_path):
 
     with scraping(triton.metrics, tmp_path) as api:
         for query in panels:
-            eventually(lambda query=query: has_numbers(query), 120)
+            if STORE not in query:  # test_alerts.py has figures for those
+                eventually(lambda query=query: has_numbers(query), 120)
         for query in (*panels, *variables, *alerts):
             selectors = SELECTOR.findall(query)
             assert selectors, query
-            found = [result(selector) for selector in selectors]
+            remote = {s for s in selectors if s.startswith(STORE)}
+            assert {s.partition("{")[0] for s in remote} <= documented_metrics(store=True), query
+            found = [result(selector) for selector in selectors if selector not in remote]
             assert all(found), query
             grouped = {n for by in re.findall(r"by \((.*?)\)", query) for n in by.split(", ")}
             labels = {label for items in found for label in items[0]["metric"]}
+            labels |= {"job", "model", "version", "pid"} if remote else set()
             assert grouped - {"namespace"} <= labels, query  # Kubernetes adds that one
         assert ODD in api("label/table/values")
         healthy = ["ok"] * len(alerts)
