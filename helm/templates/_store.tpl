@@ -18,10 +18,13 @@ no `store` at all. No message here may repeat a value, which could hold a passwo
 {{- if regexMatch "(?is):.*@|[?&]password=" (regexReplaceAll "^[A-Za-z]+://" $store.url "") -}}
 {{- fail (printf "store.url holds a password: %s" $advice) -}}
 {{- end -}}
-{{- $node := "([A-Za-z0-9._-]+|\\[[0-9A-Fa-f:.]+\\]):[0-9]{1,5}" -}}
+{{- $node := "([A-Za-z0-9._-]+|\\[[0-9A-Fa-f:.]+\\])(:[0-9]{1,5})?" -}}
 {{- $option := "ssl_(ca_certs|certfile|keyfile|check_hostname)=[^&#\\s]+" -}}
-{{- if not (regexMatch (printf "^(valkey|redis)s?://([^:@/?#\\s]+@)?%s(,%s)*/?(\\?%s(&%s)*)?$" $node $node $option $option) $store.url) -}}
+{{- if not (regexMatch (printf "^(valkey|redis)s?://([^:@/?#\\s]+@)?%s(,%s)*(/[0-9]{0,5})?(\\?%s(&%s)*)?$" $node $node $option $option) $store.url) -}}
 {{- fail "store.url must be valkey://[USER@]HOST:PORT[,HOST:PORT...], or valkeys://... for TLS, with no options but ssl_ca_certs, ssl_certfile, ssl_keyfile and ssl_check_hostname" -}}
+{{- end -}}
+{{- if and (contains "@" $store.url) (not $store.passwordSecret) -}}
+{{- fail (printf "with no other password, the word before the @ in store.url is read as one: %s" $advice) -}}
 {{- end -}}
 {{- if and (or $store.tlsSecret (contains "?" $store.url)) (not (regexMatch "^(valkey|redis)s:" $store.url)) -}}
 {{- fail "store.tlsSecret and ssl_ options need a TLS address: begin store.url with valkeys://" -}}
