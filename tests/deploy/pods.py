@@ -33,6 +33,7 @@ class Release:
         }
         self.tritonserver = _install_tritonserver(folder / "image")
         self.process, self.log = None, folder / "server.log"
+        self.said = []  # the output of every container and probe that has ended
 
     def address(self, port):
         return f"127.0.0.1:{self.ports[port]}"
@@ -64,6 +65,7 @@ class Release:
         done = subprocess.run(
             **self._launch(kind, container, command), capture_output=True, text=True, timeout=300
         )
+        self.said.append(done.stdout + done.stderr)
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
@@ -81,13 +83,14 @@ class Release:
         return None
 
     @contextlib.contextmanager
-    def serving(self):
+    def serving(self, meanwhile=lambda: None):
         """Start the server's container. Starting it again keeps its volumes, as a restart does."""
         log = self.log
         with log.open("w") as file:
             launch = self._launch("Deployment", self.server, _command(self.server))
             self.process = process = subprocess.Popen(**launch, stdout=file, stderr=file)
         try:
+            meanwhile()
             eventually(lambda: process.poll() is not None or not self.probe("startup"), 300)
             assert process.poll() is None, log.read_text()
             eventually(lambda: not self.probe("readiness"))

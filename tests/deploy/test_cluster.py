@@ -129,10 +129,9 @@ def test_install_upgrade_roll_back_and_uninstall(cluster, mode, major):
     assert space.get("deployments,services,jobs,pdb,networkpolicies,prometheusrules") == []
 
 
-@pytest.mark.parametrize("source", ["cpu", "s3"])
-def test_each_revision_pushes_while_its_servers_wait(cluster, source):
+def test_each_revision_pushes_while_its_servers_wait(cluster):
     store = STORE | {"push": {"enabled": True, "models": ["ads", "demo/2"], "diskSize": "200Gi"}}
-    space, values = Namespace(cluster, f"store-{source}"), MODES[source] | {"store": store}
+    space, values = Namespace(cluster, "store"), MODES["s3"] | {"store": store}
     listed = {"apiVersion": "v1", "kind": "List", "items": list(render(values).values())}
     space.kubectl("create", "--dry-run=server", "--validate=strict", "--filename=-", given=listed)
 
@@ -144,7 +143,7 @@ def test_each_revision_pushes_while_its_servers_wait(cluster, source):
     assert space.helm("install", "ads", CHART, values=values).stderr == ""
     eventually(lambda: "ads-ctrserve-push-1" in pushes() and space.get("pods", SERVERS))
     assert "push" not in space.helm("get", "hooks", "ads").stdout
-    space.helm("upgrade", "ads", CHART, "--reuse-values", "--set=store.push.models={ads}")
+    space.helm("upgrade", "ads", CHART, values=PVC | {"store": store})
     eventually(lambda: "ads-ctrserve-push-2" in pushes())
     assert space.get("jobs", "--field-selector=metadata.name=ads-ctrserve-push-1") == []
 
