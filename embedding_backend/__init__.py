@@ -3,12 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from embedding_backend.errors import DeviceError, Error, FormatError, InputError
+from embedding_backend.errors import DeviceError, Error, FormatError, InputError, StoreError
 
 if TYPE_CHECKING:
     from embedding_backend.tables import Tables, open_tables
 
-__all__ = ["DeviceError", "Error", "FormatError", "InputError", "Tables", "open_tables"]
+__all__ = [
+    "DeviceError",
+    "Error",
+    "FormatError",
+    "InputError",
+    "StoreError",
+    "Tables",
+    "open_tables",
+]
 
 
 def __getattr__(name: str) -> Any:

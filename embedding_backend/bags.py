@@ -33,6 +33,12 @@ class Bags:
     offsets: Int32s  # [rows * F + 1]
     regular: bool  # every bag has its feature's usual size
 
+    def per_row(self, marked: Array) -> Int32s:
+        """How many of each row's ids are marked, given bool [N]."""
+        before = np.concatenate([[0], marked.cumsum()])
+        features = (len(self.offsets) - 1) // self.rows
+        return np.diff(before[self.offsets[::features]]).astype(np.int32)
+
 
 class Layout:
     """The features of one lookup: how its ids are arranged, and where the pooled vectors go."""

@@ -15,3 +15,7 @@ class FormatError(Error, ValueError):
 
 class DeviceError(Error, RuntimeError):
     """The device asked for is absent, or computes wrong results."""
+
+
+class StoreError(Error, RuntimeError):
+    """A remote store cannot be reached, or lacks what it should hold. A later try may succeed."""

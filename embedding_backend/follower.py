@@ -3,12 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from embedding_backend.errors import Error, FormatError
-from embedding_backend.store.history import History
+from embedding_backend.errors import Error, FormatError, StoreError
+from embedding_backend.store.base import BaseStore
 from embedding_backend.store.overlay import Overlay
-from embedding_backend.store.reader import Store
 
 log = logging.getLogger(__name__)
 
@@ -18,22 +16,26 @@ RETRY_SECONDS = 10  # a fault may pass with no change to the files: a lack of me
 class Follower:
     """Calls `apply(overlay, delta)` for each new good state. One `poll` at a time."""
 
-    def __init__(self, store: Store, apply: Callable[[Overlay, int], None]) -> None:
-        self._history, self._apply = History(store.folder, store.schema), apply
+    def __init__(self, store: BaseStore, apply: Callable[[Overlay, int], None]) -> None:
+        self._history, self._apply = store.history(), apply
         self._overlay, self._mark = Overlay(store.schema), self._history.start
         self._seen: object = None
+        self._starting = True
         self.fault: str | None = None  # why the state applied is not what the folder should give
 
     def poll(self) -> None:
-        """Unless something has changed, this costs three `stat` calls."""
-        history, number = self._history, self._mark.number
-        watched = (history.folder, history.path(number), history.path(number + 1))
-        seen = (*map(_stamp, watched), self.fault and time.monotonic() // RETRY_SECONDS)
-        if seen == self._seen:
-            return
-        self._seen, fault = seen, None
+        """Unless something has changed, this costs three `stat` calls, and one call to a store."""
+        number, fault = self._mark.number, None
         try:
+            seen = (self._history.look(number), self.fault and time.monotonic() // RETRY_SECONDS)
+            if seen == self._seen:
+                return
+            self._seen = seen
             self._advance()
+        except StoreError as error:
+            if self._starting:  # the last good state is not known, and may be far ahead
+                raise
+            self._seen, fault = None, str(error)
         except (Error, OSError) as error:
             fault = str(error)
         except MemoryError:
@@ -44,7 +46,7 @@ class Follower:
             log.info("delta %d is applied", self._mark.number)
         if fault and fault != self.fault:
             log.warning("warning: %s. The tables stay at delta %d", fault, self._mark.number)
-        self.fault = fault
+        self.fault, self._starting = fault, False
 
     def _advance(self) -> None:
         history, overlay, mark = self._history, self._overlay, self._mark
@@ -65,11 +67,3 @@ class Follower:
             self._overlay, self._mark = overlay, mark
         if fault:
             raise fault
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns

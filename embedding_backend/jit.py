@@ -14,7 +14,8 @@ R = TypeVar("R")
 # numba's cache watches only the file that defines a kernel, not the helpers compiled into it.
 # Naming each kernel after all of that source keeps stale machine code from running.
 _PACKAGE = Path(__file__).parent
-_FILES = (sorted(_PACKAGE.glob(f"{part}/*.py")) for part in (".", "store", "cache", "cpu"))
+_PATTERNS = ("*.py", "store/*.py", "store/remote/*kernels.py", "cache/*.py", "cpu/*.py")
+_FILES = (sorted(_PACKAGE.glob(pattern)) for pattern in _PATTERNS)
 _SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, chain(*_FILES)))).hexdigest()[:12]
 
 

@@ -3,30 +3,23 @@
 import numpy as np
 
 from embedding_backend.arrays import Int32s, Int64s
-from embedding_backend.store import codecs, index
+from embedding_backend.store import codecs
+from embedding_backend.store.base import BaseStore
 from embedding_backend.store.delta_file import Changes
 from embedding_backend.store.overlay import Overlay
-from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Schema
 
 UNKNOWN_SHARE = 0.1
-_REGION = 512  # ids come from one stretch of the files, so a cold disk is barely read
 
 
-def known_ids(store: Store, table: int, count: int, rng: np.random.Generator) -> Int64s:
+def known_ids(store: BaseStore, table: int, count: int, rng: np.random.Generator) -> Int64s:
     """`count` of a table's ids, with repeats; zeros if the table is empty."""
-    mapped = store.tables[table]
-    size = len(mapped.rows if mapped.index is None else mapped.index)
-    start = int(rng.integers(max(1, size - _REGION + 1)))
-    if mapped.index is None:
-        ids = np.arange(start, min(start + _REGION, size))
-    else:
-        ids = index.entries(mapped.index[start : start + _REGION])[0]
+    ids = store.some_ids(table, rng)
     return rng.choice(ids, count) if len(ids) else np.zeros(count, np.int64)
 
 
 def sample_request(
-    store: Store, rows: int, seed: int, *, ragged: bool
+    store: BaseStore, rows: int, seed: int, *, ragged: bool
 ) -> tuple[Int64s, Int32s | None]:
     """`ids` and `lengths`, some ids unknown; if ragged, some bags are empty and some long."""
     rng = np.random.default_rng(seed)
@@ -37,7 +30,7 @@ def sample_request(
     owners = np.tile(store.schema.feature_tables, rows).repeat(lengths.ravel())
     flat = rng.integers(-(1 << 63), (1 << 63) - 1, len(owners))
     known = rng.random(len(owners)) >= UNKNOWN_SHARE
-    for table in range(len(store.tables)):
+    for table in range(len(store.schema.tables)):
         chosen = known & (owners == table)
         flat[chosen] = known_ids(store, table, int(chosen.sum()), rng)
     ids = np.zeros((rows, totals.max()), np.int64)

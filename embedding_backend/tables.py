@@ -1,8 +1,9 @@
 """A model version's tables: ids in, pooled vectors out."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend import counters
-from embedding_backend.arrays import Floats, Int64s
+from embedding_backend.arrays import Array, Floats, Int64s
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
@@ -20,8 +21,9 @@ from embedding_backend.follower import Follower
 from embedding_backend.inputs import as_ids
 from embedding_backend.options import Options
 from embedding_backend.sample import sample_overlay
+from embedding_backend.store.base import BaseStore
+from embedding_backend.store.losses import tolerated
 from embedding_backend.store.overlay import Overlay
-from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.tiers import cpu_lookup, open_tiers
 
@@ -53,12 +55,14 @@ class Tables:
     public; the rest serves the engine.
     """
 
-    def __init__(self, store: Store, lookup: Lookup, device: str) -> None:
+    def __init__(self, store: BaseStore, lookup: Lookup, device: str) -> None:
         self.store, self.lookup, self.device = store, lookup, device
         self.layout = Layout(store.schema)
         self.lock = threading.Lock()
         self.delta = 0  # the last live update applied; changes only under `lock`
         self.overlay = Overlay(store.schema)  # likewise
+        self.defaulted = np.zeros(len(store.schema.tables), np.int64)  # occurrences, per table
+        self._counting = threading.Lock()  # taken before `lock`
         self._single: dict[str, Layout] = {}
         self._follower, self._refreshing = Follower(store, self._apply), threading.Lock()
         self.refresh()
@@ -106,12 +110,29 @@ class Tables:
 
     def stats(self) -> dict[str, dict[str, int]]:
         """Per table: `hits`, `misses` and `unknown` count occurrences; `cached_rows` is a level."""
-        with self.lock:
-            values = self.lookup.counters().tolist()
+        values = self.counters().tolist()
         return {
             name: {counters.NAMES[column]: row[column] for column in _STATS}
             for name, row in zip(self.names, values, strict=True)
         }
+
+    def counters(self) -> Int64s:
+        """The lookup's, in which a lost row that read the default vector is a miss, not unknown."""
+        with self._counting, self.lock:
+            totals = self.lookup.counters()
+            totals[:, counters.UNKNOWNS] -= self.defaulted
+            totals[:, counters.MISSES] += self.defaulted
+        return totals
+
+    @contextlib.contextmanager
+    def defaulting(self, bags: Bags) -> Iterator[Array]:
+        """Look `bags` up once within the block. It then leaves bool [ids]: whose rows were lost."""
+        lost = np.zeros(len(bags.ids), bool)
+        with self._counting, tolerated() as losses:
+            yield lost
+            for loss in losses:
+                lost |= loss.among(bags.tables, bags.ids)
+            self.defaulted += np.bincount(bags.tables[lost], minlength=len(self.defaulted))
 
     def save_hot_set(self, path: str | os.PathLike[str]) -> None:
         """Write the cached ids, for a later `open_tables(..., hot_set=path)`; none, if no cache."""

@@ -13,19 +13,22 @@ from embedding_backend.cpu.cache import HostCache
 from embedding_backend.cpu.lookup import CpuLookup
 from embedding_backend.errors import InputError
 from embedding_backend.options import Options
-from embedding_backend.store.reader import RowSource, Store
+from embedding_backend.store.base import BaseStore, RowSource
+from embedding_backend.store.reader import Store
+from embedding_backend.store.remote.url import parse_url
 
 log = logging.getLogger(__name__)
 
 HOST_TO_DEVICE = 10  # an automatic host cache is this many times the cache above it
 FREE_MEMORY_SHARE = 0.5  # automatic sizes leave the rest for the next version, and for batches
+FILTER_MEMORY_SHARE = 0.25  # of the free memory, for the filters of a remote store
 
 
 @dataclass(frozen=True)
 class Tiers:
     """What both devices need to build their first tier."""
 
-    store: Store
+    store: BaseStore
     options: Options
     policy: Policy
     saved: HotSet | None
@@ -45,7 +48,7 @@ class Tiers:
         """Where the misses of the cache `above` go: a host cache if there is one, or the store."""
         size = self.host_budget()
         if self.options.host_cache is None:
-            if not self.store.on_disk:
+            if not self.store.slow:
                 return self.store
             size = Size(bytes=min(size.bytes, HOST_TO_DEVICE * above.bytes or size.bytes))
         if not size or not above.partial:
@@ -64,14 +67,26 @@ class Tiers:
         return HostCache(self.store, source, geometry, policy, self.saved)
 
 
-def open_tiers(folder: Path, options: Options) -> Tiers:
+def open_store(folder: Path) -> Store:
     store = Store(folder)
     size, limit = sum(map(whole_bytes, store.schema.tables)), resources.memory_limit()
     if size > limit:
         log.info("the tables (%s) exceed memory (%s): reading from disk", _mib(size), _mib(limit))
         store.expect_disk_reads()
-    has_scores = all(table.scores is not None or not len(table.rows) for table in store.tables)
-    has_scores &= any(table.scores is not None for table in store.tables)
+    return store
+
+
+def open_tiers(folder: Path, options: Options) -> Tiers:
+    store: BaseStore
+    if options.store is None:
+        store = open_store(folder)
+    else:
+        from embedding_backend.store.remote.reader import RemoteStore
+
+        spare = resources.memory_available() * FILTER_MEMORY_SHARE / options.instances
+        store = RemoteStore(folder, parse_url(options.store), options.store_timeout_ms, int(spare))
+    scored = [(store.has(n, "scores"), table.rows) for n, table in enumerate(store.schema.tables)]
+    has_scores = any(has for has, _ in scored) and all(has for has, rows in scored if rows)
     policy = choose_policy(options.eviction, options.steps_per_epoch, has_scores=has_scores)
     saved = None if options.hot_set is None else load_hot_set(Path(options.hot_set), store)
     return Tiers(store, options, policy, saved)
@@ -83,7 +98,7 @@ def cpu_lookup(tiers: Tiers) -> CpuLookup:
     source = tiers.host_source(geometry)
     if tiers.cache_size:
         source = tiers.host_cache("cache", source, geometry, tiers.policy)
-    return CpuLookup(source, len(tiers.store.tables))
+    return CpuLookup(source, len(tiers.store.schema.tables))
 
 
 def announce(name: str, geometry: Geometry) -> None:

@@ -13,6 +13,10 @@ from loadtests.traces import raw_ids
 from serving.convert.weights import Cross, DenseWeights, Linear
 
 CROSS_LAYERS = 3
+MLPERF_ROWS = (
+    *(40_000_000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40_000_000, 3_067_956, 405_282, 10),
+    *(2209, 11938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12973, 108, 36),
+)
 MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 
 

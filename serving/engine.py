@@ -1,5 +1,6 @@
 """Scoring with no server. The Triton backend is a thin layer over this."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Floats
-from embedding_backend.errors import DeviceError, FormatError, InputError
+from embedding_backend.arrays import Array, Floats, Int32s
+from embedding_backend.devices import choose_device
+from embedding_backend.errors import DeviceError, Error, FormatError, InputError, StoreError
 from embedding_backend.sample import sample_request
+from embedding_backend.store.losses import LostRows
 from embedding_backend.tables import Tables, open_tables
 from serving.dense import CpuDense, checked_dense
 from serving.model_folder import (
@@ -30,6 +33,8 @@ SHARED_TOLERANCE = 1e-4  # the same sums in another order
 
 _CHECK_ROUNDS = 3  # ONNX Runtime replays a graph only from its third run
 _WARM_UP = ((1, False), (7, True), (256, False), (256, False), (100, True))  # rows, ragged
+
+Result = Floats | InputError | StoreError
 
 
 class Engine:
@@ -66,9 +71,13 @@ class Engine:
                 f"dense_mode must be one of {', '.join(DENSE_MODES)}, not {dense_mode!r}"
             )
         folder = find_version(Path(path))
-        check_graphs(folder)
+        info = model_info(folder, check_graphs(folder, tables=options.get("store") is None))
+        if info.dense_dtype == "int8" and (device := choose_device(device)) != "cpu":
+            raise DeviceError(
+                f"{folder} has an int8 dense part, which runs only on a CPU; use --device cpu, or "
+                "convert it without --dense-dtype"
+            )
         tables = open_tables(folder, device, cache, **options)
-        info = model_info(folder, tables.store.manifest)
         dense = CpuDense(folder / DENSE_GRAPH, threads) if info.output == "score" else None
         if dense is None or tables.device == "cpu":
             engine = cls(tables, info, HostScorer(tables, dense))
@@ -77,11 +86,6 @@ class Engine:
             if dense is not None and info.shares:
                 engine._load_shared_graph(folder / SHARED_GRAPH, threads)
             return engine
-        if info.dense_dtype == "int8":
-            raise DeviceError(
-                f"{folder} has an int8 dense part, which runs only on a CPU; use --device cpu, or "
-                "convert it without --dense-dtype"
-            )
 
         from serving.gpu_scorer import gpu_scorer
 
@@ -107,7 +111,7 @@ class Engine:
         values = (shared_dense, shared_ids, shared_lengths)
         shared = {name: v for name, v in zip(INPUTS, values, strict=True) if v is not None}
         (result,) = self.score([self.prepare(dense, ids, lengths, shared)])
-        if isinstance(result, InputError):
+        if isinstance(result, Error):
             raise result
         return result
 
@@ -125,21 +129,29 @@ class Engine:
         bags = self.tables.layout.bags(ids, lengths)
         return Request(checked_dense(self.info, dense, bags.rows), bags)
 
-    def score(self, requests: Sequence[Request]) -> list[Floats | InputError]:
+    def score(self, requests: Sequence[Request]) -> list[Result]:
         """Join requests into one batch; each gets its own rows, or its own error."""
-        scored = self.info.output == "score"
-        if any(request.bags.rows for request in requests):
-            output = self._run(requests)
-        else:
-            output = np.empty((0, 1 if scored else self.tables.layout.width), np.float32)
-        unscored = scored and not np.isfinite(output).all()
-        results: list[Floats | InputError] = []
-        start = 0
-        for request in requests:
-            own = output[start : start + request.bags.rows]
-            start += request.bags.rows
-            results.append(_unless_unscored(own) if unscored else own)
-        return results
+        try:
+            return self._score(requests)
+        except LostRows as loss:
+            # Once more, without the requests that need what the store could not give.
+            bags = self._joined(requests).bags
+            lost = _split(bags.per_row(loss.among(bags.tables, bags.ids)), requests)
+            spared = iter(
+                self.score([r for r, n in zip(requests, lost, strict=True) if not n.any()])
+            )
+            return [_unavailable(own, loss) if own.any() else next(spared) for own in lost]
+
+    def score_with_defaults(
+        self, requests: Sequence[Request]
+    ) -> tuple[list[Result], list[Int32s] | None]:
+        """Like `score`, but lost rows read default vectors. Also returns how many did, by row."""
+        with contextlib.suppress(LostRows):
+            return self._score(requests), None
+        joined = self._joined(requests)
+        with self.tables.defaulting(joined.bags) as lost:
+            output = self.scorer(joined.dense, joined.bags)
+        return self._results(output, requests), _split(joined.bags.per_row(lost), requests)
 
     def check_against(self, dense: CpuDense, tolerance: float) -> None:
         """Refuse a device whose scores are not the CPU's. This also warms it."""
@@ -162,15 +174,33 @@ class Engine:
                 dense = np.where(dense < 0.1, np.nan, 1000 * dense**8)
             yield self.prepare(dense, *sample_request(self.tables.store, rows, seed, ragged=ragged))
 
-    def _run(self, requests: Sequence[Request]) -> Floats:
-        if sharing := self.sharing:
-            if self._shared_scorer and all(request.owners is not None for request in requests):
-                return self._shared_scorer(sharing.join(requests) if requests[1:] else requests[0])
-            requests = [sharing.spelled_out(request) for request in requests]
+    def _score(self, requests: Sequence[Request]) -> list[Result]:
+        if not any(request.bags.rows for request in requests):
+            width = 1 if self.info.output == "score" else self.tables.layout.width
+            output = np.empty((0, width), np.float32)
+        elif self.sharing and self._shared_scorer and all(r.owners is not None for r in requests):
+            output = self._shared_scorer(
+                self.sharing.join(requests) if requests[1:] else requests[0]
+            )
+        else:
+            joined = self._joined(requests)
+            output = self.scorer(joined.dense, joined.bags)
+        return self._results(output, requests)
+
+    def _joined(self, requests: Sequence[Request]) -> Request:
+        """As one ordinary request."""
+        if self.sharing:
+            requests = [self.sharing.spelled_out(request) for request in requests]
         if len(requests) == 1:
-            return self.scorer(requests[0].dense, requests[0].bags)
+            return requests[0]
         bags = self.tables.layout.join([request.bags for request in requests])
-        return self.scorer(np.concatenate([request.dense for request in requests]), bags)
+        return Request(np.concatenate([request.dense for request in requests]), bags)
+
+    def _results(self, output: Floats, requests: Sequence[Request]) -> list[Result]:
+        parts = _split(output, requests)
+        if self.info.output == "score" and not np.isfinite(output).all():
+            return list(map(_unless_unscored, parts))
+        return [*parts]
 
     def _load_shared_graph(self, graph: Path, threads: int) -> None:
         """Also warms it, and refuses one whose scores are not those of the rows spelled out."""
@@ -192,6 +222,18 @@ class Engine:
         error = np.abs(scores - self.scorer(plain.dense, plain.bags, record=False)).max()
         if not error <= SHARED_TOLERANCE:
             raise FormatError(f"{graph} scores {error:.1e} away from {DENSE_GRAPH}")
+
+
+def _split(rows: Array, requests: Sequence[Request]) -> list[Array]:
+    parts, start = [], 0
+    for request in requests:
+        parts.append(rows[start : start + request.bags.rows])
+        start += request.bags.rows
+    return parts
+
+
+def _unavailable(lost: Int32s, loss: LostRows) -> StoreError:
+    return StoreError(f"ids: row {np.flatnonzero(lost)[0]} cannot be looked up now, since {loss}")
 
 
 def _unless_unscored(scores: Floats) -> Floats | InputError:

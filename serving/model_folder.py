@@ -43,15 +43,17 @@ def model_info(folder: Path, manifest: Manifest) -> ModelInfo:
     return info
 
 
-def check_graphs(folder: Path) -> None:
+def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:
     """Graphs are small enough to compare with their checksums at every load; tables are not."""
-    for name, entry in read_manifest(folder).files.items():
+    manifest = read_manifest(folder, tables=tables)
+    for name, entry in manifest.files.items():
         if name in (DENSE_GRAPH, SHARED_GRAPH):
             with (folder / name).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
                     raise FormatError(
                         f"{folder / name} has changed since conversion; copy or convert it again"
                     )
+    return manifest
 
 
 def versions(model: Path) -> list[Path]:

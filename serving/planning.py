@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 
 from embedding_backend import resources
-from embedding_backend.bags import Bags, Layout
 from embedding_backend.cache.geometry import SET_BYTES, plan_geometry
 from embedding_backend.cache.size import parse_size
 from embedding_backend.counters import HITS, MISSES, UNKNOWNS
@@ -17,13 +16,12 @@ from embedding_backend.cpu.cache import HostCache
 from embedding_backend.errors import InputError
 from embedding_backend.files import written_aside
 from embedding_backend.options import Options
-from embedding_backend.tiers import Tiers, open_tiers
-from serving.version_log import read_for_version
+from embedding_backend.tiers import open_tiers
+from serving.version_log import read_bags
 
 log = logging.getLogger(__name__)
 
 SIZES = ("0.1%", "0.3%", "1%", "3%", "10%", "30%", "100%")
-MAX_IDS = 50_000_000  # replayed from the start of a log; they are held in memory
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def plan_cache(
     """The first third of the batches warms each cache, and the rest is measured."""
     parsed = [parse_size(size, "--cache") for size in sizes]
     tiers = open_tiers(folder, Options(eviction=eviction))
-    batches = _batches(tiers, path, batch)
+    batches = read_bags(path, folder, batch)
     warming = len(batches) // 3
     measured = sum(bags.rows for bags in batches[warming:])
     points, known, unknown = [], 0, 0
@@ -101,13 +99,3 @@ def draw(plan: Plan, title: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with written_aside(path) as aside:
         figure.savefig(aside, format="png", dpi=110)
-
-
-def _batches(tiers: Tiers, path: Path, rows: int) -> list[Bags]:
-    layout, batches, ids = Layout(tiers.store.schema), [], 0
-    for chunk in read_for_version(path, tiers.store.folder):
-        batches += [layout.bags(part.ids, part.lengths) for part in chunk.batches(rows)]
-        if (ids := ids + chunk.ids.size) >= MAX_IDS:
-            log.info("Replaying only the log's first %s ids.", f"{ids:,}")
-            break
-    return batches

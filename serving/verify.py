@@ -1,22 +1,19 @@
 """Whether a model's files are intact, and whether it scores a log as it should."""
 
-import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from embedding_backend.arrays import Array, Floats
-from embedding_backend.errors import FormatError, InputError
-from embedding_backend.store.manifest import read_manifest
+from embedding_backend.errors import InputError
 from serving.engine import Engine
 from serving.training.sheet import Sheet
 from serving.version_log import read_for_version
 
 SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
 _OUT_OF_RANGE = "is not a probability from 0 to 1 (a logit needs a sigmoid first)"
-_BLOCK_BYTES = 8 << 20
 _BATCH_ROWS = 1024
 
 
@@ -24,28 +21,6 @@ _BATCH_ROWS = 1024
 class Scored:
     scores: Floats  # [n]
     labels: Floats | None  # [n]
-
-
-def check_files(folder: Path, progress: Callable[[int, int], None] | None = None) -> int:
-    """Compare every file of a version with its checksum; returns how many bytes that was."""
-    files = read_manifest(folder).files
-    done, total, damaged = 0, sum(entry.bytes for entry in files.values()), []
-    for name, entry in files.items():
-        digest = hashlib.sha256()
-        with (folder / name).open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
-                done += len(block)
-                if progress:
-                    progress(done, total)
-        if digest.hexdigest() != entry.sha256:
-            damaged.append(str(folder / name))
-    if damaged:
-        raise FormatError(
-            f"{', '.join(damaged)}: the checksum differs from the manifest's, so the contents "
-            "changed after conversion; copy or convert this version again"
-        )
-    return total
 
 
 def score(folder: Path, log: Path) -> Scored:

@@ -1,14 +1,18 @@
 """Reading a log for a version folder, with no server to ask for the model's columns."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from embedding_backend.bags import Bags, Layout
 from embedding_backend.store.manifest import read_manifest
 from serving.model_folder import CONFIG, model_info
 from serving.server.config import parse_config, read_config
 from serving.training.criteo import Log
 from serving.training.log_columns import LogColumns, from_parameters
 from serving.training.model_log import read_for_model
+
+MAX_IDS = 50_000_000  # replayed from the start of a log; they are held in memory
 
 
 def read_for_version(log: Path, folder: Path) -> Iterator[Log]:
@@ -19,3 +23,14 @@ def read_for_version(log: Path, folder: Path) -> Iterator[Log]:
     own = [columns for columns in listed if columns.features == plain.features]
     candidates = own or ([] if plain.are_criteo else [plain])
     return read_for_model(log, candidates, model_info(folder, manifest).dense_features)
+
+
+def read_bags(path: Path, folder: Path, rows: int) -> list[Bags]:
+    """The start of a log, in batches of so many rows."""
+    layout, batches, ids = Layout(read_manifest(folder).schema), [], 0
+    for chunk in read_for_version(path, folder):
+        batches += [layout.bags(part.ids, part.lengths) for part in chunk.batches(rows)]
+        if (ids := ids + chunk.ids.size) >= MAX_IDS:
+            logging.getLogger(__name__).info("Replaying only the log's first %s ids.", f"{ids:,}")
+            break
+    return batches

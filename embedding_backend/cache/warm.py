@@ -19,7 +19,7 @@ from embedding_backend.cache.slots import Slots, empty_slots
 from embedding_backend.cpu.cache_kernels import copy_rows, seat
 from embedding_backend.files import written_aside
 from embedding_backend.memory import aligned_zeros
-from embedding_backend.store.reader import UNKNOWN, Store
+from embedding_backend.store.base import UNKNOWN, BaseStore
 
 log = logging.getLogger(__name__)
 
@@ -53,14 +53,14 @@ def hot_set(slots: Slots, rules: Policy, now: int) -> HotSet:
     return HotSet(slots.owners[used].astype(np.int32), slots.keys[used], heat.astype(np.float32))
 
 
-def save_hot_set(path: Path, store: Store, hot: HotSet) -> None:
+def save_hot_set(path: Path, store: BaseStore, hot: HotSet) -> None:
     names = np.array([table.name for table in store.schema.tables])
     path.parent.mkdir(parents=True, exist_ok=True)
     with written_aside(path) as aside, aside.open("wb") as file:
         np.savez(file, format_version=HOT_SET_VERSION, names=names, **vars(hot))
 
 
-def load_hot_set(path: Path, store: Store) -> HotSet | None:
+def load_hot_set(path: Path, store: BaseStore) -> HotSet | None:
     """Matched to this version's tables by name. A file that cannot be used is only logged."""
     if not path.exists():
         log.info("there is no hot set at %s yet", path)
@@ -78,7 +78,7 @@ def load_hot_set(path: Path, store: Store) -> HotSet | None:
         return None
 
 
-def warm_slots(store: Store, geometry: Geometry, rules: Policy, saved: HotSet | None) -> Slots:
+def warm_slots(store: BaseStore, geometry: Geometry, rules: Policy, saved: HotSet | None) -> Slots:
     """A directory holding the saved ids first, and then the hottest by counts or scores."""
     slots = empty_slots(geometry)
     routes = geometry.routes([0] * len(geometry.groups))
@@ -86,8 +86,8 @@ def warm_slots(store: Store, geometry: Geometry, rules: Policy, saved: HotSet | 
         offers = []
         if saved is not None:
             own = saved[np.isin(saved.tables, group.tables)]
-            offers.append(own[store.locate(own.tables, own.ids) != UNKNOWN])
-        offers.append(_hottest(_trained(store, group, rules), int(OFFERED_PER_SLOT * group.slots)))
+            offers.append(own[_known(store, own, group)])
+        offers.append(hottest(_trained(store, group, rules), int(OFFERED_PER_SLOT * group.slots)))
         for number, offer in enumerate(offers):
             hot = offer[np.argsort(-offer.heat.astype(np.float64), kind="stable")]
             if rules.strategy == CUSTOM:
@@ -100,7 +100,7 @@ def warm_slots(store: Store, geometry: Geometry, rules: Policy, saved: HotSet | 
     return slots
 
 
-def slot_rows(store: Store, slots: Slots, group: Group) -> Iterator[tuple[int, Array]]:
+def slot_rows(store: BaseStore, slots: Slots, group: Group) -> Iterator[tuple[int, Array]]:
     """A group's rows in pieces: a byte offset, and the bytes there. Empty pieces are left out."""
     step = max(1, _FILL_BYTES // group.row_bytes)
     for start in range(0, group.slots, step):
@@ -116,17 +116,22 @@ def slot_rows(store: Store, slots: Slots, group: Group) -> Iterator[tuple[int, A
             yield start * group.row_bytes, piece
 
 
-def _trained(store: Store, group: Group, rules: Policy) -> Iterator[HotSet]:
+def _known(store: BaseStore, hot: HotSet, group: Group) -> Array:
+    """In pieces, since a remote store fetches the rows to tell."""
+    known, step = np.empty(len(hot.ids), bool), max(1, _FILL_BYTES // group.row_bytes)
+    for start in range(0, len(known), step):
+        part = slice(start, start + step)
+        known[part] = store.locate(hot.tables[part], hot.ids[part]) != UNKNOWN
+    return known
+
+
+def _trained(store: BaseStore, group: Group, rules: Policy) -> Iterator[HotSet]:
     for number in group.tables:
-        table = store.tables[number]
-        heat = table.scores if rules.strategy == CUSTOM else table.counts
-        if heat is not None:
-            for ids, rows in table.scan():
-                part = HotSet(np.full(len(ids), number, np.int32), ids, heat[rows])
-                yield part[part.heat > 0]
+        for ids, heat in store.heat(number, "scores" if rules.strategy == CUSTOM else "counts"):
+            yield HotSet(np.full(len(ids), number, np.int32), ids, heat)[heat > 0]
 
 
-def _hottest(parts: Iterable[HotSet], count: int) -> HotSet:
+def hottest(parts: Iterable[HotSet], count: int) -> HotSet:
     """In memory proportional to `count`, however many ids go past."""
     kept = [HotSet(np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.uint32))]
 

@@ -12,7 +12,7 @@ from embedding_backend.cache.slots import Slots, cached_rows
 from embedding_backend.cache.warm import HotSet, hot_set, slot_rows, warm_slots
 from embedding_backend.cpu import cache_kernels as kernels
 from embedding_backend.memory import aligned_copy, aligned_empty
-from embedding_backend.store.reader import RowSource, Store
+from embedding_backend.store.base import BaseStore, RowSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class HostCache:
 
     def __init__(
         self,
-        store: Store,
+        store: BaseStore,
         source: RowSource,
         geometry: Geometry,
         policy: Policy,
@@ -48,7 +48,7 @@ class HostCache:
         self._store, self._source, self._policy = store, source, policy
         self.geometry = geometry
         self.slots: Slots = warm_slots(store, geometry, policy, saved)
-        self.totals = np.zeros((len(store.tables), counters.COUNT), np.int64)
+        self.totals = np.zeros((len(store.schema.tables), counters.COUNT), np.int64)
         self.totals[:, counters.CACHED_ROWS] = cached_rows(geometry, self.slots.owners)
         self._extents = store.extents.copy()
         self.memory: list[Array] = []
@@ -110,7 +110,10 @@ class HostCache:
             self.memory.append(array)
             return int(array.ctypes.data)
 
-        self._extents = self._store.copied(self.geometry.whole, lambda a: keep(aligned_copy(a)))
+        def keep_own(array: Array) -> int:
+            return keep(array if array.flags.writeable else aligned_copy(array))
+
+        self._extents = self._store.copied(self.geometry.whole, keep_own)
         starts = []
         for group in self.geometry.groups:
             rows = aligned_empty(group.slots * group.row_bytes, np.uint8)

@@ -20,7 +20,8 @@ from embedding_backend.intrinsics import (
     prefetch,
 )
 from embedding_backend.jit import helper, kernel
-from embedding_backend.store.reader import UNKNOWN, locate_one
+from embedding_backend.store.base import UNKNOWN
+from embedding_backend.store.reader import locate_one
 
 WHOLE, MISSED = -1, -2  # in `held`, where any other value is the slot that was hit
 LAST = (1 << 31) - 1  # a bid is `rank << 31 | LAST - order`: higher rank wins, then earlier order

@@ -19,8 +19,8 @@ from embedding_backend.bags import Bags, Layout
 from embedding_backend.intrinsics import CACHE_LINE, address, peek, prefetch, zeros
 from embedding_backend.jit import helper, kernel
 from embedding_backend.memory import aligned_empty
+from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.codecs import CODECS, FP16, FP32, INT8_TRAILER, row_bytes
-from embedding_backend.store.reader import UNKNOWN
 
 AHEAD = 16  # ids between a row's prefetch and its use
 BLOCK = 64  # columns summed at once: eight of AVX2's sixteen registers

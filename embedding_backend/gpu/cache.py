@@ -16,7 +16,7 @@ from embedding_backend.cache.warm import HotSet, hot_set, slot_rows
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import NOW
 from embedding_backend.gpu.upkeep_kernels import STRIPES
-from embedding_backend.store.filter import build_filter
+from embedding_backend.store.base import BaseStore
 from embedding_backend.store.reader import Store
 
 VECTOR_BYTES = 16  # the widest load
@@ -27,7 +27,7 @@ class DeviceCache:
     """With `zero_copy`, the extents of tables that can miss point at pinned copies on the host."""
 
     def __init__(
-        self, card: Card, store: Store, geometry: Geometry, policy: Policy, *, zero_copy: bool
+        self, card: Card, store: BaseStore, geometry: Geometry, policy: Policy, *, zero_copy: bool
     ) -> None:
         self._card, self._store = card, store
         self.geometry, self.policy = geometry, policy
@@ -40,14 +40,13 @@ class DeviceCache:
         routes = geometry.routes([rows.data_ptr() for rows in self.rows])
         extents = store.copied(geometry.whole, self._keep)
         for number in geometry.filtered:
-            index = store.tables[number].index
-            assert index is not None
-            words = build_filter(index, len(store.tables[number].rows))
+            words = store.filter(number)
             routes["filter_at"][number], routes["filter_words"][number] = (
                 self._keep(words),
                 len(words),
             )
         if zero_copy:
+            assert isinstance(store, Store)
             extents[geometry.partial] = store.copied(geometry.partial, self._pin)[geometry.partial]
             for number in geometry.partial if policy.strategy == CUSTOM else ():
                 if (scores := store.tables[number].scores) is not None:
@@ -60,7 +59,7 @@ class DeviceCache:
         self.directory = list(map(self.upload, cold))
         self.keys, self.owners, self.counts, self.stamps, self.bids, self.ghosts = self.directory
         self.clock = self.upload(np.array([0, 0, *policy.clock_rate(geometry.sets * WAYS)]))
-        self.totals = card.zeros(len(store.tables) * counters.COUNT * STRIPES, torch.int64)
+        self.totals = card.zeros(len(store.schema.tables) * counters.COUNT * STRIPES, torch.int64)
         self._rows_at_start = cached_rows(geometry, cold.owners)
 
     def restart(self, slots: Slots) -> None:

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from embedding_backend import hashing
 from embedding_backend.cache import geometry, policy
-from embedding_backend.store import index, reader
+from embedding_backend.store import base, index
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -38,7 +38,7 @@ EVENTS, NOW, TICKS, PER = (tl.constexpr(word) for word in range(4))
 OVERLAY_HEAD = tl.constexpr(1)
 
 ROWS_AT, ROWS, EXTENT_ROW_BYTES, INDEX_AT, BUCKETS, EXTENT = fields(
-    reader.EXTENT, "rows_at", "rows", "row_bytes", "index_at", "buckets"
+    base.EXTENT, "rows_at", "rows", "row_bytes", "index_at", "buckets"
 )
 WHOLE, FIRST_SET, SETS, SLOTS_AT, ROW_BYTES, FILTER_AT, FILTER_WORDS, SCORES_AT, ROUTE = fields(
     geometry.ROUTE,
@@ -46,7 +46,7 @@ WHOLE, FIRST_SET, SETS, SLOTS_AT, ROW_BYTES, FILTER_AT, FILTER_WORDS, SCORES_AT,
     *("filter_at", "filter_words", "scores_at"),
 )
 
-UNKNOWN = tl.constexpr(reader.UNKNOWN)
+UNKNOWN = tl.constexpr(base.UNKNOWN)
 WAYS = tl.constexpr(geometry.WAYS)
 LAST = tl.constexpr((1 << 31) - 1)
 

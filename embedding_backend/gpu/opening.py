@@ -17,8 +17,8 @@ from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.staged import StagedMisses
 from embedding_backend.sample import sample_overlay, sample_request
+from embedding_backend.store.base import BaseStore
 from embedding_backend.store.overlay import Overlay
-from embedding_backend.store.reader import Store
 from embedding_backend.tiers import Tiers, announce
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def gpu_lookup(tiers: Tiers, card: Card) -> GpuLookup:
     return lookup
 
 
-def check_lookup(lookup: GpuLookup, store: Store) -> None:
+def check_lookup(lookup: GpuLookup, store: BaseStore) -> None:
     """Refuse a GPU whose vectors are not the CPU's."""
     layout = Layout(store.schema)
     for turn, (seed, ragged) in enumerate(_CHECKS):
@@ -79,6 +79,10 @@ def _may_pin(tiers: Tiers, geometry: Geometry) -> bool:
     """Whether misses are read from a pinned copy, which counts against the host budget."""
     if not geometry.partial or tiers.options.misses == "staged":
         return False
+    level = logging.WARNING if tiers.options.misses == "zero-copy" else logging.INFO
+    if tiers.options.store is not None:
+        log.log(level, "misses: staged, because the rows are in a remote store")
+        return False
     tables = [geometry.schema.tables[number] for number in geometry.partial]
     needed = sum(map(whole_bytes, tables))
     if tiers.policy.strategy == CUSTOM:
@@ -94,7 +98,7 @@ def _may_pin(tiers: Tiers, geometry: Geometry) -> bool:
         log.info("misses: zero-copy, from %s bytes of pinned host memory", f"{needed:,}")
         return True
     log.log(
-        logging.WARNING if tiers.options.misses == "zero-copy" else logging.INFO,
+        level,
         "misses: staged, because a pinned copy of %s bytes is over the host budget (host_cache)",
         f"{needed:,}",
     )

@@ -8,11 +8,11 @@ from embedding_backend.gpu.cache import VECTOR_BYTES
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import DISTINCT, HEADER_WORDS
 from embedding_backend.gpu.workspace import Workspace, bucket
-from embedding_backend.store.reader import UNKNOWN, RowSource, Store
+from embedding_backend.store.base import UNKNOWN, BaseStore, RowSource
 
 
 class StagedMisses:
-    def __init__(self, card: Card, store: Store, source: RowSource, *, scores: bool) -> None:
+    def __init__(self, card: Card, store: BaseStore, source: RowSource, *, scores: bool) -> None:
         self._card, self._store, self._scores = card, store, scores
         self.source = source
         self._header = card.pinned(HEADER_WORDS, torch.int64)

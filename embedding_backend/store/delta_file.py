@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -71,45 +72,43 @@ def write_delta(path: Path, base: bytes, after: Mark, tables: Mapping[int, Chang
     return Mark(number, digest.digest())
 
 
-def read_summary(path: Path, number: int, base: bytes, schema: Schema) -> Summary:
+def read_summary(file: IO[bytes], name: str, number: int, base: bytes, schema: Schema) -> Summary:
     """Everything is checked but the checksum, so this reads only the file's two ends."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size < _HEADER.size + CHECKSUM_BYTES:
-            raise FormatError(f"{path} is truncated: it has {size:,} bytes")
-        magic, version, own, bound, previous, count = _HEADER.unpack(file.read(_HEADER.size))
-        if magic != _MAGIC:
-            raise FormatError(f"{path} is damaged, or not a delta")
-        if version != FORMAT_VERSION:
-            raise FormatError(
-                f"{path} has format version {version}, and this ctrserve reads version "
-                f"{FORMAT_VERSION}; a delta from a newer release needs that release"
-            )
-        if bound != base:
-            raise FormatError(f"{path} was made for another version of the model")
-        if own != number:
-            raise FormatError(f"{path} was published as delta {own}")
-        expected = _HEADER.size + count * _SECTION.size + CHECKSUM_BYTES
-        sections = _SECTION.iter_unpack(file.read(count * _SECTION.size * (expected <= size)))
-        sizes = {table: (rows, deleted) for table, rows, deleted in sections}
-        for table, (rows, deleted) in sizes.items():
-            if table >= len(schema.tables):
-                raise FormatError(f"{path} is damaged: the model has no table number {table}")
-            expected += 8 * (rows + deleted) + rows * schema.tables[table].row_bytes
-        if size != expected or len(sizes) != count:
-            raise FormatError(
-                f"{path} is truncated or damaged: it has {size:,} bytes and should have "
-                f"{expected:,}"
-            )
-        file.seek(-CHECKSUM_BYTES, os.SEEK_END)
-        return Summary(Mark(number, file.read()), previous, sizes)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if size < _HEADER.size + CHECKSUM_BYTES:
+        raise FormatError(f"{name} is truncated: it has {size:,} bytes")
+    magic, version, own, bound, previous, count = _HEADER.unpack(file.read(_HEADER.size))
+    if magic != _MAGIC:
+        raise FormatError(f"{name} is damaged, or not a delta")
+    if version != FORMAT_VERSION:
+        raise FormatError(
+            f"{name} has format version {version}, and this ctrserve reads version "
+            f"{FORMAT_VERSION}; a delta from a newer release needs that release"
+        )
+    if bound != base:
+        raise FormatError(f"{name} was made for another version of the model")
+    if own != number:
+        raise FormatError(f"{name} was published as delta {own}")
+    expected = _HEADER.size + count * _SECTION.size + CHECKSUM_BYTES
+    sections = _SECTION.iter_unpack(file.read(count * _SECTION.size * (expected <= size)))
+    sizes = {table: (rows, deleted) for table, rows, deleted in sections}
+    for table, (rows, deleted) in sizes.items():
+        if table >= len(schema.tables):
+            raise FormatError(f"{name} is damaged: the model has no table number {table}")
+        expected += 8 * (rows + deleted) + rows * schema.tables[table].row_bytes
+    if size != expected or len(sizes) != count:
+        raise FormatError(
+            f"{name} is truncated or damaged: it has {size:,} bytes and should have {expected:,}"
+        )
+    file.seek(-CHECKSUM_BYTES, os.SEEK_END)
+    return Summary(Mark(number, file.read()), previous, sizes)
 
 
-def read_changes(path: Path, summary: Summary, schema: Schema) -> dict[int, Changes]:
-    """Read, not mapped: what is checked is what is served, whatever happens to the file."""
-    data = np.fromfile(path, np.uint8)
+def read_changes(data: Array, name: str, summary: Summary, schema: Schema) -> dict[int, Changes]:
+    """From a delta's bytes, as uint8."""
     if hashlib.sha256(data[:-CHECKSUM_BYTES].data).digest() != summary.mark.checksum:
-        raise FormatError(f"{path} is damaged: its contents do not match its checksum")
+        raise FormatError(f"{name} is damaged: its contents do not match its checksum")
     at = _HEADER.size + len(summary.sizes) * _SECTION.size
 
     def take(size: int) -> Array:

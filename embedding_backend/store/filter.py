@@ -8,7 +8,8 @@ import numpy as np
 
 from embedding_backend.arrays import Array, Int64s
 from embedding_backend.hashing import mix, spread
-from embedding_backend.jit import kernel
+from embedding_backend.intrinsics import peek
+from embedding_backend.jit import helper, kernel
 from embedding_backend.store.index import PLACES
 
 IDS_PER_WORD = 5  # 1.6 bytes a row
@@ -25,10 +26,25 @@ def build_filter(index: Array, rows: int) -> Int64s:
     return words
 
 
+@helper
+def may_hold(words_at: int, words: int, key: int) -> bool:
+    """False only for an id that is not in the filter at address `words_at`."""
+    hashed = mix(key)
+    bits = _bits(hashed)
+    return bool(peek(words_at + 8 * spread(hashed, words), np.int64) & bits == bits)
+
+
+@helper
+def _bits(hashed: np.uint64) -> np.int64:
+    bits = np.int64(0)
+    for bit in range(BITS_PER_ID):
+        bits |= 1 << ((np.int64(hashed) >> 6 * bit) & 63)
+    return bits
+
+
 @kernel
 def _fill(index: Array, words: Int64s) -> None:
     for bucket in index:
         for place in range(min(bucket["fill"], PLACES)):
             hashed = mix(bucket["ids"][place])
-            for bit in range(BITS_PER_ID):
-                words[spread(hashed, len(words))] |= 1 << ((np.int64(hashed) >> 6 * bit) & 63)
+            words[spread(hashed, len(words))] |= _bits(hashed)

@@ -15,10 +15,11 @@ import numpy as np
 
 from embedding_backend.arrays import Array, Int64s
 from embedding_backend.errors import FormatError
+from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.index import build_index
 from embedding_backend.store.manifest import table_file
 from embedding_backend.store.overlay import UNCHANGED, Overlay
-from embedding_backend.store.reader import UNKNOWN, MappedTable, Store
+from embedding_backend.store.reader import MappedTable, Store
 from embedding_backend.store.schema import Table
 from embedding_backend.store.writer import CHUNK_BYTES, chunk_rows
 

@@ -9,6 +9,8 @@ import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from embedding_backend.errors import FormatError
 from embedding_backend.files import sync
 from embedding_backend.store.delta_file import (
@@ -39,6 +41,10 @@ class History:
     def path(self, number: int) -> Path:
         return self.folder / f"{number}.delta"
 
+    def name(self, number: int) -> str:
+        """For messages."""
+        return str(self.path(number))
+
     def summaries(self, after: Mark | None = None) -> Iterator[Summary]:
         """Each delta that follows `after`, or all of them; a FormatError ends a broken run."""
         mark, numbers = after or self.start, self._numbers()
@@ -47,7 +53,7 @@ class History:
             summary = self.summary(number)
             if summary.previous != mark.checksum:
                 raise FormatError(
-                    f"{self.path(number)} does not follow delta {mark.number}, but another "
+                    f"{self.name(number)} does not follow delta {mark.number}, but another "
                     "that had the same number"
                 )
             yield summary
@@ -57,12 +63,19 @@ class History:
 
     def summary(self, number: int) -> Summary:
         try:
-            return read_summary(self.path(number), number, self.start.checksum, self._schema)
+            with self.path(number).open("rb") as file:
+                return read_summary(file, file.name, number, self.start.checksum, self._schema)
         except FileNotFoundError:
-            raise FormatError(f"{self.path(number)} is missing") from None
+            raise FormatError(f"{self.name(number)} is missing") from None
 
     def changes(self, summary: Summary) -> dict[int, Changes]:
-        return read_changes(self.path(summary.mark.number), summary, self._schema)
+        """Read, not mapped: what is checked is what is served, whatever happens to the file."""
+        path = self.path(summary.mark.number)
+        return read_changes(np.fromfile(path, np.uint8), str(path), summary, self._schema)
+
+    def look(self, number: int) -> object:
+        """Something that changes when there is news for a reader at delta `number`. It is cheap."""
+        return tuple(map(_stamp, (self.folder, self.path(number), self.path(number + 1))))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,3 +110,11 @@ class History:
         except FileNotFoundError:
             return set()
         return {int(match[1]) for match in map(_NAME.fullmatch, names) if match}
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns

@@ -21,6 +21,7 @@ from embedding_backend.arrays import Array, Int64s
 from embedding_backend.hashing import mix, spread
 from embedding_backend.intrinsics import lowest_bit, matches, peek
 from embedding_backend.jit import helper, kernel
+from embedding_backend.memory import aligned_zeros
 
 PLACES = 5
 SPILLED = PLACES + 1
@@ -66,6 +67,14 @@ def entries(buckets: Array) -> tuple[Int64s, Int64s]:
     """The ids in some buckets, and their row numbers."""
     used = np.arange(PLACES) < buckets["fill"][:, None]
     return buckets["ids"][used], buckets["rows"][used].astype(np.int64)
+
+
+def index_in_memory(ids: Int64s) -> Array:
+    """The index of distinct ids, given in row order."""
+    index, part = aligned_zeros(bucket_count(len(ids)), BUCKET), np.empty(len(ids), _ENTRY)
+    part["id"], part["row"] = ids, np.arange(len(ids))
+    _insert(index, part)
+    return index
 
 
 def build_index(path: Path, chunks: Iterable[Int64s], rows: int, repeated: Repeated) -> None:

@@ -1,6 +1,8 @@
 """manifest.json: a version folder's table of contents, written last."""
 
+import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from embedding_backend.store.schema import Feature, Schema, Table
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TABLES = "tables/"
+_BLOCK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,28 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
         if tables or not name.startswith(TABLES):
             require_size(folder / name, entry.bytes)
     return manifest
+
+
+def check_files(folder: Path, progress: Callable[[int, int], None] | None = None) -> int:
+    """Compare every file of a version with its checksum; returns how many bytes that was."""
+    files = read_manifest(folder).files
+    done, total, damaged = 0, sum(entry.bytes for entry in files.values()), []
+    for name, entry in files.items():
+        digest = hashlib.sha256()
+        with (folder / name).open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+                done += len(block)
+                if progress:
+                    progress(done, total)
+        if digest.hexdigest() != entry.sha256:
+            damaged.append(str(folder / name))
+    if damaged:
+        raise FormatError(
+            f"{', '.join(damaged)}: the checksum differs from the manifest's, so the contents "
+            "changed after conversion; copy or convert this version again"
+        )
+    return total
 
 
 def require_size(path: Path, expected: int) -> None:

@@ -19,8 +19,9 @@ from embedding_backend.intrinsics import address, copy_bytes, prefetch
 from embedding_backend.jit import kernel
 from embedding_backend.memory import aligned_empty, aligned_zeros
 from embedding_backend.store import index
+from embedding_backend.store.base import EXTENT, UNKNOWN
 from embedding_backend.store.delta_file import Changes
-from embedding_backend.store.reader import EXTENT, UNKNOWN, locate_one
+from embedding_backend.store.reader import locate_one
 from embedding_backend.store.schema import Schema, Table
 
 DELETED = 0  # as a row number

@@ -2,10 +2,10 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,28 +13,15 @@ from embedding_backend.arrays import Array, Int32s, Int64s
 from embedding_backend.intrinsics import peek, prefetch, read_ahead
 from embedding_backend.jit import helper, kernel
 from embedding_backend.store import index
-from embedding_backend.store.manifest import Manifest, read_manifest, require_size, table_file
-
-UNKNOWN = 0  # the location of an id that has no row; any other location is a row's address
-
-# Where a table lies, as kernels see it. `buckets` is 0 for a direct table.
-EXTENT = np.dtype(
-    [(name, "i8") for name in ("rows_at", "rows", "row_bytes", "index_at", "buckets")]
-)
+from embedding_backend.store.base import UNKNOWN, BaseStore, Whole
+from embedding_backend.store.filter import build_filter
+from embedding_backend.store.history import History
+from embedding_backend.store.manifest import read_manifest, require_size, table_file
 
 _PAGE = mmap.PAGESIZE
 _SCAN_ROWS = 1 << 20
+_REGION = 512  # sample ids come from one stretch of the files, so a cold disk is barely read
 _BLOCK = 128  # ids whose buckets are in flight at once
-
-
-class RowSource(Protocol):
-    """A tier on the host."""
-
-    def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
-        """The location of each (table number, id), good until the next call of either method."""
-
-    def commit(self) -> None:
-        """The last locations are no longer needed: learn from that batch."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +43,14 @@ class MappedTable:
                 yield index.entries(self.index[start : start + step])
 
 
-class Store:
-    """Every row of one model version. Read-only: the files are mapped without write access."""
+class Store(BaseStore):
+    """Read-only: the files are mapped without write access."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.manifest: Manifest = read_manifest(folder)
-        self.schema = self.manifest.schema
-        self.on_disk = False
+        super().__init__(folder, read_manifest(folder))
         self._mappings: list[mmap.mmap] = []
         self.tables = [self._map_table(number) for number in range(len(self.schema.tables))]
-        self.extents = np.zeros(len(self.tables), EXTENT)
-        for number, table in enumerate(self.tables):
-            where = (0, 0) if table.index is None else (table.index.ctypes.data, len(table.index))
-            self.extents[number] = (table.rows.ctypes.data, *table.rows.shape, *where)
+        self.extents = self.copied(range(len(self.tables)), lambda array: array.ctypes.data)
         self._scores_at = np.array(
             [0 if t.scores is None else t.scores.ctypes.data for t in self.tables]
         )
@@ -91,28 +72,37 @@ class Store:
             _request_rows(self.extents, tables, locations)
         return locations
 
-    def commit(self) -> None:
-        """The store has nothing to learn."""
-
     def scores(self, tables: Int32s, ids: Int64s) -> Int64s:
-        """Each id's custom score, or 0 if it is unknown."""
         scores = np.empty(len(ids), np.int64)
         _locate(self.extents, tables, ids, scores)
         _to_scores(self.extents, self._scores_at, tables, scores)
         return scores
 
-    def copied(self, tables: Iterable[int], copy: Callable[[Array], int]) -> Array:
-        """Extents in which some tables have moved to wherever `copy` puts each of their arrays."""
-        extents = self.extents.copy()
-        for number in tables:
-            table = self.tables[number]
-            if not len(table.rows):
-                extents["buckets"][number] = 0  # as a direct table, it has no index to copy
-                continue
-            extents["rows_at"][number] = copy(table.rows)
-            if table.index is not None:
-                extents["index_at"][number] = copy(table.index)
-        return extents
+    def heat(self, table: int, kind: str) -> Iterator[tuple[Int64s, Array]]:
+        mapped = self.tables[table]
+        heat = mapped.scores if kind == "scores" else mapped.counts
+        if heat is not None:
+            for ids, rows in mapped.scan():
+                yield ids, heat[rows]
+
+    def some_ids(self, table: int, rng: np.random.Generator) -> Int64s:
+        mapped = self.tables[table]
+        size = len(mapped.rows if mapped.index is None else mapped.index)
+        start = int(rng.integers(max(1, size - _REGION + 1)))
+        if mapped.index is None:
+            return np.arange(start, min(start + _REGION, size))
+        return index.entries(mapped.index[start : start + _REGION])[0]
+
+    def filter(self, table: int) -> Int64s:
+        mapped = self.tables[table]
+        assert mapped.index is not None
+        return build_filter(mapped.index, len(mapped.rows))
+
+    def whole(self, table: int) -> Whole:
+        return self.tables[table].rows, self.tables[table].index
+
+    def history(self) -> History:
+        return History(self.folder, self.schema)
 
     def _map_table(self, number: int) -> MappedTable:
         table = self.schema.tables[number]
@@ -121,8 +111,7 @@ class Store:
             return self._map(self.folder / table_file(number, kind), dtype, count)
 
         def per_row(kind: str) -> Array | None:
-            present = table_file(number, kind) in self.manifest.files
-            return mapped(kind, np.dtype(np.uint32), table.rows) if present else None
+            return mapped(kind, np.dtype(np.uint32), table.rows) if self.has(number, kind) else None
 
         rows = mapped("rows", np.dtype(np.uint8), table.rows * table.row_bytes)
         buckets = index.bucket_count(table.rows)

@@ -17,6 +17,7 @@ from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.store.schema import Table
 from embedding_backend.tables import Tables
+from embedding_backend.store.reader import Store
 from loadtests.bench.gpu_latency import latency
 from loadtests.bench.rounds import interleave, print_markdown, rate, ratio
 from loadtests.models import write_tables
@@ -41,7 +42,7 @@ class Workload:
         shape = (WARM_BATCHES + BATCHES * (ROUNDS + 1), BATCH, TABLES)
         batches = zipf_rows(np.random.default_rng(0), ROWS, shape)
         self.warm, self.batches = batches[:WARM_BATCHES], batches[WARM_BATCHES:]
-        store = open_tables(self.direct).store
+        store = Store(self.direct)
         rows = np.concatenate([table.rows.view(np.float32) for table in store.tables])
         self.joined = torch.from_numpy(rows)  # the peers' one table, on the host
         self.joined_ids = torch.from_numpy(self.batches + ROWS * np.arange(TABLES)).flatten(1)

@@ -62,7 +62,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         schema = [Table(f"t{n}", width, hashed, ROWS, dtype) for n in range(TABLES)]
         tables = open_tables(write_tables(Path(folder), schema, bags.tolist()))
-        peer = fbgemm(tables.store)
+        peer = fbgemm(Store(tables.store.folder))
         for rows in sizes:
             seconds = _race(tables, peer, bags, rows)
             yield (

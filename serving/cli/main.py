@@ -15,6 +15,8 @@ from serving.cli import (
     inspect,
     plan,
     predict,
+    push,
+    pushed,
     rollback,
     serve,
     train,
@@ -41,6 +43,9 @@ for command in (
     update.update,
     compact.compact,
     rollback.rollback,
+    push.push,
+    pushed.pushed,
+    pushed.drop,
 ):
     app.command()(command)
 

@@ -1,37 +1,105 @@
-"""`ctrserve plan`: hit rate and memory against cache size, for a log."""
+"""`ctrserve plan`: hit rate against cache size, or load and memory for each node of a store."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
+from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.errors import InputError
+from embedding_backend.store.remote.url import parse_url
+from serving.cli import placement
 from serving.cli.console import out, print_table, progress_bar
+
+if TYPE_CHECKING:
+    from serving.placing import Workload
 
 
 def plan(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="REPO/NAME, or a version.")],
-    log: Annotated[Path, typer.Argument(metavar="LOG", help="Traffic, in the order it came.")],
+    log: Annotated[
+        Path | None, typer.Argument(metavar="[LOG]", help="Traffic, in the order it came.")
+    ] = None,
     cache: Annotated[
         list[str] | None,
         typer.Option(
             metavar="SIZE", help="A size to try; may be repeated. [default: 0.1% to 100%]"
         ),
     ] = None,
-    batch: Annotated[int, typer.Option(min=1, metavar="ROWS", help="Rows in a batch.")] = 256,
+    batch: placement.Batch = 256,
     eviction: Annotated[
         str | None, typer.Option(metavar="STRATEGY", help="[default: as when serving]")
     ] = None,
     plot: Annotated[Path, typer.Option(metavar="FILE.png", help="The plot.")] = Path("plan.png"),
+    nodes: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Plan shards for so many primaries."),
+    ] = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="URL", help="Plan shards for this store's primaries.")
+    ] = None,
+    node_memory: placement.NodeMemory = None,
+    replicate: placement.Replicate = None,
+    host_cache: placement.HostCache = "0",
 ) -> None:
-    """Replay a log, to size a cache before renting a GPU."""
+    """Size a cache by replaying a log; or, with --nodes or --store, place the tables on nodes."""
     from serving.model_folder import find_version
+
+    if nodes is None and store is None:
+        if log is None or node_memory or replicate or host_cache != "0":
+            raise InputError("give a LOG to size a cache, or --nodes or --store to place shards")
+        _plan_cache(find_version(model), log, cache, batch, eviction, plot)
+    elif nodes is not None and store is not None:
+        raise InputError("give --nodes or --store, not both")
+    elif cache or eviction:
+        raise InputError("--cache and --eviction size a cache; a plan of shards takes --host-cache")
+    else:
+        memory = placement.node_bytes(node_memory)
+        from serving.placing import Workload
+
+        workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())
+        small = parse_size(replicate, "--replicate")
+        _plan_shards(find_version(model), nodes or store or "", memory, workload, small)
+
+
+def _plan_shards(
+    folder: Path, target: int | str, memory: int | None, workload: "Workload", small: Size | None
+) -> None:
+    """`target` is a number of nodes, or a store's URL."""
+    from embedding_backend.store.remote.catalog import read_record
+    from embedding_backend.store.remote.cluster import Cluster
+    from embedding_backend.store.remote.keys import version_of
+    from embedding_backend.tiers import open_store
+    from serving import placing
+
+    tables, record = open_store(folder), None
+    if isinstance(target, int):
+        nodes = placing.imagined_nodes(target, memory)
+    else:
+        cluster = Cluster(parse_url(target))
+        nodes = placing.cluster_nodes(cluster, memory)
+        record = read_record(cluster, version_of(folder))
+    if record is None:
+        record, burden = placing.plan_version(tables, nodes, workload, small)
+        out.print(f"The plan for {record.version}, {workload.basis(tables)}:")
+    else:
+        demands = workload.demands(tables, record.placement.buckets)
+        burden = placing.burden(tables, record.placement, demands, nodes)
+        nodes = replace(nodes, room=None)  # what is left of it says nothing of this version
+        out.print(f"{record.version} as it lies in the store now, {workload.basis(tables)}:")
+    placement.show_plan(tables.schema, record.placement, nodes, burden)
+
+
+def _plan_cache(
+    folder: Path, log: Path, cache: list[str] | None, batch: int, eviction: str | None, plot: Path
+) -> None:
     from serving.planning import SIZES, draw, plan_cache
 
     if plot.suffix.lower() != ".png":
         raise InputError(f"--plot {plot} must end in .png")
-    folder, sizes = find_version(model), cache or SIZES
+    sizes = cache or SIZES
     with progress_bar() as bar:
         task = bar.add_task("Replaying", total=len(sizes))
         found = plan_cache(folder, log, sizes, batch, eviction, lambda: bar.advance(task))

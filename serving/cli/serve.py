@@ -9,6 +9,7 @@ import typer
 from embedding_backend.cache.size import parse_size
 from embedding_backend.errors import InputError
 from serving.cli.console import out
+from serving.cli.placement import STORE_OPTION
 from serving.server import access
 from serving.server.parameters import parse_parameters
 from serving.server.settings import Settings
@@ -42,6 +43,15 @@ def serve(
             help="Host memory for rows, per model and instance. [default: automatic]",
         ),
     ] = None,
+    store: Annotated[str | None, STORE_OPTION] = None,
+    on_outage: Annotated[
+        str | None,
+        typer.Option(
+            metavar="fail|default",
+            help="When the store cannot give a row: fail the request, or use the default vector "
+            "and say so in the output `defaulted`. [default: fail]",
+        ),
+    ] = None,
     instances: Annotated[
         int | None,
         typer.Option(min=1, max=256, metavar="N", help="Per model; on GPUs, per GPU. [default: 1]"),
@@ -67,12 +77,16 @@ def serve(
 
     To require a key, set CTRSERVE_API_KEY or CTRSERVE_API_KEY_FILE.
     """
+    from embedding_backend.options import Options
     from serving.server.launcher import Server
 
-    given = {"cache": cache, "host_cache": host_cache, "threads": threads}
+    given = {"cache": cache, "host_cache": host_cache, "threads": threads, "on_outage": on_outage}
     parameters = _assigned(assignments or [])
     parameters |= {key: str(value) for key, value in given.items() if value is not None}
-    parse_parameters(parameters)
+    parsed = parse_parameters(parameters)
+    if store is None and (needless := parsed.keys() & {"on_outage", "store_timeout_ms"}):
+        raise InputError(f"{min(needless)} is for a server with --store")
+    Options(**{key: parsed[key] for key in parsed.keys() & {"store_timeout_ms"}})
     for key in ("cache", "host_cache"):
         parse_size(parameters.get(key), "--" + key.replace("_", "-"))
     if (tls_cert is None) != (tls_key is None):
@@ -82,6 +96,7 @@ def serve(
         api_key=access.read_key(access.API_KEY),
         admin_key=access.read_key(access.ADMIN_KEY),
         tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+        store=store,
     )
     # Ctrl-C and SIGTERM are how a server is meant to end.
     with contextlib.suppress(KeyboardInterrupt, SystemExit), Server(repository, settings) as server:

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from embedding_backend.errors import FormatError, InputError
 from serving.cli.console import err, out
 from serving.cli.convert import parse_options
+from serving.cli.placement import STORE_OPTION
 
 if TYPE_CHECKING:
     from embedding_backend.arrays import Int64s
@@ -45,6 +46,7 @@ def update(
     limit: Annotated[
         str, typer.Option(metavar="SIZE", help="The most memory that a version's deltas may take.")
     ] = "512MiB",
+    store: Annotated[str | None, STORE_OPTION] = None,
 ) -> None:
     """Publish a delta, which running servers apply with no reload."""
     from embedding_backend.cache.size import parse_size
@@ -69,6 +71,11 @@ def update(
             "served with `ctrserve rollback`"
         ) from error
     schema = read_manifest(version).schema
+    relay = None
+    if store is not None:
+        from serving.updates.relay import Relay
+
+        relay = Relay(store, version)
     if table is not None:
         table_number(schema, table)
     sources = {}
@@ -89,6 +96,9 @@ def update(
         f"Its deltas take up to {decimal(done.overlay_bytes)} in each model instance, "
         f"{done.overlay_bytes / size.bytes:.0%} of the limit."
     )
+    if relay:
+        relay.send(done.version, done.number)
+        out.print(f"It is in {relay.url}, from where the servers take it.")
     if newer := [v for v in versions(done.version.parent)[-1:] if not v.samefile(done.version)]:
         err.print(f"warning: the newest version, {newer[0]}, may not have this update.")
 

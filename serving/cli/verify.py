@@ -36,9 +36,9 @@ def verify(
     ] = None,
 ) -> None:
     """Check every version's checksums and, given a log, the model's scores."""
+    from embedding_backend.store.manifest import check_files
     from serving.model_folder import find_version, versions
     from serving.updates.status import check_deltas
-    from serving.verify import check_files
 
     if scores and against:
         raise InputError("give --scores or --against, not both")

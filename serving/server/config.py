@@ -9,7 +9,7 @@ from tritonclient.grpc import model_config_pb2
 from embedding_backend.errors import FormatError
 from embedding_backend.store.schema import Schema
 from serving.model_folder import ModelInfo
-from serving.server.settings import MAX_IDS_PER_ROW, MAX_ROWS
+from serving.server.settings import DEFAULTED, MAX_IDS_PER_ROW, MAX_ROWS
 
 
 def model_config(info: ModelInfo, schema: Schema) -> str:
@@ -68,4 +68,5 @@ def signature(text: str) -> str:
         f"{tensor.name} {model_config_pb2.DataType.Name(tensor.data_type)[5:]} {list(tensor.dims)}"
         for group in (config.input, config.output)
         for tensor in sorted(group, key=lambda tensor: tensor.name)
+        if tensor.name != DEFAULTED  # the user's to add
     )

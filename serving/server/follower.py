@@ -1,33 +1,41 @@
 """Keeps what Triton serves in step with the user's repository.
 
 Triton loads a new version beside the old and switches only once it is warm, so a failed load
-changes nothing. A version that failed is not tried again until its files or its config change.
+changes nothing. A version that failed is not tried again until its files or its config change,
+unless the store was the cause.
 """
 
 import collections
 import logging
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.errors import Error, FormatError, InputError
 from serving.model_folder import BACKEND_FILE, CONFIG, models
 from serving.server.control import Control, Interrupted
 from serving.server.mirror import Mirror
 from serving.server.plan import Plan, Version, check_complete, choose
 from serving.server.process import LoadError
 
+if TYPE_CHECKING:
+    from serving.server.pushed import Pushed
+
 log = logging.getLogger(__name__)
 
 _INTERRUPTIONS = 2  # a version whose load ends Triton this often is probably the cause
+_STORE_RETRY_SECONDS = 5  # for a version whose load failed for want of the store
 
 
 class Follower:
     """Not for two threads at once. `served` is replaced, never changed, so any may read it."""
 
-    def __init__(self, repository: Path, mirror: Mirror) -> None:
+    def __init__(self, repository: Path, mirror: Mirror, store: "Pushed | None" = None) -> None:
         self.served: dict[str, Plan] = {}
-        self._repository, self._mirror = repository, mirror
+        self._repository, self._mirror, self._store = repository, mirror, store
         self._failed: dict[Path, tuple[list[int], str]] = {}  # its files' times, and the reason
         self._interrupted: collections.Counter[Version] = collections.Counter()
+        self._blamed_at = 0.0
         self._missing: set[str] = set()
         self._said: dict[str, set[str]] = {}
 
@@ -55,9 +63,11 @@ class Follower:
         if plan is None or plan.config is None or not self._blame(plan, failure, loaded=()):
             raise failure
 
-    def forgive(self) -> None:
-        """Let every version have another try, since a start that failed may not be their fault."""
-        self._failed.clear()
+    def forgive(self, *, only_the_store: bool = False) -> None:
+        """Let versions have another try, since a load that failed may not be their fault."""
+        for folder, (_, reason) in list(self._failed.items()):
+            if not only_the_store or (self._store and self._store.is_blamed_by(reason)):
+                del self._failed[folder]
 
     def follow(self, control: Control) -> None:
         """Make one pass over the repository. What goes wrong is logged once, and not raised."""
@@ -67,6 +77,8 @@ class Follower:
             self._say("", [f"the repository cannot be read, so nothing changes: {error}"])
             return
         self._say("", [])
+        if self._store and time.monotonic() - self._blamed_at > _STORE_RETRY_SECONDS:
+            self.forgive(only_the_store=True)
         # Twice, so that replacing a folder by two renames does not retire its model.
         missing = self.served.keys() - found.keys()
         retired, self._missing = missing & self._missing, missing
@@ -135,10 +147,17 @@ class Follower:
 
     def _vet(self, version: Version, ours: bool) -> None:
         times, reason = self._failed.get(version.folder, (None, ""))
-        if times is not None and times == _change_times(version.folder):
+        if times == (times_before := _change_times(version.folder)):
             raise Error(reason)
-        if ours:
-            check_complete(version.folder)
+        if not ours:
+            return
+        if self._store and version.manifest:
+            self._store.check(version.folder)
+        try:
+            check_complete(version.folder, tables=self._store is None)
+        except FormatError as error:  # remembered, since checking a graph means reading it
+            self._failed[version.folder] = (times_before, str(error))
+            raise
 
     def _is_sound(self, plan: Plan) -> bool:
         try:
@@ -152,6 +171,7 @@ class Follower:
         """False if the failure names none of the plan's new versions, so that all are blamed."""
         new = [version for version in plan.versions if version not in loaded] or plan.versions
         named = [v for v in new if v.number == failure.version and plan.config is not None]
+        self._blamed_at = time.monotonic()
         for version in named or new:
             self._failed[version.folder] = (_change_times(version.folder), str(failure))
         return bool(named)

@@ -1,10 +1,12 @@
 """The engine of one Triton model instance, set up from its config's `parameters`."""
 
 import logging
+import os
 import threading
 from pathlib import Path
 
 from embedding_backend.resources import cpu_limit
+from embedding_backend.store.remote.url import STORE
 from serving.engine import Engine
 from serving.server.parameters import parse_parameters
 from serving.server.settings import MAX_IDS_PER_ROW
@@ -20,6 +22,8 @@ class Instance:
         options = parse_parameters(parameters)
         self.max_ids_per_row: int = options.pop("max_ids_per_row", MAX_IDS_PER_ROW)
         options.setdefault("threads", max(1, cpu_limit() // instances))
+        store = os.environ.get(STORE) or None  # not a parameter, since any caller may read those
+        self.may_default = options.pop("on_outage", "fail") == "default"
         hot_sets = options.pop("hot_sets", None)
         self._hot_set = Path(hot_sets, f"{args['model_name']}.npz") if hot_sets else None
         on_gpu = args["model_instance_kind"] == "GPU"
@@ -28,6 +32,7 @@ class Instance:
             device=f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu",
             hot_set=self._hot_set,
             instances=instances,
+            store=store,
             **options,
         )
         self._closing = threading.Event()

@@ -13,6 +13,7 @@ from typing import Self
 from embedding_backend.devices import choose_device
 from embedding_backend.errors import Error
 from embedding_backend.files import written_aside
+from embedding_backend.store.remote.url import STORE
 from serving.server import access, environment, heartbeat, ports, sweeper
 from serving.server.binary import find_triton
 from serving.server.control import Control
@@ -34,6 +35,7 @@ MOST_FAILURES = 5  # in a row
 HEALTHY_SECONDS = 60  # of serving end a row of failures
 
 _CHECK_SECONDS = 0.3  # longer than a heartbeat, so that two checks have one between them
+_STORE_PAUSE_SECONDS = 1
 _RESTART_PAUSE_SECONDS = 0.25  # times the failures before this one
 
 
@@ -95,7 +97,13 @@ class Server:
         )
         gpu = choose_device(settings.device) != "cpu"
         mirror = Mirror(scratch / "models", settings, gpu=gpu)
-        self._follower = Follower(self._repository, mirror)
+        self._store_wait = environment.seconds(environment.STORE_WAIT_SECONDS) or 0
+        self._store = None
+        if settings.store is not None:
+            from serving.server.pushed import Pushed
+
+            self._store = Pushed(settings.store)
+        self._follower = Follower(self._repository, mirror, self._store)
         triton = find_triton(scratch / "backends")
         self._command = [
             *triton.command,
@@ -118,6 +126,7 @@ class Server:
         self._variables = triton.environment | {
             environment.STATUS_DIR: str(self._status),
             environment.METRICS_ADDRESS: settings.address(settings.metrics_port),
+            STORE: settings.store or "",
         }
         if not gpu:
             self._variables["CUDA_VISIBLE_DEVICES"] = ""
@@ -132,10 +141,15 @@ class Server:
     def _start(self, *, first: bool) -> None:
         """Start Triton, and again with an earlier version for each that does not load."""
         keys = [key for key in (self._admin_key, self.settings.api_key) if key]
+        deadline, said = time.monotonic() + self._store_wait, ""
         with self._following:
             while True:
                 self._stop()
-                self._follower.prepare(first=first)
+                try:
+                    self._follower.prepare(first=first)
+                except Error as error:
+                    said = self._wait_for_store(error, deadline, said)
+                    continue
                 ports.check_ports(self.settings)
                 self._process = Process(self._command, self._variables, self._scratch, keys)
                 try:
@@ -145,6 +159,18 @@ class Server:
                 else:
                     self._process.ready = True
                     return
+
+    def _wait_for_store(self, error: Error, deadline: float, said: str) -> str:
+        """Pause, if the store is the cause and there is time; returns what has been logged."""
+        blamed = self._store is not None and self._store.is_blamed_by(str(error))
+        if not blamed or time.monotonic() > deadline:
+            raise error
+        if str(error) != said:
+            log.info("waiting for %s", error)
+        if self._closing.wait(_STORE_PAUSE_SECONDS):
+            raise error
+        self._follower.forgive(only_the_store=True)
+        return str(error)
 
     def _wait_until_ready(self, process: Process) -> None:
         deadline = time.monotonic() + self._start_seconds

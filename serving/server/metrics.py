@@ -39,6 +39,14 @@ _OF_DELTAS = {
     "delta_fault": "1 while a delta is damaged, missing or cannot be applied",
     "overlay_bytes": "Memory that the applied deltas hold",
 }
+_OF_A_STORE = {
+    "store_rows_total": "Distinct rows asked of the store",
+    "store_fetches_total": "Fetches from the store",
+    "store_seconds_total": "Time in fetches",
+    "store_failed_requests_total": "Requests that needed rows which the store could not give",
+    "store_defaulted_ids_total": "Ids that read a default vector in place of such a row",
+    "store_open_breakers": "Nodes of the store whose circuit breaker is open",
+}
 _FIELDS = 3 + len(_STAGES)  # of a batch: requests answered and refused, rows, seconds per stage
 
 T = TypeVar("T")
@@ -76,6 +84,12 @@ class Metrics:
         }
         self._bytes = Family("cache_bytes", "Memory that the cache holds", [own], gauge=True)
         self._of_deltas = [Family(*item, [own], gauge=True) for item in _OF_DELTAS.items()]
+        self.unavailable = 0  # requests
+        self._of_a_store = [
+            Family(name, meaning, [own], gauge=not name.endswith("_total"))
+            for name, meaning in _OF_A_STORE.items()
+            if self._tables.store.traffic is not None
+        ]
         self._requests = Family(
             "requests_total",
             "Requests that reached the model",
@@ -117,7 +131,7 @@ class Metrics:
         """Take this instance's series off the page."""
         self._closing.set()
         self._thread.join()
-        others = (self._bytes, self._requests, self._stages)
+        others = (self._bytes, self._requests, self._stages, *self._of_a_store)
         for family in (*self._per_table.values(), *self._of_deltas, *others):
             family.close()
         for histogram in self._histograms:
@@ -129,6 +143,7 @@ class Metrics:
             try:
                 self._sum_up()  # even when no flush is due, so that the lists stay short
                 self._send_deltas()  # outside the budget: a publisher may be waiting to see it
+                self._send_store()  # likewise an operator, during an outage
                 if (now := time.monotonic()) >= paid_until:
                     cost = self._send() / UPDATES_PER_SECOND
                     paid_until = max(paid_until, now - SAVED_SECONDS) + cost
@@ -148,8 +163,7 @@ class Metrics:
 
     def _send(self) -> int:
         """Returns the number of updates that it took."""
-        with self._tables.lock:
-            counts, size = self._tables.lookup.counters(), self._tables.lookup.cache_bytes
+        counts, size = self._tables.counters(), self._tables.lookup.cache_bytes
         return (
             sum(family.update(counts[:, column]) for column, family in self._per_table.items())
             + self._bytes.update([size])
@@ -163,6 +177,13 @@ class Metrics:
         values = (tables.delta, tables.delta_fault is not None, tables.overlay.bytes)
         for family, value in zip(self._of_deltas, values, strict=True):
             family.update([value])
+
+    def _send_store(self) -> None:
+        if traffic := self._tables.store.traffic:
+            lost = (self.unavailable, int(self._tables.defaulted.sum()), traffic.open_breakers())
+            values = (traffic.rows, traffic.fetches, traffic.seconds, *lost)
+            for family, value in zip(self._of_a_store, values, strict=True):
+                family.update([value])
 
 
 def _take(items: list[T]) -> list[T]:

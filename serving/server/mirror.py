@@ -13,7 +13,7 @@ from tritonclient.grpc import model_config_pb2
 from serving.model_folder import CONFIG
 from serving.server.config import parse_config
 from serving.server.plan import Plan, Version
-from serving.server.settings import Settings
+from serving.server.settings import DEFAULTED, Settings
 
 _SHEDDING_FILE = "with_shedding.py"
 _SHEDDING_SOURCE = """\
@@ -76,6 +76,13 @@ def overridden(text: str, versions: list[int], settings: Settings, *, gpu: bool)
     config.version_policy.specific.versions[:] = sorted(versions)
     for key, value in settings.parameters.items():
         config.parameters[key].string_value = value
+    outage = config.parameters.get("on_outage")
+    if (
+        outage
+        and outage.string_value == "default"
+        and all(o.name != DEFAULTED for o in config.output)
+    ):
+        config.output.add(name=DEFAULTED, data_type=model_config_pb2.TYPE_INT32, dims=[1])
     kinds = model_config_pb2.ModelInstanceGroup
     if settings.instances is not None:
         del config.instance_group[1:]

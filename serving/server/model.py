@@ -11,12 +11,12 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from embedding_backend.arrays import Array
-from embedding_backend.errors import Error, InputError
+from embedding_backend.errors import Error, InputError, StoreError
 from serving.server.environment import status_folder
 from serving.server.heartbeat import Heartbeat
 from serving.server.instance import Instance
 from serving.server.metrics import Metrics
-from serving.server.settings import LOG_PREFIX, instance_count
+from serving.server.settings import DEFAULTED, LOG_PREFIX, instance_count
 from serving.sharing import Request
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,13 @@ class TritonPythonModel:
         _check_tensor_round_trip()
         config = json.loads(args["model_config"])
         given = {key: item["string_value"] for key, item in config.get("parameters", {}).items()}
+        if given.get("on_outage") == "default" and DEFAULTED not in {
+            o["name"] for o in config["output"]
+        }:
+            raise InputError(
+                f'on_outage=default needs the output {{ name: "{DEFAULTED}" data_type: TYPE_INT32 '
+                "dims: [ 1 ] } in the model's config"
+            )
         self._instance = Instance(args, given, instance_count(config))
         self._engine, self._max_ids = self._instance.engine, self._instance.max_ids_per_row
         self._metrics = Metrics(self._engine, args)
@@ -56,17 +63,23 @@ class TritonPythonModel:
             except InputError as error:
                 responses[number] = _refusal(error)
         validated = time.perf_counter()
-        results = self._engine.score(list(accepted.values())) if accepted else []
+        if self._instance.may_default:
+            results, defaulted = self._engine.score_with_defaults(list(accepted.values()))
+        else:
+            results, defaulted = self._engine.score(list(accepted.values())), None
         scored = time.perf_counter()
-        outputs = []
-        for number, result in zip(accepted, results, strict=True):
-            if isinstance(result, InputError):
+        outputs, unavailable = [], 0
+        for place, (number, result) in enumerate(zip(accepted, results, strict=True)):
+            if isinstance(result, Error):
                 responses[number] = _refusal(result)
+                unavailable += isinstance(result, StoreError)
             else:
-                responses[number] = self._reply(requests[number], result)
+                flags = defaulted[place] if defaulted else None
+                responses[number] = self._reply(requests[number], result, flags)
                 outputs.append(result)
+        self._metrics.unavailable += unavailable
         self._metrics.record(
-            len(requests), outputs, validated - started, time.perf_counter() - scored
+            len(requests) - unavailable, outputs, validated - started, time.perf_counter() - scored
         )
         return responses
 
@@ -95,17 +108,22 @@ class TritonPythonModel:
                 "(max_ids_per_row in the model's config)"
             )
 
-    def _reply(self, request: Any, output: Array) -> Any:
+    def _reply(self, request: Any, output: Array, defaulted: Array | None) -> Any:
         tensors = [pb_utils.Tensor(self._engine.info.output, output)]
-        if "delta" in request.requested_output_names():
+        wanted = request.requested_output_names()
+        if "delta" in wanted:
             delta = np.full((len(output), 1), self._engine.scorer.delta, np.int32)
             tensors.append(pb_utils.Tensor("delta", delta))
+        if DEFAULTED in wanted:
+            counts = np.zeros(len(output), np.int32) if defaulted is None else defaulted
+            tensors.append(pb_utils.Tensor(DEFAULTED, counts.reshape(-1, 1)))
         return pb_utils.InferenceResponse(tensors)
 
 
-def _refusal(error: InputError) -> Any:
-    failure = pb_utils.TritonError(str(error), pb_utils.TritonError.INVALID_ARG)
-    return pb_utils.InferenceResponse([], failure)
+def _refusal(error: Error) -> Any:
+    kind = pb_utils.TritonError
+    code = kind.UNAVAILABLE if isinstance(error, StoreError) else kind.INVALID_ARG
+    return pb_utils.InferenceResponse([], kind(str(error), code))
 
 
 def _check_tensor_round_trip() -> None:

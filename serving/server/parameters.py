@@ -21,6 +21,12 @@ def _switch(text: str) -> bool:
     return text.lower() == "true"
 
 
+def _on_outage(text: str) -> str:
+    if text not in ("fail", "default"):
+        raise ValueError("fail or default")
+    return text
+
+
 # Text is checked by what it configures.
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "cache": str,
@@ -32,7 +38,9 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "hot_sets": str,
     "max_ids_per_row": _whole,
     "misses": str,
+    "on_outage": _on_outage,
     "steps_per_epoch": _whole,
+    "store_timeout_ms": _whole,
     "threads": _whole,
 }
 

@@ -72,8 +72,8 @@ def choose(model: Path, vet: Callable[[Version, bool], None]) -> tuple[Plan, lis
     return Plan(model, config, tuple(chosen)), reasons
 
 
-def check_complete(folder: Path) -> None:
+def check_complete(folder: Path, *, tables: bool = True) -> None:
     """Refuse a version of ours that is incomplete, at less cost than a load."""
-    check_graphs(folder)
+    check_graphs(folder, tables=tables)
     if not (folder / BACKEND_FILE).is_file():
         raise FormatError(f"{folder / BACKEND_FILE} is missing")

@@ -9,6 +9,8 @@ MAX_IDS_PER_ROW = 4096
 
 QUEUE_SECONDS = 1  # of queued work, for a model whose config has no queue policy
 
+DEFAULTED = "defaulted"  # the output that a model has only with on_outage=default
+
 LOG_PREFIX = "ctrserve: "  # tells the backend's lines from Triton's
 
 
@@ -31,6 +33,7 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)  # None: anyone may ask for scores
     admin_key: str | None = field(default=None, repr=False)  # None: only the launcher has one
     tls: tuple[Path, Path] | None = None  # gRPC's certificate chain and private key
+    store: str | None = field(default=None, repr=False)  # a URL, which may hold a password
 
     def address(self, port: int) -> str:
         """HOST:PORT at which this machine reaches one of the server's ports."""

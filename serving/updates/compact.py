@@ -17,7 +17,7 @@ from embedding_backend.sample import known_ids
 from embedding_backend.store.delta_file import Mark
 from embedding_backend.store.fold import fold_table
 from embedding_backend.store.history import History
-from embedding_backend.store.manifest import table_file
+from embedding_backend.store.manifest import check_files, table_file
 from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Feature, Schema
@@ -26,7 +26,6 @@ from serving.model_folder import CONFIG, find_version, pinned_version, versions
 from serving.repository import NewVersion
 from serving.server.config import read_config
 from serving.updates.lineage import LINEAGE, write_lineage
-from serving.verify import check_files
 
 _CHECKED_IDS = 256  # for each changed table: this many from its deltas, and from its files
 

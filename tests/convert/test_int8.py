@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from embedding_backend import InputError
+from embedding_backend.store.manifest import check_files
 from embedding_backend.store.schema import Feature
 from serving import Engine
 from serving.convert.pipeline import convert, read_source
@@ -16,7 +17,6 @@ from serving.training.checkpoint import save_checkpoint
 from serving.training.criteo import ID_COLUMNS, read_log
 from serving.training.synthetic import write_synthetic_log
 from serving.training.trainer import train
-from serving.verify import check_files
 
 
 def trained(folder, lines):

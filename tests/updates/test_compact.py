@@ -9,11 +9,11 @@ import pytest
 from embedding_backend.errors import FormatError, InputError
 from embedding_backend.store import fold
 from embedding_backend.store.history import History
+from embedding_backend.store.manifest import check_files
 from serving import Engine
 from serving.model_folder import PIN, versions
 from serving.updates.compact import compact
 from serving.updates.publish import publish
-from serving.verify import check_files
 from tests.support.models import assert_same_bits
 from tests.updates.deltas import Edit, varied
 

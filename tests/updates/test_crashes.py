@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from embedding_backend.store.manifest import check_files
 from serving import Engine
 from serving.model_folder import find_version
 from serving.updates.status import check_deltas
-from serving.verify import check_files
 from tests.updates.deltas import Model
 from tests.updates.faults import ACTIONS, FAULTS
 

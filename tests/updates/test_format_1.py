@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from embedding_backend.store.manifest import check_files
 from serving import Engine
 from serving.updates.status import check_deltas
-from serving.verify import check_files
 from tests.support.models import assert_same_bits
 
 KEPT = Path(__file__).parents[1] / "data/format-1"

@@ -1,0 +1,56 @@
+"""Files in the store, in pieces that are named by the file's checksum and spread over all nodes."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from embedding_backend.arrays import Array
+from embedding_backend.errors import StoreError
+from embedding_backend.memory import aligned_empty
+from embedding_backend.store.manifest import FileEntry
+from embedding_backend.store.remote.cluster import Cluster
+from embedding_backend.store.remote.keys import Version
+
+PIECE_BYTES = 1 << 20
+
+
+class Blobs:
+    def __init__(self, cluster: Cluster, version: Version) -> None:
+        self._cluster, self._version = cluster, version
+
+    def put(self, array: Array) -> FileEntry:
+        """Write whatever of an array's bytes is not there already, and read it back."""
+        data = array.reshape(-1).view(np.uint8)
+        entry = FileEntry(len(data), hashlib.sha256(data.data).hexdigest())
+        for key, span in self._pieces(entry):
+            if self._cluster.call("GET", key) != (piece := data[span].tobytes()):
+                self._cluster.call("SET", key, piece)
+                if self._cluster.call("GET", key) != piece:
+                    raise StoreError(self._cluster.describe("it did not keep what was written"))
+        return entry
+
+    def get(self, entry: FileEntry, what: str) -> Array:
+        """uint8, checked."""
+        data, intact = aligned_empty(entry.bytes, np.uint8), True
+        for key, span in self._pieces(entry):
+            piece = self._cluster.call("GET", key) or b""
+            if not (intact := len(piece) == len(data[span])):
+                break
+            data[span] = np.frombuffer(piece, np.uint8)
+        if not intact or hashlib.sha256(data.data).hexdigest() != entry.sha256:
+            cause = f"{what} of {self._version} is missing or damaged; `ctrserve push` mends that"
+            raise StoreError(self._cluster.describe(cause))
+        return data
+
+    def present(self, entries: list[FileEntry]) -> list[bool]:
+        """Whether each file has all of its pieces. Their contents are not read."""
+        keys = [[key for key, _ in self._pieces(entry)] for entry in entries]
+        sizes = iter(self._cluster.call_each([("STRLEN", key) for own in keys for key in own]))
+        totals = [sum(next(sizes) for _ in own) for own in keys]
+        return [total == entry.bytes for total, entry in zip(totals, entries, strict=True)]
+
+    def _pieces(self, entry: FileEntry) -> Iterator[tuple[bytes, slice]]:
+        for number, start in enumerate(range(0, entry.bytes, PIECE_BYTES)):
+            key = self._version.key(f"file:{entry.sha256[:32]}:{number}")
+            yield key, slice(start, start + PIECE_BYTES)

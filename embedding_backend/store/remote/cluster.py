@@ -1,0 +1,232 @@
+"""Which node has which slot, and commands that follow it. A single server has every slot.
+
+valkey-py makes each connection. Its cluster client is not used: fetches need this map as an array
+anyway, and that client cannot be told to check a certificate's host name.
+"""
+
+import contextlib
+import math
+import random
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from embedding_backend.errors import Error, InputError, StoreError
+from embedding_backend.store.remote.keys import SLOTS, slot_of
+from embedding_backend.store.remote.url import PASSWORD, Address, StoreUrl
+
+try:
+    import valkey
+except ImportError as missing:
+    raise Error("a remote store needs the valkey extra: pip install '.[valkey]'") from missing
+
+NOBODY = -1  # as a slot's owner
+TOOL_SECONDS = 30  # for one command, when no request is waiting
+MOST_REDIRECTS = 4
+
+Command = Sequence[bytes | str | int]
+
+_SHUNNED_SECONDS = 10  # a node that failed is asked about the cluster last
+_NO_CLUSTER = ("cluster support disabled", "unknown command")
+
+
+class Refusal(StoreError):
+    """A node answered with an error, which `reply` holds."""
+
+    def __init__(self, message: str, reply: str) -> None:
+        super().__init__(message)
+        self.reply = reply
+
+
+class Cluster:
+    """Safe to share between threads, each of which has its own connections.
+
+    Nodes are numbered as they are met: `addresses` only grows, and `owners` holds such numbers.
+    """
+
+    def __init__(self, url: StoreUrl, seconds: float = TOOL_SECONDS) -> None:
+        self.url, self.seconds = url, seconds
+        self.addresses: list[Address] = []
+        self.owners = np.full(SLOTS, NOBODY, np.int64)
+        self._members: set[int] = set()  # replicas too
+        self._failed: dict[int, float] = {}
+        self._single = False
+        self._own, self._numbering = threading.local(), threading.Lock()
+        self.refresh()
+
+    @property
+    def primaries(self) -> list[int]:
+        """In the order of their first slots."""
+        nodes, firsts = np.unique(self.owners, return_index=True)
+        return [node for node in nodes[firsts.argsort()].tolist() if node != NOBODY]
+
+    def describe(self, cause: str, node: int = NOBODY) -> str:
+        """Every message about a store names it thus, which is how the launcher knows one."""
+        if self.url.password:  # a server that does not know a command repeats its arguments
+            cause = cause.replace(f"'{self.url.password}'", "[password]")
+        where = "" if node == NOBODY or self._single else f", node {self.addresses[node]}"
+        return f"the store {self.url}{where}: {cause}"
+
+    def refresh(self, avoid: Collection[int] = ()) -> None:
+        """Learn the slots' owners from any node that answers."""
+        if self._single:
+            return None
+        known = list(self._members | {self._number(seed) for seed in self.url.seeds})
+        random.shuffle(known)  # so that a node which is cut off from the others is not always asked
+        since = time.monotonic() - _SHUNNED_SECONDS
+        known.sort(key=lambda node: node in avoid or self._failed.get(node, -math.inf) > since)
+        faults = []
+        for node in known:
+            try:
+                return self._learn_from(node)
+            except StoreError as fault:
+                faults.append(fault)
+        raise faults[0]
+
+    def redirect(self, reply: str, origin: int) -> tuple[int, bool] | None:
+        """If an error is MOVED or ASK: the node to go to, and whether ASKING must be said there."""
+        kind, _, rest = reply.partition(" ")
+        if kind not in ("MOVED", "ASK"):
+            return None
+        slot, _, target = rest.partition(" ")
+        host, _, port = target.rpartition(":")
+        node = self._announced(host, int(port), origin)
+        if kind == "MOVED":
+            self.owners[int(slot)] = node
+        return node, kind == "ASK"
+
+    def call(self, *command: bytes | str | int) -> Any:
+        """Run a command whose second word is its one key. It may be sent twice."""
+        assert isinstance(command[1], bytes)
+        slot = slot_of(command[1])
+        try:
+            return self._follow(slot, command)
+        except Refusal:
+            raise
+        except StoreError:  # a connection that had been closed, or a failover
+            self.refresh()
+            return self._follow(slot, command)
+
+    def call_each(self, commands: Sequence[Command]) -> list[Any]:
+        """Like `call` for each, in one pipeline a node. Requests and replies should be small."""
+        replies: list[Any] = [None] * len(commands)
+        keys = [command[1] for command in commands]
+        nodes = self.owners[[slot_of(key) for key in keys if isinstance(key, bytes)]]
+        for node in np.unique(nodes).tolist():
+            own = np.flatnonzero(nodes == node).tolist()
+            try:
+                answers = self.ask(node, *(commands[n] for n in own))
+            except StoreError:
+                answers = [self.call(*commands[n]) for n in own]
+            for n, answer in zip(own, answers, strict=True):
+                replies[n] = answer
+        return replies
+
+    def ask(self, node: int, *commands: Command) -> list[Any]:
+        """One node's replies to some commands."""
+        if node == NOBODY:
+            raise StoreError(self.describe("no node serves some of the cluster's slots"))
+        connections = vars(self._own)
+        with self._explained(node):
+            if (name := str(node)) not in connections:
+                connections[name] = self.connect(node)
+            connection, replies = connections[name], []
+            connection.send_packed_command(connection.pack_commands(commands))
+            for _ in commands:
+                try:
+                    replies.append(connection.read_response())
+                except valkey.ResponseError as error:  # the later replies must still be read
+                    replies.append(error)
+            if errors := [reply for reply in replies if isinstance(reply, Exception)]:
+                raise errors[0]
+        return replies
+
+    def info(self, node: int, section: str) -> dict[str, str]:
+        lines = self.ask(node, ("INFO", section))[0].decode(errors="replace").splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    def connect(self, node: int, name: str | None = None) -> Any:
+        """A new connection, on which the node has answered."""
+        url, address = self.url, self.addresses[node]
+        settings: dict[str, Any] = {
+            "host": address.host, "port": address.port, "db": url.database,
+            "username": url.username, "password": url.password, "lib_name": None,
+            "socket_timeout": self.seconds, "socket_keepalive": True, "lib_version": None,
+        }
+        kind: Any = valkey.Connection if url.tls is None else valkey.SSLConnection
+        connection = kind(**settings, **(url.tls or {}))
+        with self._explained(node):
+            connection.send_command(*(("CLIENT", "SETNAME", name) if name else ("PING",)))
+            with contextlib.suppress(valkey.ResponseError):  # a user may be denied both
+                connection.read_response()
+        return connection
+
+    def _follow(self, slot: int, command: Command) -> Any:
+        node, asking = int(self.owners[slot]), False
+        for _ in range(MOST_REDIRECTS):
+            try:
+                return self.ask(node, *[("ASKING",)] * asking, command)[-1]
+            except Refusal as refusal:
+                if not (elsewhere := self.redirect(refusal.reply, node)):
+                    raise
+                node, asking = elsewhere
+        raise StoreError(self.describe(f"its nodes do not agree on who has slot {slot}"))
+
+    def _learn_from(self, node: int) -> None:
+        try:
+            (ranges,) = self.ask(node, ("CLUSTER", "SLOTS"))
+        except Refusal as refusal:
+            if self._members or not any(words in refusal.reply for words in _NO_CLUSTER):
+                raise
+            if len(set(self.url.seeds)) > 1:
+                raise InputError(
+                    self.describe("it is not part of a cluster, so name only one server", node)
+                ) from None
+            self._single, self.owners = True, np.full(SLOTS, node, np.int64)
+            return
+        if not ranges:
+            raise StoreError(self.describe("the cluster has no slots assigned yet", node))
+        owners, members = np.full(SLOTS, NOBODY, np.int64), set()
+        for low, high, *holders in ranges:
+            numbers = [self._announced((h[0] or b"").decode(), h[1], node) for h in holders]
+            owners[low : high + 1] = numbers[0]
+            members.update(numbers)
+        self.owners, self._members = owners, members
+
+    def _announced(self, host: str, port: int, origin: int) -> int:
+        """A node that does not know its own address gives none."""
+        return self._number(Address(host.strip("[]?") or self.addresses[origin].host, port))
+
+    def _number(self, address: Address) -> int:
+        with self._numbering:
+            if address not in self.addresses:
+                self.addresses.append(address)
+            return self.addresses.index(address)
+
+    @contextlib.contextmanager
+    def _explained(self, node: int) -> Iterator[None]:
+        try:
+            yield
+        except valkey.ResponseError as error:
+            cause = str(error)
+            if isinstance(error, valkey.OutOfMemoryError):
+                cause = "it is out of memory (maxmemory)"
+            raise Refusal(self.describe(cause, node), str(error)) from None
+        except (valkey.ValkeyError, OSError, UnicodeError) as error:
+            self._failed[node] = time.monotonic()
+            raise StoreError(self.describe(self._cause(error), node)) from None
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, valkey.AuthenticationError):
+            if not self.url.password:
+                return f"it needs a password; put it in the URL or in {PASSWORD}"
+            return f"it refused the login: {error}"
+        if isinstance(error, valkey.TimeoutError):
+            return f"no answer within {self.seconds:g} s"
+        cause = str(error).rstrip(".")
+        if self.url.tls is None and not self.owners.max() >= 0 and "refused" not in cause:
+            cause += " (a server with TLS needs valkeys://)" * ("reading" in cause)
+        return cause

@@ -1,0 +1,201 @@
+"""A version's deltas in the store.
+
+A delta's bytes have keys of their own. Its commit marker, a field of one hash, is written after
+them, and then announced on a stream, which is what servers watch. Entries carry their numbers, so
+a reader sees a gap that trimming left, and turns to the markers, which are never trimmed.
+
+The hash has a sentinel, as a bucket has: an emptied store is not one that has no deltas.
+"""
+
+import contextlib
+import io
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.errors import FormatError, InputError, StoreError
+from embedding_backend.store.delta_file import Changes, Mark, Summary, read_changes, read_summary
+from embedding_backend.store.history import History
+from embedding_backend.store.manifest import FileEntry
+from embedding_backend.store.remote.blobs import Blobs
+from embedding_backend.store.remote.cluster import Cluster, Refusal
+from embedding_backend.store.remote.keys import SENTINEL, version_of
+from embedding_backend.store.remote.replication import wait_for_replicas
+from embedding_backend.store.schema import Schema
+
+STREAM_ENTRIES = 1000
+RECOUNT_SECONDS = 2  # a publisher may have died between a marker and its announcement
+
+
+@dataclass(frozen=True)
+class _Marker:
+    summary: Summary
+    file: FileEntry
+
+
+class _Log:
+    """The two keys, which share a slot and so are lost or kept together."""
+
+    def __init__(self, cluster: Cluster, folder: Path) -> None:
+        self.cluster, self.version = cluster, version_of(folder)
+        self.blobs = Blobs(cluster, self.version)
+        self.commits, self.stream = (
+            self.version.key(f"{{{self.version.id}}}{name}") for name in ("commits", "deltas")
+        )
+
+    def name(self, number: int) -> str:
+        return f"delta {number} of {self.version} in the store {self.cluster.url}"
+
+    def markers(self) -> tuple[dict[int, _Marker], bool]:
+        """All of them, and whether the sentinel is there."""
+        flat = self.cluster.call("HGETALL", self.commits)
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        intact = fields.pop(SENTINEL, None) is not None
+        return self._parse(list(fields.values())), intact
+
+    def announced(self, first: int) -> dict[int, _Marker]:
+        entries = self.cluster.call("XRANGE", self.stream, first, "+")
+        return self._parse([fields[-1] for _, fields in entries])
+
+    def commit(self, marker: _Marker) -> bool:
+        """False if another delta has its number."""
+        summary, call = marker.summary, self.cluster.call
+        content = {
+            "number": summary.mark.number,
+            "checksum": summary.mark.checksum.hex(),
+            "previous": summary.previous.hex(),
+            "sizes": [[table, *size] for table, size in summary.sizes.items()],
+            "file": asdict(marker.file),
+        }
+        text, number = json.dumps(content).encode(), summary.mark.number
+        call("HSETNX", self.commits, number, text)
+        if call("HGET", self.commits, number) != text:
+            return False
+        try:
+            call("XADD", self.stream, "MAXLEN", "~", STREAM_ENTRIES, f"{number}-0", "commit", text)
+        except Refusal as refusal:
+            if "equal or smaller" not in refusal.reply:  # which means that it was announced
+                raise
+        return True
+
+    def _parse(self, texts: list[bytes]) -> dict[int, _Marker]:
+        markers = {}
+        try:
+            for content in map(json.loads, texts):
+                mark = Mark(int(content["number"]), bytes.fromhex(content["checksum"]))
+                sizes = {table: (rows, deleted) for table, rows, deleted in content["sizes"]}
+                summary = Summary(mark, bytes.fromhex(content["previous"]), sizes)
+                markers[mark.number] = _Marker(summary, FileEntry(**content["file"]))
+        except (ValueError, TypeError, KeyError) as error:
+            cause = f"a commit marker of {self.version} is damaged: {error!r}"
+            raise StoreError(self.cluster.describe(cause)) from error
+        return markers
+
+
+class RemoteHistory(History):
+    """The store's deltas, and after them any later ones in the version's own folder."""
+
+    def __init__(self, cluster: Cluster, version: Path, schema: Schema) -> None:
+        super().__init__(version, schema)
+        self._log = _Log(cluster, version)
+        self._markers: dict[int, _Marker] = {}
+        self._recount_at = 0.0
+
+    def name(self, number: int) -> str:
+        local = number not in self._markers and self.path(number).exists()
+        return super().name(number) if local else self._log.name(number)
+
+    def look(self, number: int) -> object:
+        """Reads the stream from the last entry known, which shows if that was lost or replaced."""
+        log, last = self._log, max(self._markers, default=0)
+        news = log.announced(last)
+        markers = self._markers | news
+        in_step = news.get(last) == self._markers.get(last) and len(markers) == max([0, *markers])
+        if in_step and self._recount_at and time.monotonic() >= self._recount_at:
+            in_step = log.cluster.call("HLEN", log.commits) == len(markers) + 1
+            self._recount_at = time.monotonic() + RECOUNT_SECONDS
+        if not in_step or not self._recount_at:
+            self._recount_at = 0.0
+            markers, intact = log.markers()
+            if not intact:
+                cause = f"it has lost the deltas' log of {log.version}; run `ctrserve push`"
+                raise StoreError(log.cluster.describe(cause))
+            self._recount_at = time.monotonic() + RECOUNT_SECONDS
+        self._markers = markers
+        return len(markers), markers.get(max(markers, default=0)), super().look(number)
+
+    def summary(self, number: int) -> Summary:
+        marker = self._markers.get(number)
+        return super().summary(number) if marker is None else marker.summary
+
+    def changes(self, summary: Summary) -> dict[int, Changes]:
+        number = summary.mark.number
+        if number not in self._markers:
+            return super().changes(summary)
+        with contextlib.suppress(FormatError, OSError):  # the same bytes, if they are at hand
+            if super().summary(number) == summary:
+                return super().changes(summary)
+        data = self._log.blobs.get(self._markers[number].file, f"delta {number}")
+        name, schema = self.name(number), self._schema
+        if (
+            read_summary(io.BytesIO(data.data), name, number, self.start.checksum, schema)
+            != summary
+        ):
+            raise FormatError(f"{name} is not the one that its marker describes")
+        return read_changes(data, name, summary, schema)
+
+    def _numbers(self) -> set[int]:
+        return super()._numbers() | self._markers.keys()
+
+
+def check_follows(cluster: Cluster, folder: Path, schema: Schema) -> None:
+    """Refuse a folder whose next delta could not be the store's next."""
+    _compare(_Log(cluster, folder), History(folder, schema))
+
+
+def push_deltas(cluster: Cluster, folder: Path, schema: Schema, *, verify: bool) -> int:
+    """Commit the folder's deltas that the store lacks; returns the last one's number.
+
+    Pieces that are missing are written again. With `verify`, so are those that differ.
+    """
+    log, history = _Log(cluster, folder), History(folder, schema)
+    markers, summaries = _compare(log, history)
+    there = log.blobs.present([marker.file for marker in markers.values()])
+    whole = {number for number, present in zip(markers, there, strict=True) if present}
+    new = []
+    for summary in summaries:
+        number = summary.mark.number
+        if verify or number not in whole:
+            data = np.fromfile(history.path(number), np.uint8)
+            read_changes(data, history.name(number), summary, schema)
+            marker = _Marker(summary, log.blobs.put(data))
+        else:
+            marker = markers[number]
+        new += [marker] * (number not in markers or number == len(summaries))
+    wait_for_replicas(cluster, log.version)
+    for marker in new:
+        if not log.commit(marker):
+            raise _forked(log, history, marker.summary.mark.number)
+    cluster.call("HSET", log.commits, SENTINEL, "")
+    wait_for_replicas(cluster, log.version)
+    return len(summaries)
+
+
+def _compare(log: _Log, history: History) -> tuple[dict[int, _Marker], list[Summary]]:
+    markers = log.markers()[0]  # first: a publisher writes to the folder before the store
+    summaries = list(history.summaries())
+    for number, marker in sorted(markers.items()):
+        if [marker.summary] != summaries[number - 1 : number]:
+            raise _forked(log, history, number)
+    return markers, summaries
+
+
+def _forked(log: _Log, history: History, number: int) -> InputError:
+    return InputError(
+        f"{log.name(number)} is not {history.path(number)}, so it was published from another copy "
+        "of this version. Publish from that copy, or make a new version with `ctrserve compact` "
+        "and push it"
+    )

@@ -1,0 +1,42 @@
+"""A whole table out of the store, for a cache that is large enough to hold it."""
+
+import numpy as np
+
+from embedding_backend.errors import StoreError
+from embedding_backend.memory import aligned_empty
+from embedding_backend.store.base import Whole
+from embedding_backend.store.index import index_in_memory
+from embedding_backend.store.remote.catalog import Record
+from embedding_backend.store.remote.cluster import Cluster
+from embedding_backend.store.remote.keys import SENTINEL
+from embedding_backend.store.remote.placement import sentinel_value
+from embedding_backend.store.schema import Schema
+
+
+def download(cluster: Cluster, record: Record, schema: Schema, number: int) -> Whole:
+    table, placement = schema.tables[number], record.placement
+    prefix, first = placement.prefix(record.version), sum(placement.buckets[:number])
+    rows = aligned_empty(table.rows * table.row_bytes, np.uint8).reshape(table.rows, -1)
+    ids, count = np.empty(table.rows * table.hashed, np.int64), 0
+    cause = f"it has lost rows of {record.version}; run `ctrserve push`"
+    for bucket in range(first, first + placement.buckets[number]):
+        flat = cluster.call("HGETALL", placement.key(prefix, bucket))
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        intact = fields.pop(SENTINEL, None) == sentinel_value(bucket)
+        sized = {*map(len, fields)} <= {8} and {*map(len, fields.values())} <= {table.row_bytes}
+        if not (intact and sized and count + len(fields) <= table.rows):
+            raise StoreError(cluster.describe(cause))
+        own = np.frombuffer(b"".join(fields), np.int64)
+        values = np.frombuffer(b"".join(fields.values()), np.uint8).reshape(-1, table.row_bytes)
+        if table.hashed:
+            ids[count : count + len(own)], rows[count : count + len(own)] = own, values
+        elif np.array_equal(
+            np.sort(own), np.arange(bucket - first, table.rows, placement.buckets[number])
+        ):
+            rows[own] = values
+        else:
+            raise StoreError(cluster.describe(cause))
+        count += len(own)
+    if count != table.rows:
+        raise StoreError(cluster.describe(cause))
+    return rows, index_in_memory(ids) if table.hashed else None

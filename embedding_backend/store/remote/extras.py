@@ -1,0 +1,56 @@
+"""What a server needs of a table besides its rows, worked out once and stored as files.
+
+| kind | holds |
+| rows, index | a replicated table's own files |
+| filter | a hashed table's Bloom filter |
+| sample | some ids of a hashed table, for warming up and for the checks at load |
+| counts, scores | the hottest ids with those values, for warm starts and custom eviction |
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from embedding_backend.arrays import Array
+from embedding_backend.cache.geometry import whole_bytes
+from embedding_backend.cache.warm import HotSet, hottest
+from embedding_backend.store.base import BaseStore
+from embedding_backend.store.filter import filter_words
+from embedding_backend.store.manifest import table_file
+
+HOT_ROWS = 1 << 20  # of a table
+HEAT = np.dtype([("id", "<i8"), ("heat", "<u4")])  # in the order of the ids
+HEAT_KINDS = ("counts", "scores")
+
+
+def extras(store: BaseStore, buckets: Sequence[int]) -> Iterator[tuple[str, Array]]:
+    """By name."""
+    for number, table in enumerate(store.schema.tables):
+        if not buckets[number]:
+            for kind, array in zip(("rows", "index"), store.whole(number), strict=True):
+                if array is not None:
+                    yield table_file(number, kind), array
+        if table.hashed:
+            yield table_file(number, "filter"), store.filter(number)
+            yield table_file(number, "sample"), store.some_ids(number, np.random.default_rng(0))
+        for kind in HEAT_KINDS:
+            if store.has(number, kind):
+                yield table_file(number, kind), _hottest_rows(store, number, kind)
+
+
+def extra_bytes(store: BaseStore, buckets: Sequence[int]) -> int:
+    """About how much `extras` gives."""
+    return sum(
+        whole_bytes(table) * (not buckets[number])
+        + 8 * filter_words(table.rows) * table.hashed
+        + sum(store.has(number, k) for k in HEAT_KINDS) * min(table.rows, HOT_ROWS) * HEAT.itemsize
+        for number, table in enumerate(store.schema.tables)
+    )
+
+
+def _hottest_rows(store: BaseStore, table: int, kind: str) -> Array:
+    parts = (HotSet(np.zeros(len(i), np.int32), i, h)[h > 0] for i, h in store.heat(table, kind))
+    hot = hottest(parts, HOT_ROWS)
+    order, rows = hot.ids.argsort(), np.empty(len(hot.ids), HEAT)
+    rows["id"], rows["heat"] = hot.ids[order], hot.heat[order]
+    return rows

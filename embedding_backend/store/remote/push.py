@@ -1,0 +1,146 @@
+"""Writing a version into the store. Any part that is there already is checked and kept."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from embedding_backend.arrays import Int64s
+from embedding_backend.cpu.cache_kernels import copy_rows
+from embedding_backend.errors import FormatError, StoreError
+from embedding_backend.store.manifest import check_files
+from embedding_backend.store.reader import Store
+from embedding_backend.store.remote import catalog
+from embedding_backend.store.remote.blobs import Blobs
+from embedding_backend.store.remote.buckets import bucket_ids, routes
+from embedding_backend.store.remote.cluster import Cluster
+from embedding_backend.store.remote.deltas import push_deltas
+from embedding_backend.store.remote.extras import extras
+from embedding_backend.store.remote.keys import SENTINEL
+from embedding_backend.store.remote.placement import sentinel_value
+from embedding_backend.store.remote.replication import wait_for_replicas
+
+log = logging.getLogger(__name__)
+
+MOST_THREADS = 8
+_CHECKED_AT_ONCE = 4096  # buckets
+
+Report = Callable[[str, int, int], None]  # a step, how much of it is done, and its total
+
+
+@dataclass(frozen=True)
+class Pushed:
+    written: int  # rows, of sharded tables
+    kept: int
+    deltas: int
+
+
+def push(
+    store: Store,
+    cluster: Cluster,
+    record: catalog.Record,
+    *,
+    quick: bool = False,
+    report: Report = lambda *_: None,
+) -> Pushed:
+    """Carry out a record's plan, or that of an earlier push, and then mark the version complete.
+
+    Every row is read back, unless `quick` is set and its bucket belongs to a complete version.
+    """
+    trusting, blobs = quick and record.complete, Blobs(cluster, record.version)
+    buckets = _Buckets(store, cluster, record, report)
+    wanted = buckets.absent() if trusting else None
+    has_files = trusting and all(blobs.present(list(record.files.values())))
+    if wanted is None or len(wanted) or not has_files:
+        # Damage would otherwise be pushed, and even replace rows that are sound.
+        check_files(store.folder, partial(report, "Checking the files"))
+    if (claimed := catalog.claim(cluster, record)).placement != record.placement:
+        return push(store, cluster, claimed, report=report)
+    buckets.push(np.arange(len(record.placement.slots)) if wanted is None else wanted)
+    files = record.files
+    if not has_files:
+        files = {name: blobs.put(array) for name, array in extras(store, record.placement.buckets)}
+    deltas = push_deltas(cluster, store.folder, store.schema, verify=not trusting)
+    if len(buckets.absent()) or not all(blobs.present(list(files.values()))):
+        cause = "it lost keys during the push, by eviction or a failover; run the push again"
+        raise StoreError(cluster.describe(cause))
+    catalog.write_record(cluster, replace(record, complete=True, files=files))
+    wait_for_replicas(cluster, record.version)
+    return Pushed(buckets.written, buckets.rows - buckets.written, deltas)
+
+
+class _Buckets:
+    def __init__(
+        self, store: Store, cluster: Cluster, record: catalog.Record, report: Report
+    ) -> None:
+        self._store, self._cluster, self._report = store, cluster, report
+        self._placement, counts = record.placement, record.placement.buckets
+        self._prefix = record.placement.prefix(record.version)
+        self._routes, self._ends = routes(store.schema, counts), np.cumsum(counts)
+        self.rows = sum(t.rows for t, n in zip(store.schema.tables, counts, strict=True) if n)
+        self.written, self._seen = 0, 0
+        self._counting, self._stopping = threading.Lock(), threading.Event()
+
+    def absent(self) -> Int64s:
+        found, total = [], len(self._placement.slots)
+        for start in range(0, total, _CHECKED_AT_ONCE):
+            numbers = range(start, min(start + _CHECKED_AT_ONCE, total))
+            keys = [self._placement.key(self._prefix, number) for number in numbers]
+            values = self._cluster.call_each([("HGET", key, SENTINEL) for key in keys])
+            found += [n for n, v in zip(numbers, values, strict=True) if v != sentinel_value(n)]
+        return np.array(found, np.int64)
+
+    def push(self, numbers: Int64s) -> None:
+        """Each thread keeps to some of the nodes, so that all of them are at work."""
+        lanes = self._cluster.owners[self._placement.slots[numbers]] % MOST_THREADS
+        with ThreadPoolExecutor(MOST_THREADS) as pool:
+            jobs = [pool.submit(self._push_each, numbers[lanes == n]) for n in np.unique(lanes)]
+            try:
+                wait(jobs, return_when=FIRST_EXCEPTION)
+            finally:
+                self._stopping.set()
+        for job in jobs:
+            job.result()
+        if len(numbers) == len(self._placement.slots) and self._seen != self.rows:
+            raise FormatError(
+                f"{self._store.folder} is damaged: its indexes give {self._seen:,} of "
+                f"{self.rows:,} rows"
+            )
+
+    def _push_each(self, numbers: Int64s) -> None:
+        for number in numbers.tolist():
+            if self._stopping.is_set():
+                return
+            key, (fields, values) = self._placement.key(self._prefix, number), self._read(number)
+            stored = self._cluster.call("HLEN", key)
+            kept = stored == len(fields) and self._cluster.call("HMGET", key, *fields) == values
+            if not kept:
+                if stored:
+                    log.warning(
+                        "warning: bucket %s was damaged, and is written again", key.decode()
+                    )
+                    self._cluster.call("UNLINK", key)
+                pairs = fields + values
+                pairs[::2], pairs[1::2] = fields, values
+                self._cluster.call("HSET", key, *pairs)
+                if self._cluster.call("HMGET", key, *fields) != values:
+                    raise StoreError(self._cluster.describe("it did not keep what was written"))
+            with self._counting:
+                self._seen += len(fields) - 1
+                self.written += (len(fields) - 1) * (not kept)
+                self._report("Pushing rows", self._seen, self.rows)
+
+    def _read(self, bucket: int) -> tuple[list[bytes], list[bytes]]:
+        """A bucket's fields and values, the sentinel among them."""
+        number = int(self._ends.searchsorted(bucket, "right"))
+        table, own = self._store.schema.tables[number], bucket - int(self._routes["first"][number])
+        ids = bucket_ids(self._routes, number, table.rows, self._store.tables[number].index, own)
+        rows = np.empty(len(ids), f"V{table.row_bytes}")
+        sources = self._store.locate(np.full(len(ids), number, np.int32), ids)
+        targets = rows.ctypes.data + table.row_bytes * np.arange(len(ids))
+        copy_rows(sources, targets, np.full(len(ids), table.row_bytes))
+        return [SENTINEL, *ids.view("V8").tolist()], [sentinel_value(bucket), *rows.tolist()]

@@ -1,0 +1,25 @@
+"""Waiting for replicas, since a failover loses whatever they have not been sent."""
+
+import logging
+
+from embedding_backend.store.remote.cluster import Cluster
+from embedding_backend.store.remote.keys import Version, tags
+
+log = logging.getLogger(__name__)
+
+WAIT_MS = 10_000
+
+
+def wait_for_replicas(cluster: Cluster, version: Version) -> None:
+    """Until the connected replicas have all that was written so far; a laggard is a warning."""
+    owners = cluster.owners.tolist()
+    for node in cluster.primaries:
+        replicas = int(cluster.info(node, "replication").get("connected_slaves", 0))
+        if not replicas:
+            continue
+        # WAIT covers what came before this connection's last write, so there must be one.
+        tag = tags()[owners.index(node)].tobytes().decode()
+        cluster.call("SET", version.key(f"{{{tag}}}written"), "", "PX", WAIT_MS)
+        if cluster.ask(node, ("WAIT", replicas, WAIT_MS))[0] < replicas:
+            cause = "a replica is behind; if it takes over now, run `ctrserve push` again"
+            log.warning("warning: %s", cluster.describe(cause, node))

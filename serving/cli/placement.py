@@ -1,0 +1,68 @@
+"""What the commands that use a store share: their options, and a plan in print."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from embedding_backend.cache.size import parse_size
+from embedding_backend.errors import InputError
+from embedding_backend.store.remote.url import STORE
+from serving.cli.console import out, print_table
+
+if TYPE_CHECKING:
+    from embedding_backend.store.remote.placement import Placement
+    from embedding_backend.store.schema import Schema
+    from serving.placing import Burden, Nodes
+
+STORE_OPTION = typer.Option(
+    envvar=STORE, metavar="URL", help="Valkey or Redis: valkey://HOST:PORT, or valkeys:// for TLS."
+)
+NodeMemory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="What each node has for this version. [default: 80% of its memory, less what is used]",
+    ),
+]
+Replicate = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="How much of the smallest tables every server holds itself. "
+        "[default: 1% of the tables, up to 256MiB]",
+    ),
+]
+HostCache = Annotated[
+    str, typer.Option(metavar="SIZE", help="A server's cache; only its misses count as load.")
+]
+Batch = Annotated[int, typer.Option(min=1, max=1 << 20, metavar="ROWS", help="Rows in a batch.")]
+
+
+def node_bytes(text: str | None) -> int | None:
+    size = parse_size(text, "--node-memory")
+    if size is not None and not 0 < size.bytes < 1 << 50:
+        raise InputError(f"--node-memory must be a size such as 64GiB, not {text!r}")
+    return None if size is None else size.bytes
+
+
+def show_plan(schema: "Schema", placement: "Placement", nodes: "Nodes", burden: "Burden") -> None:
+    total = burden.loads.sum() or 1
+    rows = [
+        [name, str(tables), decimal(size), f"{load:,.0f}", f"{load / total:.1%}"]
+        for name, tables, size, load in zip(
+            nodes.names, burden.tables, burden.bytes.tolist(), burden.loads, strict=True
+        )
+    ]
+    for row, room in zip(rows, nodes.room or (), strict=False):
+        row.insert(3, decimal(room))
+    room_heading = [">room"] if nodes.room else []
+    print_table(["node", ">tables", ">memory", *room_heading, ">rows a batch", ">load"], rows)
+    held = [table for table, n in zip(schema.tables, placement.buckets, strict=True) if not n]
+    out.print(
+        f"\n{len(schema.tables) - len(held)} of {len(schema.tables)} tables are in the store, as "
+        f"{len(placement.shards):,} shards."
+    )
+    if held:
+        size = decimal(sum(table.rows * table.row_bytes for table in held))
+        out.print(f"Replicated into each server ({size}): {', '.join(t.name for t in held)}")

@@ -1,0 +1,83 @@
+"""`ctrserve push`: load a version's tables and deltas into Valkey."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from embedding_backend.cache.size import Size, parse_size
+from embedding_backend.store.remote.url import parse_url
+from serving.cli import placement
+from serving.cli.console import err, out, progress_bar
+from serving.cli.inspect import models_at
+
+_LINE_SECONDS = 5  # between lines of progress, where there is no terminal to draw on
+
+
+def push(
+    path: Annotated[
+        Path, typer.Argument(metavar="REPO/NAME", help="A model, a version, or a whole repository.")
+    ],
+    store: Annotated[str, placement.STORE_OPTION],
+    log: Annotated[
+        Path | None,
+        typer.Option("--log", metavar="LOG", help="Traffic to plan by. [default: training counts]"),
+    ] = None,
+    node_memory: placement.NodeMemory = None,
+    replicate: placement.Replicate = None,
+    host_cache: placement.HostCache = "0",
+    batch: placement.Batch = 256,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Of a complete version, only replace what is missing.")
+    ] = False,
+) -> None:
+    """Load a version into a store, and verify it. Run it again to resume, or to mend."""
+    from embedding_backend.store.remote import catalog
+    from embedding_backend.store.remote.cluster import Cluster
+    from embedding_backend.store.remote.deltas import check_follows
+    from embedding_backend.store.remote.keys import version_of
+    from embedding_backend.store.remote.push import push as push_version
+    from embedding_backend.tiers import open_store
+    from serving.model_folder import find_version
+    from serving.placing import Workload, cluster_nodes, plan_version
+
+    memory, small = placement.node_bytes(node_memory), parse_size(replicate, "--replicate")
+    workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())
+    folders = [find_version(model) for model in models_at(path)]
+    cluster = Cluster(parse_url(store))
+    for folder in folders:
+        tables, version = open_store(folder), version_of(folder)
+        check_follows(cluster, folder, tables.schema)
+        record = catalog.read_record(cluster, version)
+        if record is None:
+            nodes = cluster_nodes(cluster, memory)
+            record, burden = plan_version(tables, nodes, workload, small)
+            out.print(f"The plan for {version}, {workload.basis(tables)}:")
+            placement.show_plan(tables.schema, record.placement, nodes, burden)
+        else:
+            state = "is there already" if record.complete else "was begun"
+            out.print(f"{version} {state}, and keeps its plan.")
+        with _progress() as report:
+            done = push_version(tables, cluster, record, quick=quick, report=report)
+        out.print(
+            f"{version} is complete in {cluster.url}: {done.written:,} rows written and verified, "
+            f"{done.kept:,} kept" + (f"; it is at delta {done.deltas}." if done.deltas else ".")
+        )
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str, int, int], None]]:
+    with progress_bar() as bar:
+        task, said = bar.add_task("Looking at the store", total=None), time.monotonic()
+
+        def report(step: str, done: int, total: int) -> None:
+            nonlocal said
+            bar.update(task, description=step, completed=done, total=total)
+            if bar.disable and (done == total or time.monotonic() - said > _LINE_SECONDS):
+                said = time.monotonic()
+                err.print(f"{step}: {done / total:.0%}")
+
+        yield report

@@ -1,0 +1,64 @@
+"""`ctrserve pushed` and `ctrserve drop`: the versions in a store."""
+
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from embedding_backend.errors import InputError
+from embedding_backend.store.remote.url import parse_url
+from serving.cli.console import out, print_table
+from serving.cli.placement import STORE_OPTION
+
+
+def pushed(store: Annotated[str, STORE_OPTION]) -> None:
+    """List the versions in a store."""
+    from embedding_backend.store.remote import catalog
+    from embedding_backend.store.remote.cluster import Cluster
+
+    cluster = Cluster(parse_url(store))
+    records, readers = catalog.records(cluster), catalog.readers(cluster)
+    out.print(f"{cluster.url} has {len(records) or 'no'} version{'s' * (len(records) != 1)}.")
+    rows = [
+        (
+            *(str(record.version), record.version.id, f"{record.rows:,}", decimal(record.bytes)),
+            "complete" if record.complete else "unfinished",
+            "?" if readers is None else str(readers[catalog.client_name(record.version)]),
+        )
+        for record in records
+    ]
+    if rows:
+        print_table(("version", "id", ">rows", ">memory", "state", ">instances serving it"), rows)
+
+
+def drop(
+    version: Annotated[
+        str, typer.Argument(metavar="NAME/VERSION", help="Or its id, from `ctrserve pushed`.")
+    ],
+    store: Annotated[str, STORE_OPTION],
+    force: Annotated[bool, typer.Option("--force", help="Even if it is being served.")] = False,
+) -> None:
+    """Remove a version, with its deltas, from a store. Its folder is not touched."""
+    from embedding_backend.store.remote import catalog
+    from embedding_backend.store.remote.cluster import Cluster
+
+    cluster = Cluster(parse_url(store))
+    records, named = catalog.records(cluster), "/".join(version.rstrip("/").split("/")[-2:])
+    found = [record for record in records if named in (str(record.version), record.version.id)]
+    if len(found) > 1:
+        ids = ", ".join(record.version.id for record in found)
+        raise InputError(f"{named} was pushed from several conversions; name one by its id: {ids}")
+    if not found:
+        listing = ", ".join(str(record.version) for record in records) or "none"
+        raise InputError(f"{cluster.url} has no version {named!r}; it has {listing}")
+    (record,) = found
+    if not force:
+        readers = catalog.readers(cluster)
+        if readers is None:
+            raise InputError(f"{cluster.url} does not say who uses {named}; add --force")
+        if count := readers[catalog.client_name(record.version)]:
+            raise InputError(
+                f"{count} model instance(s) serve {record.version}, and their requests would fail; "
+                "stop them, or add --force"
+            )
+    out.print(f"Dropped {record.version}: {catalog.drop(cluster, record):,} keys.")

@@ -1,0 +1,31 @@
+"""Taking a delta that was published to a folder on to a store."""
+
+from pathlib import Path
+
+from embedding_backend.errors import StoreError
+from embedding_backend.store.manifest import read_manifest
+from embedding_backend.store.remote.catalog import complete_record
+from embedding_backend.store.remote.cluster import Cluster
+from embedding_backend.store.remote.deltas import check_follows, push_deltas
+from embedding_backend.store.remote.url import parse_url
+
+
+class Relay:
+    """Made before publishing, so that what the store would refuse is not published at all."""
+
+    def __init__(self, url: str, version: Path) -> None:
+        self.url = parse_url(url)
+        self._cluster = Cluster(self.url)
+        complete_record(self._cluster, version)
+        check_follows(self._cluster, version, read_manifest(version).schema)
+
+    def send(self, version: Path, number: int) -> None:
+        """`version` is another than the first if a compaction came between."""
+        try:
+            complete_record(self._cluster, version)
+            push_deltas(self._cluster, version, read_manifest(version).schema, verify=False)
+        except StoreError as error:
+            raise StoreError(
+                f"{error}. Delta {number} is in {version} but may not be in the store: do not "
+                "repeat the update, but run `ctrserve push --quick`"
+            ) from error
