@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Development pins one torch; the package itself accepts a range.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench gpu-check install-check
+.PHONY: demo test lint bench bench-store gpu-check install-check
 
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
@@ -23,6 +23,11 @@ gpu-check:
 BENCHMARKS ?= lookup hit_rate serving scaling
 bench: $(VENV)/.peers
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtests.bench.$$name || exit; done
+
+# On a cluster of its own, on loopback; or on yours, if CTRSERVE_STORE is set.
+bench-store: $(VENV)/.installed
+	$(BIN)/python -m loadtests.bench.placement
+	$(if $(CTRSERVE_STORE),,$(BIN)/python -m tests.support.valkey) $(BIN)/python -m loadtests.bench.store
 
 # Runs the demo outside the checkout, installed from a built wheel and from a git URL.
 install-check: $(VENV)/.installed

@@ -15,9 +15,9 @@ from embedding_backend.arrays import Int64s
 from embedding_backend.counters import HITS, MISSES
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.gpu.lookup import GpuLookup
+from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Table
 from embedding_backend.tables import Tables
-from embedding_backend.store.reader import Store
 from loadtests.bench.gpu_latency import latency
 from loadtests.bench.rounds import interleave, print_markdown, rate, ratio
 from loadtests.models import write_tables

@@ -1,11 +1,16 @@
 """Real Valkey on loopback: one server, or a cluster of three primaries with a replica each."""
 
 import contextlib
+import os
 import signal
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from urllib.parse import quote
 
 import valkey
+import valkey.crc
 
 from serving.server.ports import free_ports
 from tests.resilience.certificates import tls_files
@@ -13,6 +18,10 @@ from tests.support.servers import eventually
 from tests.support.tools import conda_bin
 
 SLOTS = 16384
+
+
+def slot(key):
+    return valkey.crc.key_slot(key if isinstance(key, bytes) else key.encode())
 
 
 class Node:
@@ -170,3 +179,8 @@ def cluster(folder, password=None, tls=False, replicas=True):
         formed = Cluster(nodes)
         formed.form()
         yield formed
+
+
+if __name__ == "__main__":  # run a command beside a cluster, whose URL is in its CTRSERVE_STORE
+    with tempfile.TemporaryDirectory() as scratch, cluster(Path(scratch)) as started:
+        sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {"CTRSERVE_STORE": started.url}))

@@ -1,0 +1,148 @@
+"""URLs, and the kernels that speak RESP, beside libvalkey's own packer."""
+
+import socket
+
+import libvalkey
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from embedding_backend import InputError
+from embedding_backend.store.remote import kernels
+from embedding_backend.store.remote.exchange import Exchange
+from embedding_backend.store.remote.fetch import Directory
+from embedding_backend.store.remote.keys import SENTINEL
+from embedding_backend.store.remote.placement import Placement, sentinel_value
+from embedding_backend.store.remote.planner import Shard
+from embedding_backend.store.remote.url import PASSWORD, parse_url
+
+
+@pytest.mark.parametrize(
+    ("text", "shown", "user", "password"),
+    [
+        ("valkey://db", "valkey://db:6379", None, None),
+        (" REDIS://db:7000/2\n", "valkey://db:7000/2", None, None),
+        ("valkey://:p%40ss@a:1,[::1]:2/", "valkey://a:1,[::1]:2", None, "p@ss"),
+        ("rediss://me:p@/?#:ss@db:1", "valkeys://db:1", "me", "p@/?#:ss"),
+        ("valkey://only@db:1", "valkey://db:1", None, "only"),
+    ],
+)
+def test_urls(text, shown, user, password):
+    url = parse_url(text)
+    assert (str(url), url.username, url.password) == (shown, user, password)
+    assert not password or password not in repr(url)
+
+
+def test_the_password_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv(PASSWORD, "outside\n")
+    assert (parse_url("valkey://me@db").username, parse_url("valkey://db").password) == (
+        "me",
+        "outside",
+    )
+    assert parse_url("valkey://:inside@db").password == "inside"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("hunter2", "http://:hunter2@db", "valkey://:hunter2", "valkey://me:hunter2", ""),
+        *("valkey://:hunter2@db:0", "valkey://:hunter2@db:65536", "valkey://:hunter2@db/x"),
+        *("valkey://db?password=hunter2", "valkeys://db?password=hunter2", "valkeys://db?hunter2"),
+        *("valkeys://db?ssl_ca_certs=hunter2", "valkeys://db?ssl_check_hostname=hunter2"),
+    ],
+)
+def test_a_bad_url_is_refused_without_being_repeated(text):
+    with pytest.raises(InputError, match="URL") as refusal:
+        parse_url(text)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_requests_are_what_libvalkey_would_send():
+    placement = Placement([70_000], [[[0, 16383]]], [Shard(0, 0, 70_000, 0)])
+    runs = {0: 1, 9: 7, 255: 997, 69_999: 2}
+    buckets = np.repeat(list(runs), list(runs.values()))
+    ids = np.random.default_rng(0).integers(-(1 << 63), (1 << 63) - 1, len(buckets))
+    expected = b""
+    for bucket in runs:
+        fields = ids[buckets == bucket].view("V8").tolist()
+        expected += libvalkey.pack_command((b"ASKING",)) * (bucket == 9)
+        expected += libvalkey.pack_command(
+            (b"HMGET", placement.key(b"p:", bucket), SENTINEL, *fields)
+        )
+    directory = Directory(None, np.frombuffer(b"p:", np.uint8), placement.slots)
+    assert directory.request(buckets, ids, buckets == 9).tobytes() == expected
+
+
+def bulk(value):
+    return b"$-1\r\n" if value is None else b"$%d\r\n%s\r\n" % (len(value), value)
+
+
+def receive(reply, buckets, cuts=()):
+    """An exchange for rows of 4 bytes that has been sent `reply` in pieces, and those rows."""
+    rows, count = np.zeros(len(buckets), "V4"), len(buckets)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        wanted = (np.array(buckets), np.full(count, 4), rows.ctypes.data + 4 * np.arange(count))
+        exchange = Exchange(ours, np.empty(0, np.uint8), *wanted)
+        for piece in np.split(np.frombuffer(reply, np.uint8), sorted(cuts)):
+            theirs.sendall(piece)
+            exchange.advance()
+    return exchange, rows.tolist()
+
+
+ROWS = st.none() | st.sampled_from([b"\r\n\r\n", b"$-1\r", b"*2\r\n", b"abcd"])
+RUNS = st.tuples(
+    st.sampled_from(["whole", "asked", "emptied", "another's", "refused"]),
+    st.lists(ROWS, min_size=1, max_size=12),
+)
+
+
+@settings(max_examples=150, deadline=None)
+@given(st.lists(RUNS, min_size=1, max_size=5), st.lists(st.integers(0, 300), max_size=40))
+def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
+    reply, buckets, expected = b"", [], []
+    for bucket, (kind, rows) in enumerate(runs):
+        buckets += [bucket] * len(rows)
+        if kind == "refused":
+            reply += b"-MOVED 12 127.0.0.1:1\r\n"
+            expected += [(kernels.UNANSWERED, bytes(4))] * len(rows)
+            continue
+        sentinel = {"emptied": None, "another's": sentinel_value(99)}.get(
+            kind, sentinel_value(bucket)
+        )
+        reply += b"+OK\r\n" * (kind == "asked") + b"*%d\r\n" % (len(rows) + 1)
+        reply += b"".join(map(bulk, [sentinel, *rows]))
+        if kind in ("whole", "asked"):
+            expected += [
+                (kernels.FOUND, row) if row else (kernels.ABSENT, bytes(4)) for row in rows
+            ]
+        else:
+            expected += [(kernels.EMPTIED, bytes(4))] * len(rows)
+    exchange, rows = receive(reply, buckets, cuts)
+    assert (exchange.complete, exchange.fault) == (True, None)
+    assert list(zip(exchange.outcomes, rows, strict=True)) == expected
+    refusals = [(buckets[run][0], len(buckets[run]), text) for run, text in exchange.refusals]
+    assert refusals == [
+        (n, len(own), "MOVED 12 127.0.0.1:1")
+        for n, (kind, own) in enumerate(runs)
+        if kind == "refused"
+    ]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        b"*2\r\n" + bulk(bytes(4)) + bulk(b"too long"),
+        b"*2\r\n" + bulk(bytes(4)) + b":4\r\n",
+        b"*2\r\n" + bulk(bytes(4)) + b"$99999999999999999999999\r\n",
+        b"*2\r\n" + bulk(b"x") + bulk(b"abcd"),
+        b"*3\r\n" + bulk(bytes(4)) + bulk(b"abcd") * 2,
+        b"HTTP/1.1 400 Bad Request\r\n",
+    ],
+)
+def test_a_reply_of_another_shape_gives_no_row(reply):
+    exchange, rows = receive(reply, [0])
+    assert "not what was pushed" in exchange.fault
+    assert (exchange.outcomes[0], rows) == (kernels.UNANSWERED, [bytes(4)])
