@@ -68,7 +68,7 @@ def _plan_shards(
     folder: Path, target: int | str, memory: int | None, workload: "Workload", small: Size | None
 ) -> None:
     """`target` is a number of nodes, or a store's URL."""
-    from embedding_backend.store.remote.catalog import read_record
+    from embedding_backend.store.remote.catalog import earlier_plan
     from embedding_backend.store.remote.cluster import Cluster
     from embedding_backend.store.remote.keys import version_of
     from embedding_backend.tiers import open_store
@@ -80,7 +80,7 @@ def _plan_shards(
     else:
         cluster = Cluster(parse_url(target))
         nodes = placing.cluster_nodes(cluster, memory)
-        record = read_record(cluster, version_of(folder))
+        record = earlier_plan(cluster, version_of(folder))
     if record is None:
         record, burden = placing.plan_version(tables, nodes, workload, small)
         out.print(f"The plan for {record.version}, {workload.basis(tables)}:")

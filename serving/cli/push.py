@@ -51,7 +51,7 @@ def push(
     for folder in folders:
         tables, version = open_store(folder), version_of(folder)
         check_follows(cluster, folder, tables.schema)
-        record = catalog.read_record(cluster, version)
+        record = catalog.earlier_plan(cluster, version)
         if record is None:
             nodes = cluster_nodes(cluster, memory)
             record, burden = plan_version(tables, nodes, workload, small)

@@ -52,7 +52,7 @@ def score(http: str, grpc: str, model: str, row: dict[str, Array]) -> None:
     ]
     route, body = model_route(model, "infer"), json.dumps({"inputs": inputs}, separators=(",", ":"))
     reply = json.loads(call(http, route, body, timeout=TIMEOUT_SECONDS))
-    output = next(tensor for tensor in reply["outputs"] if tensor["name"] != "delta")
+    output = next(t for t in reply["outputs"] if t["name"] in ("score", "embeddings"))
     with Client(grpc, model) as client:
         over_grpc = client.predict(row.get("dense"), row["ids"], row["lengths"])[0]
     if not np.allclose(output["data"], over_grpc, rtol=_TOLERANCE, atol=_TOLERANCE):

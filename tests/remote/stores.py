@@ -24,7 +24,7 @@ def connect(url):
 
 def push(folder, url, replicate=None, **options):
     store, cluster = Store(folder), connect(url)
-    record = catalog.read_record(cluster, version_of(folder))
+    record = catalog.earlier_plan(cluster, version_of(folder))
     if record is None:
         nodes, workload = cluster_nodes(cluster, None), Workload(None, 256, Size())
         record = plan_version(store, nodes, workload, parse_size(replicate, "replicate"))[0]

@@ -1,7 +1,9 @@
 """Pushing, on a single server and a cluster, and what a replica then finds."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -107,6 +109,26 @@ def test_versions_and_models_do_not_collide_and_a_drop_takes_only_its_own(twin, 
     left = [key for node in cluster.primaries for key in node("KEYS", "*")]
     assert b"theirs" in left
     assert all(key.startswith(kept) for key in left)
+
+
+def test_an_emptied_node_gets_back_only_its_own_rows_even_if_it_had_the_record(
+    twin, folder, cluster
+):
+    push(folder, cluster.url)
+    sizes = [node("DBSIZE") for node in cluster.primaries]
+    cluster.owner(valkey.slot(CATALOG))("FLUSHALL")
+    with pytest.MonkeyPatch.context() as patch:  # a new plan would cut the tables otherwise
+        patch.setattr("embedding_backend.store.remote.buckets.BUCKETS_PER_NODE", 5)
+        assert 0 < push(folder, cluster.url, quick=True).written < 12_000
+    assert [node("DBSIZE") for node in cluster.primaries] == sizes
+    check(twin, folder, cluster.url)
+
+
+def test_two_pushes_at_once_both_finish(twin, folder, cluster):
+    with ThreadPoolExecutor(2) as pool:
+        done = list(pool.map(partial(push, folder, cluster.url), ("0", "50%")))
+    assert done[0].written + done[0].kept == done[1].written + done[1].kept  # under one plan
+    check(twin, folder, cluster.url)
 
 
 def test_a_record_of_a_newer_format_is_refused_by_name(twin, folder, server):

@@ -9,11 +9,12 @@ from pathlib import Path
 from embedding_backend.errors import FormatError, StoreError
 from embedding_backend.store.manifest import FileEntry
 from embedding_backend.store.remote.cluster import Cluster, Refusal
-from embedding_backend.store.remote.keys import CATALOG, Version, version_of
+from embedding_backend.store.remote.keys import CATALOG, SLOTS, Version, tag, version_of
 from embedding_backend.store.remote.placement import Placement
 from embedding_backend.store.remote.planner import Shard
 
 FORMAT_VERSION = 1
+_COPIES = 8
 _SCANNED_AT_ONCE = 1000
 
 
@@ -51,10 +52,22 @@ def records(cluster: Cluster) -> list[Record]:
     return sorted(found, key=lambda r: (r.version.name, len(r.version.number), r.version.number))
 
 
+def earlier_plan(cluster: Cluster, version: Version) -> Record | None:
+    """Its record, or a copy if that was lost: a new plan would strand the rows that are left."""
+    if record := read_record(cluster, version):
+        return record
+    copies = cluster.call_each([("GET", key) for key in _copy_keys(version)])
+    return next((_parse(cluster, text) for text in copies if text), None)
+
+
 def claim(cluster: Cluster, record: Record) -> Record:
     """The record in force: of two pushes at once, both follow the first one's plan."""
-    cluster.call("HSETNX", CATALOG, record.version.id, _text(record))
-    return read_record(cluster, record.version) or record
+    cluster.call("HSETNX", CATALOG, record.version.id, _text(replace(record, complete=False)))
+    record = read_record(cluster, record.version) or record
+    copy = _text(replace(record, complete=False))
+    for key in _copy_keys(record.version):
+        cluster.call("SET", key, copy)
+    return record
 
 
 def write_record(cluster: Cluster, record: Record) -> None:
@@ -90,6 +103,10 @@ def drop(cluster: Cluster, record: Record) -> int:
                 break
     cluster.call("HDEL", CATALOG, record.version.id)
     return removed
+
+
+def _copy_keys(version: Version) -> list[bytes]:
+    return [version.key(f"{{{tag(slot)}}}plan") for slot in range(0, SLOTS, SLOTS // _COPIES)]
 
 
 def _text(record: Record) -> str:

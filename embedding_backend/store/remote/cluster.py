@@ -152,9 +152,15 @@ class Cluster:
         """A new connection, on which the node has answered."""
         url, address = self.url, self.addresses[node]
         settings: dict[str, Any] = {
-            "host": address.host, "port": address.port, "db": url.database,
-            "username": url.username, "password": url.password, "lib_name": None,
-            "socket_timeout": self.seconds, "socket_keepalive": True, "lib_version": None,
+            "host": address.host,
+            "port": address.port,
+            "db": url.database,
+            "username": url.username,
+            "password": url.password,
+            "lib_name": None,
+            "socket_timeout": self.seconds,
+            "socket_keepalive": True,
+            "lib_version": None,
         }
         kind: Any = valkey.Connection if url.tls is None else valkey.SSLConnection
         connection = kind(**settings, **(url.tls or {}))

@@ -58,3 +58,7 @@ def tags() -> Array:
         if len(found) == SLOTS:
             break
     return np.frombuffer(b"".join(map(found.__getitem__, range(SLOTS))), f"({TAG_LETTERS},)u1")
+
+
+def tag(slot: int) -> str:
+    return bytes(tags()[slot]).decode()

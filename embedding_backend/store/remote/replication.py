@@ -3,7 +3,7 @@
 import logging
 
 from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.keys import Version, tags
+from embedding_backend.store.remote.keys import Version, tag
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,7 @@ def wait_for_replicas(cluster: Cluster, version: Version) -> None:
         if not replicas:
             continue
         # WAIT covers what came before this connection's last write, so there must be one.
-        tag = tags()[owners.index(node)].tobytes().decode()
-        cluster.call("SET", version.key(f"{{{tag}}}written"), "", "PX", WAIT_MS)
+        cluster.call("SET", version.key(f"{{{tag(owners.index(node))}}}written"), "", "PX", WAIT_MS)
         if cluster.ask(node, ("WAIT", replicas, WAIT_MS))[0] < replicas:
             cause = "a replica is behind; if it takes over now, run `ctrserve push` again"
             log.warning("warning: %s", cluster.describe(cause, node))
