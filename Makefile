@@ -25,9 +25,10 @@ bench: $(VENV)/.peers
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtests.bench.$$name || exit; done
 
 # On a cluster of its own, on loopback; or on yours, if CTRSERVE_STORE is set.
+PRIMARIES ?= 3
 bench-store: $(VENV)/.installed
 	$(BIN)/python -m loadtests.bench.placement
-	$(if $(CTRSERVE_STORE),,$(BIN)/python -m tests.support.valkey) $(BIN)/python -m loadtests.bench.store
+	$(if $(CTRSERVE_STORE),,$(BIN)/python -m tests.support.valkey $(PRIMARIES)) $(BIN)/python -m loadtests.bench.store
 
 # Runs the demo outside the checkout, installed from a built wheel and from a git URL.
 install-check: $(VENV)/.installed

@@ -83,7 +83,7 @@ def test_a_slow_node_is_waited_for_once_and_the_others_go_on(data, folder, clust
     slow = cluster.primaries[0]
     there, asked = held_by(slow, folder, cluster.url, 0, data.ids), []
     monkeypatch.setattr(
-        fetch, "run", lambda sent, t: (asked.append(len(sent)), exchange.run(sent, t))
+        fetch, "run", lambda *given: (asked.append(len(given[0])), exchange.run(*given))
     )
     with slow.frozen():
         for _ in range(3):
@@ -94,6 +94,23 @@ def test_a_slow_node_is_waited_for_once_and_the_others_go_on(data, folder, clust
         assert_same_bits(tables.rows("t", data.ids[~there]), data.rows[~there])
     eventually(lambda: answers(tables, data))  # and the late reply is not taken for the next one
     assert_same_bits(tables.rows("t", data.ids[::-1]), data.rows[::-1])
+
+
+def test_a_planned_handover_and_the_way_back_after_a_fault_fail_nothing(data, folder, cluster):
+    push(folder, cluster.url)
+    tables = open_tables(folder, store=cluster.url, host_cache=0, **PATIENT)
+    first = cluster.primaries[0]
+    (port,) = [v["port"] for v in first.client.info("replication").values() if isinstance(v, dict)]
+    second = next(node for node in cluster.nodes if node.port == port)
+    first.kill()
+    assert not answers(tables, data)
+    second("CLUSTER", "FAILOVER", "TAKEOVER")
+    eventually(lambda: answers(tables, data))
+    cluster.settle()
+    first("CLUSTER", "FAILOVER")
+    while not first.is_primary or second.is_primary:
+        assert answers(tables, data)
+    assert answers(tables, data)
 
 
 class TestOneBatch:

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from embedding_backend import InputError
 from embedding_backend.store.remote import kernels
-from embedding_backend.store.remote.exchange import Exchange
-from embedding_backend.store.remote.fetch import Directory
-from embedding_backend.store.remote.keys import SENTINEL
+from embedding_backend.store.remote.exchange import Exchange, Wanted
+from embedding_backend.store.remote.keys import SENTINEL, tags
 from embedding_backend.store.remote.placement import Placement, sentinel_value
 from embedding_backend.store.remote.planner import Shard
 from embedding_backend.store.remote.url import PASSWORD, parse_url
@@ -70,8 +69,14 @@ def test_requests_are_what_libvalkey_would_send():
         expected += libvalkey.pack_command(
             (b"HMGET", placement.key(b"p:", bucket), SENTINEL, *fields)
         )
-    directory = Directory(None, np.frombuffer(b"p:", np.uint8), placement.slots)
-    assert directory.request(buckets, ids, buckets == 9).tobytes() == expected
+    nodes = np.where(buckets < 255, 4, 7)
+    prefix = np.frombuffer(b"p:", np.uint8)
+    request, parts = kernels.encode(
+        prefix, tags(), placement.slots, nodes, buckets, ids, buckets == 9
+    )
+    assert request.tobytes() == expected
+    middle = expected.index(b"*1000\r\n")
+    assert parts.tolist() == [[4, 0, 8, 0, middle], [7, 8, len(ids), middle, len(expected)]]
 
 
 def bulk(value):
@@ -79,17 +84,18 @@ def bulk(value):
 
 
 def receive(reply, buckets, cuts=()):
-    """An exchange for rows of 4 bytes that has been sent `reply` in pieces, and those rows."""
+    """An exchange for rows of 4 bytes that has been sent `reply` in pieces, and what it got."""
     rows, count = np.zeros(len(buckets), "V4"), len(buckets)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.setblocking(False)
-        wanted = (np.array(buckets), np.full(count, 4), rows.ctypes.data + 4 * np.arange(count))
-        exchange = Exchange(ours, np.empty(0, np.uint8), *wanted)
+        targets, outcomes = rows.ctypes.data + 4 * np.arange(count), np.zeros(count, np.int8)
+        wanted = Wanted(np.array(buckets), np.full(count, 4), targets, outcomes)
+        exchange = Exchange(ours, memoryview(b""), wanted, 0, count)
         for piece in np.split(np.frombuffer(reply, np.uint8), sorted(cuts)):
             theirs.sendall(piece)
-            exchange.advance()
-    return exchange, rows.tolist()
+            exchange.advance(np.empty(64, np.uint8))
+    return exchange, list(zip(outcomes, rows.tolist(), strict=True))
 
 
 ROWS = st.none() | st.sampled_from([b"\r\n\r\n", b"$-1\r", b"*2\r\n", b"abcd"])
@@ -122,7 +128,7 @@ def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
             expected += [(kernels.EMPTIED, bytes(4))] * len(rows)
     exchange, rows = receive(reply, buckets, cuts)
     assert (exchange.complete, exchange.fault) == (True, None)
-    assert list(zip(exchange.outcomes, rows, strict=True)) == expected
+    assert rows == expected
     refusals = [(buckets[run][0], len(buckets[run]), text) for run, text in exchange.refusals]
     assert refusals == [
         (n, len(own), "MOVED 12 127.0.0.1:1")
@@ -145,4 +151,4 @@ def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
 def test_a_reply_of_another_shape_gives_no_row(reply):
     exchange, rows = receive(reply, [0])
     assert "not what was pushed" in exchange.fault
-    assert (exchange.outcomes[0], rows) == (kernels.UNANSWERED, [bytes(4)])
+    assert rows == [(kernels.UNANSWERED, bytes(4))]

@@ -89,8 +89,8 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, nodes):
-        self.nodes = nodes
+    def __init__(self, nodes, shares):
+        self.nodes, self._shares = nodes, shares
         ports = ",".join(f"127.0.0.1:{node.port}" for node in nodes)
         self.url = nodes[0].url.replace(f"127.0.0.1:{nodes[0].port}", ports)
 
@@ -104,10 +104,11 @@ class Cluster:
         return next(node for node in self.nodes if node.port == port)
 
     def form(self):
-        primaries, replicas = self.nodes[:3], self.nodes[3:]
+        primaries, replicas = self.nodes[: self._shares], self.nodes[self._shares :]
         for number, node in enumerate(primaries):
             node("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
-            node("CLUSTER", "ADDSLOTSRANGE", number * SLOTS // 3, (number + 1) * SLOTS // 3 - 1)
+            low, high = (edge * SLOTS // self._shares for edge in (number, number + 1))
+            node("CLUSTER", "ADDSLOTSRANGE", low, high - 1)
         for number, node in enumerate(self.nodes):
             for other in self.nodes[:number]:
                 node("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus_port)
@@ -127,7 +128,7 @@ class Cluster:
             return (
                 b"cluster_state:ok" in node("CLUSTER", "INFO")
                 and b"fail" not in listed
-                and listed.count(b"slave") == len(self.nodes) - 3
+                and listed.count(b"slave") == len(self.nodes) - self._shares
                 and node.client.info("replication").get("master_link_status", "up") == "up"
             )
 
@@ -174,13 +175,18 @@ def single(folder, password=None, tls=False):
 
 
 @contextlib.contextmanager
-def cluster(folder, password=None, tls=False, replicas=True):
-    with _nodes(folder, 6 if replicas else 3, password, tls) as nodes:
-        formed = Cluster(nodes)
+def cluster(folder, password=None, tls=False, replicas=True, primaries=3):
+    with _nodes(folder, primaries * (1 + replicas), password, tls) as nodes:
+        formed = Cluster(nodes, primaries)
         formed.form()
         yield formed
 
 
-if __name__ == "__main__":  # run a command beside a cluster, whose URL is in its CTRSERVE_STORE
-    with tempfile.TemporaryDirectory() as scratch, cluster(Path(scratch)) as started:
-        sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {"CTRSERVE_STORE": started.url}))
+if __name__ == "__main__":
+    # PRIMARIES COMMAND...: run a command beside a cluster, whose URL is in its CTRSERVE_STORE.
+    count = int(sys.argv[1])
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        cluster(Path(scratch), replicas=count <= 3, primaries=count) as started,
+    ):
+        sys.exit(subprocess.call(sys.argv[2:], env=os.environ | {"CTRSERVE_STORE": started.url}))

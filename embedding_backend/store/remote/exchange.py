@@ -1,18 +1,23 @@
-"""Pipelines to several nodes at once, on sockets that do not block, within a bounded wait."""
+"""Pipelines to several nodes at once, on sockets that do not block, within a bounded wait.
 
-import contextlib
+A batch may ask a hundred nodes for a few rows each, so a node must cost little: it has no arrays
+of its own, and a wake-up touches only the nodes that caused it.
+"""
+
+import math
 import re
 import select
 import socket
 import ssl
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from embedding_backend.arrays import Array, Int64s
 from embedding_backend.store.remote import kernels
-from embedding_backend.store.remote.kernels import GARBLED, NEXT, REFUSED, RUN_END
+from embedding_backend.store.remote.kernels import DONE, GARBLED, NEXT, REFUSED, RUN_END
 
 SECONDS_PER_ROW = 1e-4  # a node that sends fewer than 10,000 rows a second is too slow
 BUFFER_BYTES = 256 << 10  # several of the longest row
@@ -21,80 +26,97 @@ _LINE = re.compile(rb"-([^\r]*)\r.", re.DOTALL)
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
+class Wanted(NamedTuple):
+    """The ids of all nodes, by node and then by bucket."""
+
+    buckets: Int64s
+    sizes: Int64s
+    targets: Int64s  # where each row goes as it arrives
+    outcomes: Array  # int8
+
+
 class Exchange:
-    """One node's part of a fetch. Each row goes to its target as it arrives."""
+    """One node's part of a fetch: the ids from `start` to `stop`."""
 
     def __init__(
-        self, link: socket.socket, request: Array, buckets: Int64s, sizes: Int64s, targets: Int64s
+        self, link: socket.socket, request: memoryview, wanted: Wanted, start: int, stop: int
     ) -> None:
-        self.link, self.unsent = link, request.data
-        self.outcomes = np.full(len(buckets), kernels.UNANSWERED, np.int8)
+        self.link, self.unsent, self.start, self.stop = link, request, start, stop
         self.refusals: list[tuple[slice, str]] = []  # a run of ids, and the error that it got
+        self.complete = False
         self.fault: str | None = None
         self.broken = False  # the fault is a closed connection, so a new one may do
-        self._state = np.zeros(3, np.int64)
-        self._wanted = (buckets, sizes, targets, self.outcomes)
-        self._buffer, self._filled = np.empty(BUFFER_BYTES, np.uint8), 0
+        self.limit = math.inf  # when it is given up
+        self._wanted, self._state = wanted, np.array((start, start, 0, stop))
+        self._cut_short = b""
 
-    @property
-    def complete(self) -> bool:
-        return bool(self._state[NEXT] == len(self.outcomes))
-
-    def advance(self, *, read: bool = True) -> None:
-        """Send and receive whatever needs no waiting."""
+    def advance(self, buffer: Array | None) -> None:
+        """Send whatever needs no waiting; and with a buffer to work in, receive likewise."""
         try:
-            with contextlib.suppress(*_NOT_NOW):
-                while self.unsent:
-                    self.unsent = self.unsent[self.link.send(self.unsent) :]
-            with contextlib.suppress(*_NOT_NOW):
-                while read and not (self.complete or self.fault):
-                    self._receive()
+            while self.unsent and (count := self._send()):
+                self.unsent = self.unsent[count:]
+            while buffer is not None and not (self.complete or self.fault):
+                self._receive(buffer)
+        except _NOT_NOW:
+            pass
         except OSError as error:
             self.fault, self.broken = error.strerror or str(error), True
 
-    def _receive(self) -> None:
-        if not (count := self.link.recv_into(self._buffer.data[self._filled :])):
+    def _send(self) -> int:
+        try:
+            return self.link.send(self.unsent)
+        except _NOT_NOW:
+            return 0
+
+    def _receive(self, buffer: Array) -> None:
+        view, kept, state = buffer.data, len(self._cut_short), self._state
+        if not (count := self.link.recv_into(view[kept:])):
             raise ConnectionError("it closed the connection")
-        data, state = self._buffer[: self._filled + count], self._state
+        view[:kept], at, end = self._cut_short, 0, kept + count
         while True:
-            used, stopped = kernels.decode(data, state, *self._wanted)
-            data = data[used:]
+            at, stopped = kernels.decode(buffer[:end], at, state, *self._wanted)
             if stopped != REFUSED:
                 break
-            line = _LINE.match(data.data)
+            line = _LINE.match(view, at)
             assert line is not None
             self.refusals.append((slice(state[NEXT], state[RUN_END]), line[1].decode("latin-1")))
-            data, state[NEXT] = data[line.end() :], state[RUN_END]
-        if stopped == GARBLED or len(data) == BUFFER_BYTES or (len(data) and self.complete):
+            at, state[NEXT] = line.end(), state[RUN_END]
+        self._cut_short = bytes(view[at:end])
+        if stopped == GARBLED or end - at == len(view) or (stopped == DONE and at < end):
             self.fault = "its reply is not what was pushed; `ctrserve push` checks and mends that"
-        self._buffer[: len(data)], self._filled = data, len(data)
+        self.complete = stopped == DONE and not self.fault
 
 
-def run(exchanges: Sequence[Exchange], timeout: float) -> None:
+def run(exchanges: Sequence[Exchange], buffer: Array, timeout: float) -> None:
     """Until each is complete or has a fault: silent for `timeout` seconds, or far too slow."""
     poller, waiting = select.poll(), {}
     for exchange in exchanges:
-        exchange.advance(read=False)
+        exchange.advance(None)
         if not exchange.fault:
             waiting[exchange.link.fileno()] = exchange
     start = time.monotonic()
-    heard = dict.fromkeys(waiting, start)
-
-    def limit(descriptor: int) -> float:
-        allowed = start + len(waiting[descriptor].outcomes) * SECONDS_PER_ROW
-        return timeout + min(heard[descriptor], allowed)
-
+    due = start + timeout  # no exchange's limit comes sooner
+    for descriptor, exchange in waiting.items():
+        exchange.limit = due
+        poller.register(descriptor, select.POLLIN | select.POLLOUT * bool(exchange.unsent))
     while waiting:
-        for descriptor, exchange in waiting.items():
-            poller.register(descriptor, select.POLLIN | select.POLLOUT * bool(exchange.unsent))
         # Read before the poll, so that a pause of this process is not blamed on a node.
-        now = time.monotonic()
-        for descriptor, _ in poller.poll(max(0, 1000 * (min(map(limit, waiting)) - now))):
-            waiting[descriptor].advance()
-            heard[descriptor] = time.monotonic()
-        for descriptor, exchange in list(waiting.items()):
-            if not (exchange.complete or exchange.fault) and now >= limit(descriptor):
-                exchange.fault = f"no answer within {1000 * timeout:g} ms"
+        now, ended = time.monotonic(), []
+        for descriptor, _ in poller.poll(max(0, 1000 * (due - now))):
+            exchange = waiting[descriptor]
+            exchange.advance(buffer)
             if exchange.complete or exchange.fault:
-                poller.unregister(descriptor)
-                del waiting[descriptor]
+                ended.append(descriptor)
+                continue
+            allowed = start + (exchange.stop - exchange.start) * SECONDS_PER_ROW
+            exchange.limit = timeout + min(time.monotonic(), allowed)
+            poller.modify(descriptor, select.POLLIN | select.POLLOUT * bool(exchange.unsent))
+        if now >= due:
+            for descriptor, exchange in waiting.items():
+                if now >= exchange.limit and descriptor not in ended:
+                    exchange.fault = f"no answer within {1000 * timeout:g} ms"
+                    ended.append(descriptor)
+            due = min(exchange.limit for exchange in waiting.values())
+        for descriptor in ended:
+            poller.unregister(descriptor)
+            del waiting[descriptor]

@@ -22,13 +22,13 @@ ROUTE = np.dtype([(n, "i8") for n in ("first", "buckets", "hashed", "filter_at",
 
 # What came of asking for a row. ABSENT comes from a bucket with its sentinel; EMPTIED, without.
 UNANSWERED, FOUND, ABSENT, EMPTIED = range(4)
-# The state of `decode`: the next id, the end of the run that is being read, and its sentinel.
-NEXT, RUN_END, INTACT = range(3)
+# The state of `decode`: the next id, the end of its run, that run's sentinel, and the last's end.
+NEXT, RUN_END, INTACT, STOP = range(4)
 # Why `decode` stopped.
-NEEDS_MORE, REFUSED, GARBLED = range(3)
+DONE, NEEDS_MORE, REFUSED, GARBLED = range(4)
 
 KEY_TAIL = TAG_LETTERS + 10  # after the prefix: a tag in braces, and 8 hexadecimal digits
-COMMAND_BYTES, ID_BYTES = 64 + KEY_TAIL, 14  # the most that `encode` needs, besides the prefix
+_COMMAND_BYTES, _ID_BYTES = 72 + KEY_TAIL, 14  # the most that `encode` needs, besides the prefix
 
 _ASKING, _HMGET, _SENTINEL, _ID, _HEX = (
     np.frombuffer(text, np.uint8)
@@ -84,15 +84,27 @@ def encode(
     prefix: Array,
     tags: Array,
     slots: Array,
+    nodes: Int64s,
     buckets: Int64s,
     ids: Int64s,
     asking: Array,
-    out: Array,
-) -> int:
-    """Write the commands for ids in the order of their buckets; returns their length."""
-    at = start = 0
+) -> tuple[Array, Int64s]:
+    """The commands for ids that are ordered by node and bucket, and each node's part of them.
+
+    A part is the node, the start and stop of its ids, and the start and stop of its bytes.
+    """
+    commands = count = 0
+    for i in range(len(ids)):
+        commands += i == 0 or buckets[i] != buckets[i - 1]
+        count += i == 0 or nodes[i] != nodes[i - 1]
+    out = np.empty(commands * (_COMMAND_BYTES + len(prefix)) + len(ids) * _ID_BYTES, np.uint8)
+    parts = np.empty((count, 5), np.int64)
+    at = start = count = 0
     while start < len(ids):
-        stop, bucket = run_end(buckets, start), buckets[start]
+        stop, bucket = _run_end(buckets, start), buckets[start]
+        if start == 0 or nodes[start] != nodes[start - 1]:
+            parts[count, 0], parts[count, 1], parts[count, 3] = nodes[start], start, at
+            count += 1
         if asking[start]:
             at = _put(out, at, _ASKING)
         at = _put(out, _put_count(out, at, _ARRAY, 3 + stop - start), _HMGET)
@@ -108,20 +120,25 @@ def encode(
             copy_bytes(address(out) + at, address(ids) + 8 * i, 8)
             out[at + 8], out[at + 9] = _CR, _LF
             at += 10
-        start = stop
-    return at
+        parts[count - 1, 2], parts[count - 1, 4], start = stop, at, stop
+    return out[:at], parts
 
 
 @kernel
 def decode(
-    data: Array, state: Int64s, buckets: Int64s, sizes: Int64s, targets: Int64s, outcomes: Array
+    data: Array,
+    at: int,
+    state: Int64s,
+    buckets: Int64s,
+    sizes: Int64s,
+    targets: Int64s,
+    outcomes: Array,
 ) -> tuple[int, int]:
-    """Copy the rows in `data` to their targets. Returns the bytes used, and why it stopped.
+    """Copy the rows in `data[at:]` to their targets. Returns where it stopped, and why.
 
     It stops before an element that is cut short, and before an error, whose run ends at RUN_END.
     """
-    at = 0
-    while state[NEXT] < len(buckets):
+    while state[NEXT] < state[STOP]:
         i = state[NEXT]
         count, body = _header(data, at)
         if not body:
@@ -139,10 +156,10 @@ def decode(
         elif data[at] == _STATUS:  # to ASKING
             at = body
         elif data[at] == _ERROR:
-            state[RUN_END] = run_end(buckets, i)
+            state[RUN_END] = _run_end(buckets, i)
             return at, REFUSED
         else:
-            stop = run_end(buckets, i)
+            stop = _run_end(buckets, i)
             if data[at] != _ARRAY or count != 1 + stop - i:
                 return at, GARBLED
             size, value = _header(data, body)
@@ -153,7 +170,7 @@ def decode(
                 break
             state[INTACT] = size != _NIL and peek(address(data) + value, np.uint32) == buckets[i]
             at, state[RUN_END] = end, stop
-    return at, NEEDS_MORE
+    return at, NEEDS_MORE if state[NEXT] < state[STOP] else DONE
 
 
 @kernel
@@ -171,7 +188,7 @@ def find_scores(
 
 
 @helper
-def run_end(buckets: Int64s, start: int) -> int:
+def _run_end(buckets: Int64s, start: int) -> int:
     stop = start + 1
     while stop < len(buckets) and buckets[stop] == buckets[start]:
         stop += 1

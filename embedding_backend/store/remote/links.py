@@ -33,6 +33,8 @@ class Link:
 
     def dial(self) -> None:
         """Start connecting, if that is needed and due."""
+        if self._connection is not None:
+            return
         with self._lock:
             idle = self._connection is None and not self._dialling.is_alive()
             if idle and time.monotonic() >= self._paused_until:
@@ -50,6 +52,11 @@ class Link:
 
     def succeeded(self) -> None:
         self._pause = FIRST_PAUSE_SECONDS
+
+    def forget(self) -> None:
+        """For a node that has no slots now: if it gets some again, it starts afresh."""
+        with self._lock:
+            self.fault, self._pause, self._paused_until = None, FIRST_PAUSE_SECONDS, 0.0
 
     def trip(self, cause: str) -> None:
         with self._lock:
@@ -79,8 +86,6 @@ class Link:
             return
         connection._sock.setblocking(False)
         with self._lock:
-            if self.fault is not None:
-                log.info("%s", self._cluster.describe("it answers again", self._node))
             self._connection, self.fault = connection, None
 
 
@@ -117,12 +122,19 @@ class Links:
             link.hang_up()
 
     def _dial_all(self) -> None:
-        for node in self._cluster.primaries:
+        primaries = self._cluster.primaries
+        for node in primaries:
             self[node].dial()
+        for node in set(self._links) - set(primaries):
+            self[node].forget()
 
     def _keep(self, after_trouble: Callable[[], None]) -> None:
+        down: list[int] = []
         while not self._closing.wait(TROUBLED_SECONDS):
-            troubled = self._troubled.wait(0 if self.open_breakers else CALM_SECONDS)
+            was_down, down = down, self.open_breakers
+            if was_down and not down:
+                log.info("%s", self._cluster.describe("every primary answers again"))
+            troubled = self._troubled.wait(0 if down else CALM_SECONDS)
             self._troubled.clear()
             if self._closing.is_set():
                 return

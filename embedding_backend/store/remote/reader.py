@@ -24,7 +24,7 @@ from embedding_backend.store.remote.cluster import Cluster
 from embedding_backend.store.remote.deltas import RemoteHistory
 from embedding_backend.store.remote.download import download
 from embedding_backend.store.remote.extras import HEAT
-from embedding_backend.store.remote.fetch import Directory, Fetch, compile_kernels
+from embedding_backend.store.remote.fetch import Directory, Fetcher
 from embedding_backend.store.remote.links import Links
 from embedding_backend.store.remote.url import StoreUrl
 
@@ -39,7 +39,6 @@ class RemoteStore(BaseStore):
 
     def __init__(self, folder: Path, url: StoreUrl, timeout_ms: int, filter_bytes: int) -> None:
         super().__init__(folder, read_manifest(folder, tables=False))
-        self._timeout = timeout_ms / 1000
         self._cluster = Cluster(url, BACKGROUND_SECONDS)
         self._record = record = catalog.complete_record(self._cluster, folder)
         self._blobs = Blobs(self._cluster, record.version)
@@ -52,8 +51,10 @@ class RemoteStore(BaseStore):
         self._fetched = np.empty(0, np.uint8)  # what the last locations point into
         self._row_bytes = np.array([table.row_bytes for table in self.schema.tables])
         self._emptied = False
-        compile_kernels(self._directory)
         self._links = links = Links(self._cluster, catalog.client_name(record.version))
+        self._fetcher = Fetcher(self._cluster, links, timeout_ms / 1000)
+        self._fetcher.compile(self._directory)
+        kernels.buckets_of(self._directory.routes, np.empty(0, np.int32), np.empty(0, np.int64))
         self.traffic: Traffic = Traffic(lambda: len(links.open_breakers))
         own = weakref.WeakMethod(self._follow_record)  # or the links' thread would keep it alive
         links.start(lambda: (own() or (lambda: None))())
@@ -108,20 +109,19 @@ class RemoteStore(BaseStore):
             self._fetched = aligned_empty(2 * int(ends[-1]), np.uint8)
         targets = self._fetched.ctypes.data + ends - sizes
         buckets = kernels.buckets_of(directory.routes, tables, ids)
-        fetch = Fetch(directory, buckets, ids, sizes, targets)
-        fetch.run(self._cluster, self._links, self._timeout)
+        outcomes = self._fetcher.fetch(directory, buckets, ids, sizes, targets)
         self.traffic.rows += len(ids)
         self.traffic.fetches += 1
         self.traffic.seconds += time.perf_counter() - started
-        if len(without := np.flatnonzero(fetch.outcomes != kernels.FOUND)):
+        if len(without := (outcomes != kernels.FOUND).nonzero()[0]):
             targets[without] = UNKNOWN
             # A direct table has a row for every id that is asked for.
             may_lack = directory.routes["hashed"][tables[without]] != 0
-            if len(lost := without[~may_lack | (fetch.outcomes[without] != kernels.ABSENT)]):
-                self._emptied |= bool((fetch.outcomes[lost] != kernels.UNANSWERED).any())
+            if len(lost := without[~may_lack | (outcomes[without] != kernels.ABSENT)]):
+                self._emptied |= bool((outcomes[lost] != kernels.UNANSWERED).any())
                 self._links.report_trouble()
                 gone = f"it has lost rows of {self._record.version}; run `ctrserve push`"
-                cause = fetch.fault or self._cluster.describe(gone)
+                cause = self._fetcher.fault or self._cluster.describe(gone)
                 LostRows(cause, tables[lost], ids[lost]).report()
         located: Int64s = targets
         return located
