@@ -19,3 +19,7 @@ class DeviceError(Error, RuntimeError):
 
 class StoreError(Error, RuntimeError):
     """A remote store cannot be reached, or lacks what it should hold. A later try may succeed."""
+
+
+class NotPushed(StoreError):
+    """The store answers, and does not have a version whole."""

@@ -27,15 +27,16 @@ class Follower:
         """Unless something has changed, this costs three `stat` calls, and one call to a store."""
         number, fault = self._mark.number, None
         try:
-            seen = (self._history.look(number), self.fault and time.monotonic() // RETRY_SECONDS)
-            if seen == self._seen:
+            before, self._seen = self._seen, None  # a look that fails is repeated at once
+            news = self._history.look(number)
+            self._seen = (news, self.fault and time.monotonic() // RETRY_SECONDS)
+            if self._seen == before:
                 return
-            self._seen = seen
             self._advance()
         except StoreError as error:
             if self._starting:  # the last good state is not known, and may be far ahead
                 raise
-            self._seen, fault = None, str(error)
+            fault = str(error)
         except (Error, OSError) as error:
             fault = str(error)
         except MemoryError:

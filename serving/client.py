@@ -4,6 +4,7 @@ import math
 import os
 import random
 import time
+from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
 from types import TracebackType
@@ -13,10 +14,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from embedding_backend.arrays import Array, Floats
+from embedding_backend.arrays import Array, Floats, Int32s
 from embedding_backend.errors import Error, InputError
 from embedding_backend.inputs import as_floats, as_integers, folded, one_row
 from serving.server import access
+from serving.server.settings import DEFAULTED
 
 TIMEOUT_SECONDS = 60.0
 RETRIES = 3
@@ -31,6 +33,8 @@ _CHANNEL = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),  # by default it grows to two minutes
 ]
+
+_Given = dict[str, ArrayLike | None]
 
 
 class ServerError(Error):
@@ -116,29 +120,27 @@ class Client:
         A model with no dense part returns its pooled vectors, [B, sum of widths]. A batch that is
         too large for one request is sent as several, between which the model may be updated.
         """
-        tensors = _typed({"ids": ids, "dense": dense, "lengths": lengths})
-        given = {"dense": shared_dense, "ids": shared_ids, "lengths": shared_lengths}
-        shared = {name: one_row(name, array) for name, array in _typed(given, "shared_").items()}
-        if shared and "lengths" in tensors:
-            tensors["own_lengths"] = tensors.pop("lengths")
-        rows = len(tensors["ids"]) if tensors["ids"].ndim == 2 else 0
-        size = sum(array.nbytes for array in tensors.values())
-        step = max(1, min(self.max_rows(), REQUEST_BYTES * rows // max(1, size)))
-        if rows <= step:
-            return self._infer(tensors, shared)
-        for name, array in tensors.items():
-            if array.shape[:1] != (rows,):
-                raise InputError(f"{name}: its shape is {list(array.shape)}; ids has {rows} rows")
-        parts = []
-        for start in range(0, rows, step):
-            try:
-                part = {name: array[start : start + step] for name, array in tensors.items()}
-                parts.append(self._infer(part, shared))
-            except ServerError as error:
-                if not start or error.status != "INVALID_ARGUMENT":
-                    raise
-                raise ServerError(f"{error} (counting from row {start})", error.status) from error
-        return np.concatenate(parts)
+        shared = {"dense": shared_dense, "ids": shared_ids, "lengths": shared_lengths}
+        return self._predict({"ids": ids, "dense": dense, "lengths": lengths}, shared, ())[0]
+
+    def predict_flagged(
+        self,
+        dense: ArrayLike | None,
+        ids: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        shared_dense: ArrayLike | None = None,
+        shared_ids: ArrayLike | None = None,
+        shared_lengths: ArrayLike | None = None,
+    ) -> tuple[Floats, Int32s]:
+        """What `predict` gives, and int32 [B, 1]: how many of each row's ids read a default vector
+        because the store could not give their rows. Only --on-outage default allows any to."""
+        shared = {"dense": shared_dense, "ids": shared_ids, "lengths": shared_lengths}
+        flag = [DEFAULTED] * (DEFAULTED in self._outputs())
+        scores, *flags = self._predict(
+            {"ids": ids, "dense": dense, "lengths": lengths}, shared, flag
+        )
+        return scores, flags[0] if flags else np.zeros((len(scores), 1), np.int32)
 
     def max_rows(self) -> int:
         """The most rows that the model takes in one request."""
@@ -168,16 +170,46 @@ class Client:
     ) -> None:
         self.close()
 
-    def _infer(self, tensors: dict[str, Array], shared: dict[str, Array]) -> Floats:
+    def _predict(self, own: _Given, given: _Given, extra: Sequence[str]) -> list[Array]:
+        """The main output, and then those named in `extra`."""
+        tensors = _typed(own)
+        shared = {name: one_row(name, array) for name, array in _typed(given, "shared_").items()}
+        if shared and "lengths" in tensors:
+            tensors["own_lengths"] = tensors.pop("lengths")
+        rows = len(tensors["ids"]) if tensors["ids"].ndim == 2 else 0
+        size = sum(array.nbytes for array in tensors.values())
+        step = max(1, min(self.max_rows(), REQUEST_BYTES * rows // max(1, size)))
+        if rows <= step:
+            return self._infer(tensors, shared, extra)
+        for name, array in tensors.items():
+            if array.shape[:1] != (rows,):
+                raise InputError(f"{name}: its shape is {list(array.shape)}; ids has {rows} rows")
+        parts = []
+        for start in range(0, rows, step):
+            try:
+                part = {name: array[start : start + step] for name, array in tensors.items()}
+                parts.append(self._infer(part, shared, extra))
+            except ServerError as error:
+                if not start or error.status != "INVALID_ARGUMENT":
+                    raise
+                raise ServerError(f"{error} (counting from row {start})", error.status) from error
+        return [np.concatenate(output) for output in zip(*parts, strict=True)]
+
+    def _infer(
+        self, tensors: dict[str, Array], shared: dict[str, Array], extra: Sequence[str]
+    ) -> list[Array]:
         inputs, rows = [], max((1, *tensors["ids"].shape[:1]))
         for name, array in (tensors | {n: folded(a, rows) for n, a in shared.items()}).items():
             tensor = self._api.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
-        scored = any(output["name"] == "score" for output in self._model_config()["output"])
-        name = "score" if scored else "embeddings"
-        reply = self._call("infer", inputs=inputs, outputs=[self._api.InferRequestedOutput(name)])
-        return np.array(reply.as_numpy(name), np.float32)
+        names = ["score" if "score" in self._outputs() else "embeddings", *extra]
+        outputs = list(map(self._api.InferRequestedOutput, names))
+        reply = self._call("infer", inputs=inputs, outputs=outputs)
+        return [np.array(reply.as_numpy(name)) for name in names]
+
+    def _outputs(self) -> list[str]:
+        return [output["name"] for output in self._model_config()["output"]]
 
     def _model_config(self) -> dict[str, Any]:
         if not self._config and self._protocol == "grpc":
@@ -220,7 +252,7 @@ class Client:
             ) from error
 
 
-def _typed(given: dict[str, ArrayLike | None], prefix: str = "") -> dict[str, Array]:
+def _typed(given: _Given, prefix: str = "") -> dict[str, Array]:
     """Tensors by name, in the types that the server takes."""
     tensors: dict[str, Array] = {}
     for kind, values in given.items():

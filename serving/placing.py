@@ -1,5 +1,6 @@
 """Planning where a version's rows go in a store, and what each node then has to carry."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from embedding_backend.errors import InputError
 from embedding_backend.store.reader import Store
 from embedding_backend.store.remote import catalog
 from embedding_backend.store.remote.buckets import bucket_bytes, bucket_counts
-from embedding_backend.store.remote.cluster import NOBODY, Cluster
+from embedding_backend.store.remote.cluster import NOBODY, Cluster, Refusal
 from embedding_backend.store.remote.extras import extra_bytes
 from embedding_backend.store.remote.hotness import expected_loads, replayed_loads
 from embedding_backend.store.remote.keys import SLOTS, version_of
@@ -26,6 +27,7 @@ from serving.version_log import read_bags
 log = logging.getLogger(__name__)
 
 USABLE_SHARE = 0.8  # of a node's memory: the rest is for deltas, buffers and fragmentation
+_COVERAGE = "cluster-require-full-coverage"
 _UNLIMITED = 1 << 50
 
 
@@ -85,6 +87,11 @@ def cluster_nodes(cluster: Cluster, memory: int | None) -> Nodes:
     primaries, room = cluster.primaries, []
     places = np.zeros(max(primaries) + 1, np.int64)
     places[primaries] = range(len(primaries))
+    with contextlib.suppress(Refusal):  # managed services hide their settings
+        (coverage,) = cluster.ask(primaries[0], ("CONFIG", "GET", _COVERAGE))
+        if len(primaries) > 1 and coverage[1:] == [b"yes"]:
+            cause = f"while one shard is lost, every node will refuse; set {_COVERAGE} no"
+            log.warning("warning: %s", cluster.describe(cause))
     for node in primaries:
         info = cluster.info(node, "memory")
         limit = int(info.get("maxmemory", 0))

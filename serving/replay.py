@@ -1,5 +1,7 @@
 """Sending a click log to a server."""
 
+import logging
+
 import numpy as np
 
 from embedding_backend.arrays import Floats
@@ -14,15 +16,21 @@ def score_log(client: Client, log: Log, first_row: int = 0) -> Floats:
     """A score for each row, [n]. `first_row` places a refused request within the whole log."""
     parts: list[Floats] = []
     for batch in log.batches(REQUEST_ROWS):
+        row = first_row + len(parts) * REQUEST_ROWS + 1
         try:
-            parts.append(client.predict(batch.dense, batch.ids, batch.lengths))
+            scores, defaulted = client.predict_flagged(batch.dense, batch.ids, batch.lengths)
         except ServerError as error:
             if error.status != "INVALID_ARGUMENT":
                 raise
-            row = first_row + len(parts) * REQUEST_ROWS + 1
             raise InputError(
                 f"{error} (this request's row 0 is the log's data row {row})"
             ) from error
-        if parts[-1].shape[1] != 1:
+        if len(affected := np.flatnonzero(defaulted)):
+            logging.getLogger(__name__).warning(
+                "warning: %d scores, from data row %d on, used default vectors in a store outage",
+                *(len(affected), row + affected[0]),
+            )
+        parts.append(scores)
+        if scores.shape[1] != 1:
             raise InputError("this model has no dense part: it returns embeddings, not scores")
     return np.concatenate(parts)[:, 0]

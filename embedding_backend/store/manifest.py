@@ -68,6 +68,8 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
             f"{path} has format version {version!r}, and this ctrserve reads version "
             f"{FORMAT_VERSION}; a folder from a newer release needs that release"
         )
+    if tables and not (folder / TABLES).exists():
+        raise FormatError(f"{folder / TABLES} is missing; only a server with --store does without")
     for name, entry in manifest.files.items():
         if tables or not name.startswith(TABLES):
             require_size(folder / name, entry.bytes)

@@ -55,7 +55,7 @@ def pushed(folder: Path, cluster: Cluster) -> Iterator[catalog.Record]:
         )
         yield record
     finally:
-        catalog.drop(cluster, record)
+        catalog.drop(cluster, record.version)
 
 
 def valkey_py(folder: Path, cluster: Cluster, record: catalog.Record) -> Callable[[Int64s], Floats]:

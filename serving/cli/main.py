@@ -1,13 +1,15 @@
 """The `ctrserve` entry point. Commands import heavy libraries only when they run."""
 
+import itertools
 import logging
+import re
 import signal
 import sys
 from types import FrameType
 
 import typer
 
-from embedding_backend.errors import Error
+from embedding_backend.errors import Error, InputError
 from serving.cli import (
     compact,
     convert,
@@ -24,6 +26,8 @@ from serving.cli import (
     verify,
 )
 from serving.cli.console import err
+
+_STORE_URL = re.compile(r"(valkey|redis)s?://", re.IGNORECASE)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -59,6 +63,13 @@ def _unwind(number: int, _frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
+def _refuse_stray_urls(words: list[str]) -> None:
+    """Any other message would repeat one, with its password."""
+    for before, word in itertools.pairwise(["", *words]):
+        if _STORE_URL.search(word) and before != "--store" and not word.startswith("--store="):
+            raise InputError("a store's URL goes after --store")
+
+
 def main() -> None:
     """Run a command; a fault that the user can mend is one line and exit status 1."""
     logging.basicConfig(format="%(message)s")
@@ -69,6 +80,7 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _unwind)
     try:
+        _refuse_stray_urls(sys.argv[1:])
         app()
     except Error as error:
         err.print(f"error: {error}")

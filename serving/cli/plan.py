@@ -1,5 +1,6 @@
 """`ctrserve plan`: hit rate against cache size, or load and memory for each node of a store."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,7 @@ from rich.filesize import decimal
 
 from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.errors import InputError
-from embedding_backend.store.remote.url import parse_url
+from embedding_backend.store.remote.url import STORE, parse_url
 from serving.cli import placement
 from serving.cli.console import out, print_table, progress_bar
 
@@ -47,6 +48,8 @@ def plan(
     """Size a cache by replaying a log; or, with --nodes or --store, place the tables on nodes."""
     from serving.model_folder import find_version
 
+    if log is None and nodes is None:  # with a log alone, it is about the cache
+        store = store or os.environ.get(STORE) or None
     if nodes is None and store is None:
         if log is None or node_memory or replicate or host_cache != "0":
             raise InputError("give a LOG to size a cache, or --nodes or --store to place shards")

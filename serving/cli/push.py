@@ -50,7 +50,7 @@ def push(
     cluster = Cluster(parse_url(store))
     for folder in folders:
         tables, version = open_store(folder), version_of(folder)
-        check_follows(cluster, folder, tables.schema)
+        check_follows(cluster, folder, tables.schema, behind=True)
         record = catalog.earlier_plan(cluster, version)
         if record is None:
             nodes = cluster_nodes(cluster, memory)

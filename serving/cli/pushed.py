@@ -23,7 +23,7 @@ def pushed(store: Annotated[str, STORE_OPTION]) -> None:
         (
             *(str(record.version), record.version.id, f"{record.rows:,}", decimal(record.bytes)),
             "complete" if record.complete else "unfinished",
-            "?" if readers is None else str(readers[catalog.client_name(record.version)]),
+            "?" if readers is None else str(readers[record.version.id]),
         )
         for record in records
     ]
@@ -56,9 +56,9 @@ def drop(
         readers = catalog.readers(cluster)
         if readers is None:
             raise InputError(f"{cluster.url} does not say who uses {named}; add --force")
-        if count := readers[catalog.client_name(record.version)]:
+        if count := readers[record.version.id]:
             raise InputError(
                 f"{count} model instance(s) serve {record.version}, and their requests would fail; "
                 "stop them, or add --force"
             )
-    out.print(f"Dropped {record.version}: {catalog.drop(cluster, record):,} keys.")
+    out.print(f"Dropped {record.version}: {catalog.drop(cluster, record.version):,} keys.")

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from embedding_backend.errors import Error, FormatError, InputError
+from embedding_backend.errors import Error, FormatError, InputError, NotPushed, StoreError
 from serving.model_folder import BACKEND_FILE, CONFIG, models
 from serving.server.control import Control, Interrupted
 from serving.server.mirror import Mirror
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _INTERRUPTIONS = 2  # a version whose load ends Triton this often is probably the cause
-_STORE_RETRY_SECONDS = 5  # for a version whose load failed for want of the store
+_STORE_PAUSES = (5, 60)  # the first and the longest, after a load fails for want of the store
 
 
 class Follower:
@@ -35,7 +35,7 @@ class Follower:
         self._repository, self._mirror, self._store = repository, mirror, store
         self._failed: dict[Path, tuple[list[int], str]] = {}  # its files' times, and the reason
         self._interrupted: collections.Counter[Version] = collections.Counter()
-        self._blamed_at = 0.0
+        self._retry_at, self._store_pause = 0.0, _STORE_PAUSES[0]
         self._missing: set[str] = set()
         self._said: dict[str, set[str]] = {}
 
@@ -66,7 +66,7 @@ class Follower:
     def forgive(self, *, only_the_store: bool = False) -> None:
         """Let versions have another try, since a load that failed may not be their fault."""
         for folder, (_, reason) in list(self._failed.items()):
-            if not only_the_store or (self._store and self._store.is_blamed_by(reason)):
+            if not only_the_store or self._blames_the_store(reason):
                 del self._failed[folder]
 
     def follow(self, control: Control) -> None:
@@ -77,7 +77,7 @@ class Follower:
             self._say("", [f"the repository cannot be read, so nothing changes: {error}"])
             return
         self._say("", [])
-        if self._store and time.monotonic() - self._blamed_at > _STORE_RETRY_SECONDS:
+        if time.monotonic() > self._retry_at:
             self.forgive(only_the_store=True)
         # Twice, so that replacing a folder by two renames does not retire its model.
         missing = self.served.keys() - found.keys()
@@ -117,6 +117,7 @@ class Follower:
         try:
             control.load(model.name)
             self.served = dict(sorted({**self.served, model.name: plan}.items()))
+            self._store_pause = _STORE_PAUSES[0]
             log.info("%s", self._state(model.name))
         except LoadError as failure:
             self._blame(plan, failure, loaded)
@@ -138,8 +139,13 @@ class Follower:
 
     def _choose(self, model: Path, loaded: tuple[Version, ...]) -> Plan:
         def vet(version: Version, ours: bool) -> None:
-            if version not in loaded:
-                self._vet(version, ours)
+            try:
+                if version not in loaded:
+                    self._vet(version, ours)
+            except NotPushed as error:
+                if model.name in self.served and version in self.served[model.name].versions:
+                    raise StoreError(error) from error  # it was there, so it has been lost
+                raise
 
         plan, reasons = choose(model, vet)
         self._say(model.name, [f"{reason}; passing over that version" for reason in reasons])
@@ -148,7 +154,7 @@ class Follower:
     def _vet(self, version: Version, ours: bool) -> None:
         times, reason = self._failed.get(version.folder, (None, ""))
         if times == (times_before := _change_times(version.folder)):
-            raise Error(reason)
+            raise StoreError(reason) if self._blames_the_store(reason) else Error(reason)
         if not ours:
             return
         if self._store and version.manifest:
@@ -171,10 +177,15 @@ class Follower:
         """False if the failure names none of the plan's new versions, so that all are blamed."""
         new = [version for version in plan.versions if version not in loaded] or plan.versions
         named = [v for v in new if v.number == failure.version and plan.config is not None]
-        self._blamed_at = time.monotonic()
+        self._retry_at = time.monotonic() + self._store_pause
+        self._store_pause = min(2 * self._store_pause, _STORE_PAUSES[1])
         for version in named or new:
             self._failed[version.folder] = (_change_times(version.folder), str(failure))
         return bool(named)
+
+    def _blames_the_store(self, reason: str) -> bool:
+        """A backend's failure reaches the launcher only as text."""
+        return self._store is not None and f"the store {self._store.url}" in reason
 
     def _state(self, name: str) -> str:
         if name not in self.served:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import secrets
 import threading
 import time
@@ -11,7 +12,7 @@ from types import TracebackType
 from typing import Self
 
 from embedding_backend.devices import choose_device
-from embedding_backend.errors import Error
+from embedding_backend.errors import Error, StoreError
 from embedding_backend.files import written_aside
 from embedding_backend.store.remote.url import STORE
 from serving.server import access, environment, heartbeat, ports, sweeper
@@ -98,12 +99,12 @@ class Server:
         gpu = choose_device(settings.device) != "cpu"
         mirror = Mirror(scratch / "models", settings, gpu=gpu)
         self._store_wait = environment.seconds(environment.STORE_WAIT_SECONDS) or 0
-        self._store = None
+        store = None
         if settings.store is not None:
             from serving.server.pushed import Pushed
 
-            self._store = Pushed(settings.store)
-        self._follower = Follower(self._repository, mirror, self._store)
+            store = Pushed(settings.store)
+        self._follower = Follower(self._repository, mirror, store)
         triton = find_triton(scratch / "backends")
         self._command = [
             *triton.command,
@@ -141,13 +142,14 @@ class Server:
     def _start(self, *, first: bool) -> None:
         """Start Triton, and again with an earlier version for each that does not load."""
         keys = [key for key in (self._admin_key, self.settings.api_key) if key]
-        deadline, said = time.monotonic() + self._store_wait, ""
+        # A restart waits out any outage: leaving would help nobody.
+        deadline, said = time.monotonic() + (self._store_wait if first else math.inf), ""
         with self._following:
             while True:
                 self._stop()
                 try:
                     self._follower.prepare(first=first)
-                except Error as error:
+                except StoreError as error:
                     said = self._wait_for_store(error, deadline, said)
                     continue
                 ports.check_ports(self.settings)
@@ -160,13 +162,12 @@ class Server:
                     self._process.ready = True
                     return
 
-    def _wait_for_store(self, error: Error, deadline: float, said: str) -> str:
-        """Pause, if the store is the cause and there is time; returns what has been logged."""
-        blamed = self._store is not None and self._store.is_blamed_by(str(error))
-        if not blamed or time.monotonic() > deadline:
+    def _wait_for_store(self, error: StoreError, deadline: float, said: str) -> str:
+        """Pause, if there is time; returns what has been logged."""
+        if time.monotonic() > deadline:
             raise error
         if str(error) != said:
-            log.info("waiting for %s", error)
+            log.info("waiting for another try: %s", error)
         if self._closing.wait(_STORE_PAUSE_SECONDS):
             raise error
         self._follower.forgive(only_the_store=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedding_backend.errors import Error, FormatError
+from embedding_backend.errors import Error, FormatError, NotPushed, StoreError
 from embedding_backend.store.manifest import MANIFEST
 from serving.model_folder import BACKEND_FILE, CONFIG, check_graphs, pinned_version, versions
 from serving.server.config import parse_config, read_config
@@ -63,6 +63,8 @@ def choose(model: Path, vet: Callable[[Version, bool], None]) -> tuple[Plan, lis
             vet(version, True)
             chosen.append(version)
         except Error as error:
+            if isinstance(error, StoreError) and not isinstance(error, NotPushed):
+                raise  # an outage is no reason to serve older weights
             reasons.append(error)
         except OSError as error:
             reasons.append(FormatError(f"{error.filename or folder}: {error.strerror}"))

@@ -18,7 +18,3 @@ class Pushed:
         """Raises StoreError, unless the version is there whole."""
         self._cluster = self._cluster or Cluster(self.url, _SECONDS)
         complete_record(self._cluster, version)
-
-    def is_blamed_by(self, message: str) -> bool:
-        """A backend's failure reaches the launcher only as text."""
-        return f"the store {self.url}" in message

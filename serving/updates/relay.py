@@ -17,7 +17,9 @@ class Relay:
         self.url = parse_url(url)
         self._cluster = Cluster(self.url)
         complete_record(self._cluster, version)
-        check_follows(self._cluster, version, read_manifest(version).schema)
+        check_follows(self._cluster, version, read_manifest(version).schema, behind=False)
+        for node in self._cluster.primaries:  # sending needs each, and the right to ask this
+            self._cluster.info(node, "replication")
 
     def send(self, version: Path, number: int) -> None:
         """`version` is another than the first if a compaction came between."""

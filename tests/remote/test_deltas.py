@@ -8,6 +8,7 @@ from embedding_backend import InputError, StoreError, open_tables
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.remote import deltas
 from embedding_backend.store.remote.cluster import Cluster
+from serving.updates.relay import Relay
 from tests.remote.stores import PATIENT, connect, push, replica_of
 from tests.updates.deltas import Model, varied
 
@@ -114,6 +115,10 @@ def test_a_delta_with_a_lost_piece_is_not_applied_until_it_is_sent_again(setting
     setting.server("DEL", *set(setting.server("KEYS", "*:file:*")) - old)
     assert setting.tables.refresh() == 0
     assert "delta 1 of m/1 is missing or damaged" in setting.tables.delta_fault
+    setting.server("CONFIG", "RESETSTAT")
+    for _ in range(10):
+        setting.tables.refresh()
+    assert setting.server.client.info("commandstats")["cmdstat_get"]["calls"] <= 2
     with pytest.raises(StoreError, match="delta 1"):  # rather than start behind the others
         setting.open()
     setting.update()
@@ -152,9 +157,24 @@ def test_a_commit_lost_in_a_failover_is_noticed_and_may_be_replaced(setting, tmp
     assert setting.tables.refresh() == 2
     assert "delta 2 of m/1 in the store" in setting.tables.delta_fault
     setting.model.check(setting.tables)
+    with pytest.raises(StoreError, match="has lost delta 2"):
+        setting.open()
     setting.send(other.path / "1")
     setting.model = other
     setting.expect(2)
+
+
+def test_a_copy_that_is_behind_may_mend_rows_but_never_turns_the_deltas_back(setting, tmp_path):
+    behind, url = shutil.copytree(setting.folder, tmp_path / "behind/m/1"), setting.server.url
+    setting.update(2)
+    assert push(behind, url).deltas == 2
+    with pytest.raises(InputError, match="does not reach it"):
+        Relay(url, behind)
+    setting.server("DEL", setting.key("deltas"), setting.key("commits"))
+    with pytest.raises(InputError, match="does not reach it"):
+        push(behind, url)
+    with pytest.raises(StoreError, match="lost the deltas' log"):
+        setting.open()
 
 
 def test_a_server_that_sees_the_folder_also_takes_deltas_from_there(setting):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from embedding_backend import StoreError, open_tables
-from embedding_backend.store.remote import exchange, fetch
+from embedding_backend.store.remote import catalog, exchange, fetch
 from serving import Engine
 from serving.convert.spec import Spec
-from tests.remote.stores import PATIENT, held_by, push, replica_of
+from tests.remote.stores import PATIENT, connect, held_by, push, replica_of
 from tests.support.devices import open_on
 from tests.support.dlrm import FEATURES, Dlrm, shared_call
 from tests.support.models import Twin, assert_same_bits, random_table
@@ -73,8 +73,9 @@ def test_a_connection_that_was_closed_while_idle_fails_nothing(data, folder, ser
     push(folder, server.url)
     tables = open_tables(folder, store=server.url, host_cache=0, **PATIENT)
     assert server("CLIENT", "KILL", "TYPE", "normal")
-    assert answers(tables, data)
     assert (tables.refresh(), tables.delta_fault) == (0, None)
+    assert list(catalog.readers(connect(server.url)).values()) == [1]
+    assert answers(tables, data)
 
 
 def test_a_slow_node_is_waited_for_once_and_the_others_go_on(data, folder, cluster, monkeypatch):

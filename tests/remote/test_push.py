@@ -89,6 +89,9 @@ def test_a_full_store_says_so_and_shows_no_version(twin, folder, server):
         push(folder, server.url)
     with pytest.raises(StoreError, match="has not finished"):
         check(twin, folder, server.url)
+    server("CONFIG", "SET", "maxmemory", 1)
+    catalog.drop(cluster, record.version)
+    assert not server("DBSIZE")
 
 
 def test_versions_and_models_do_not_collide_and_a_drop_takes_only_its_own(twin, folder, cluster):
@@ -103,7 +106,7 @@ def test_versions_and_models_do_not_collide_and_a_drop_takes_only_its_own(twin, 
     link = connect(cluster.url)
     for record in catalog.records(link):
         if record.version != version_of(same_files):
-            catalog.drop(link, record)
+            catalog.drop(link, record.version)
     check(twin, same_files, cluster.url)
     kept = (CATALOG, b"theirs", version_of(same_files).key(""))
     left = [key for node in cluster.primaries for key in node("KEYS", "*")]
@@ -117,11 +120,21 @@ def test_an_emptied_node_gets_back_only_its_own_rows_even_if_it_had_the_record(
     push(folder, cluster.url)
     sizes = [node("DBSIZE") for node in cluster.primaries]
     cluster.owner(valkey.slot(CATALOG))("FLUSHALL")
+    (stranded,) = catalog.records(connect(cluster.url))
+    assert (str(stranded.version), stranded.complete) == ("m/1", False)
     with pytest.MonkeyPatch.context() as patch:  # a new plan would cut the tables otherwise
         patch.setattr("embedding_backend.store.remote.buckets.BUCKETS_PER_NODE", 5)
         assert 0 < push(folder, cluster.url, quick=True).written < 12_000
     assert [node("DBSIZE") for node in cluster.primaries] == sizes
     check(twin, folder, cluster.url)
+
+
+def test_a_cluster_that_one_lost_shard_would_stop_gets_a_warning(cluster, caplog):
+    for value in ("yes", "no"):
+        for node in cluster.nodes:
+            node("CONFIG", "SET", "cluster-require-full-coverage", value)
+        cluster_nodes(connect(cluster.url), None)
+        assert caplog.text.count("set cluster-require-full-coverage no") == 1
 
 
 def test_two_pushes_at_once_both_finish(twin, folder, cluster):
@@ -252,4 +265,9 @@ def test_tls_and_passwords_on_a_cluster(twin, folder, tmp_path, monkeypatch, cap
         reader = anonymous.replace("//", "//reader@")
         with pytest.raises(StoreError):
             check(twin, folder, reader)
+        for node in cluster.nodes:
+            more = ("+@write", "+info", "+client|list")
+            node("ACL", "SETUSER", "writer", "on", ">reader's", *rights, *more)
+        writer = f"{reader}&ssl_certfile={own}/tls.crt&ssl_keyfile={own}/tls.key"
+        push(shutil.copytree(folder, folder.with_name("2")), writer.replace("reader@", "writer@"))
         check(twin, folder, f"{reader}&ssl_certfile={own}/tls.crt&ssl_keyfile={own}/tls.key")

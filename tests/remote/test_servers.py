@@ -16,6 +16,7 @@ from tritonclient.utils import np_to_triton_dtype
 from embedding_backend.store.remote.keys import version_of
 from serving import Client, Engine
 from serving.client import ServerError
+from serving.deploy import smoke
 from serving.scrape import samples
 from tests.remote.conftest import PASSWORD
 from tests.remote.stores import held_by, push, without_rows
@@ -41,7 +42,8 @@ def fleet(running_cluster, tmp_path_factory):
         yield SimpleNamespace(**locals(), servers=(strict, lenient))
 
 
-def ask(server, request, outputs=("score", "delta")):
+def ask(server, request):
+    outputs = ("score", "delta")
     inputs = [
         triton.InferInput(name, a.shape, np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
         for name, a in zip(("dense", "ids"), request, strict=False)
@@ -61,7 +63,7 @@ def expect_the_local_scores(fleet, version, delta):
     request = fleet.dlrm.request(np.random.default_rng(0), 300)
     local = Engine.load(fleet.folder.parent).predict(*request)
     for server in fleet.servers:
-        eventually(lambda s=server: ask(s, request)[::2][0] == version, 120)
+        eventually(lambda s=server: ask(s, request)[0] == version, 120)
         eventually(lambda s=server: (ask(s, request)[2] == delta).all())
         np.testing.assert_array_equal(ask(server, request)[1], local)
     return local
@@ -95,6 +97,7 @@ def test_only_a_model_that_may_default_has_the_output_that_says_so(fleet):
             config = client.get_model_config("m").config
         assert ("defaulted" in [output.name for output in config.output]) == expected
         assert "valkey" not in str(config)
+        smoke.check(server.http, server.grpc, 0)
 
 
 def test_killing_a_primary_under_load_gives_no_wrong_score_and_needs_no_restart(fleet):
@@ -126,12 +129,13 @@ def test_killing_a_primary_under_load_gives_no_wrong_score_and_needs_no_restart(
 
     def leniently():
         rng = np.random.default_rng(1)
-        while not stop.wait(0.005):
-            inputs, _ = request(rng)
-            _, scores, defaulted = ask(fleet.lenient, inputs, ("score", "defaulted"))
-            if not defaulted.any():
-                np.testing.assert_allclose(scores, local.predict(*inputs), atol=1e-6)
-            outcomes[1].append(int(defaulted.sum()))
+        with Client(fleet.lenient.grpc, "m", retries=0) as client:
+            while not stop.wait(0.005):
+                inputs, _ = request(rng)
+                scores, defaulted = client.predict_flagged(*inputs)
+                if not defaulted.any():
+                    np.testing.assert_allclose(scores, local.predict(*inputs), atol=1e-6)
+                outcomes[1].append(int(defaulted.sum()))
 
     def until(condition):
         eventually(lambda: [job.result() for job in jobs if job.done()] or condition(), 90)
@@ -184,11 +188,31 @@ def test_a_version_is_served_once_it_is_pushed_and_the_old_one_can_then_go(fleet
     expect_the_local_scores(fleet, 2, 0)
 
 
+def test_a_restart_in_an_outage_waits_and_never_goes_back_to_older_weights(fleet, server, tmp_path):
+    versions = [Dlrm(seed).publish(tmp_path / "repo", "m") for seed in (0, 1)]
+    push(versions[1], server.url)
+    buckets = server("KEYS", "*}0000000?")
+    push(versions[0], server.url)
+    request = fleet.dlrm.request(np.random.default_rng(0), 5)
+    with serve(tmp_path / "repo", "--store", server.url, "--threads=1") as running:
+        server("DEL", *buckets)
+        running.backends()[0].kill()
+        running.wait_for("waiting for another try: model m version 2 did not load")
+        server("HDEL", "ctrserve:versions", version_of(versions[1]).id)
+        running.wait_for("does not have m/2")
+        push(versions[1], server.url)
+        running.wait_for("serving again")
+        assert ask(running, request)[0] == 2
+        assert "version 1 is warm" not in running.log.read_text()
+
+
 def test_no_password_is_in_any_output(fleet):
     texts = [fleet.pushing.stdout, fleet.pushing.stderr]
     for server in fleet.servers:
         texts += [server.log.read_text(), server.scrape()]
         texts += [" ".join(backend.parent().cmdline()) for backend in server.backends()]
+    texts.append(ctrserve("push", fleet.folder, fleet.url, check=False).stderr)
+    assert "goes after --store" in texts[-1]
     assert "rows: in valkey://127.0.0.1" in texts[2]
     assert not [t for t in texts if PASSWORD in t or quote(PASSWORD, safe="") in t]
 

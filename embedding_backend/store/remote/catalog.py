@@ -2,19 +2,23 @@
 
 import contextlib
 import json
+import re
+import secrets
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from embedding_backend.errors import FormatError, StoreError
+from embedding_backend.errors import FormatError, NotPushed
 from embedding_backend.store.manifest import FileEntry
 from embedding_backend.store.remote.cluster import Cluster, Refusal
-from embedding_backend.store.remote.keys import CATALOG, SLOTS, Version, tag, version_of
+from embedding_backend.store.remote.keys import CATALOG, Version, version_of
 from embedding_backend.store.remote.placement import Placement
 from embedding_backend.store.remote.planner import Shard
 
 FORMAT_VERSION = 1
-_COPIES = 8
+_PLAN = "plan"
+_CLIENT = re.compile(rb" name=ctrserve-(\w+)-(\w+)")
 _SCANNED_AT_ONCE = 1000
 
 
@@ -38,25 +42,30 @@ def complete_record(cluster: Cluster, folder: Path) -> Record:
     record = read_record(cluster, version)
     if record is None:
         cause = f"it does not have {version}; run `ctrserve push`"
-        if any(str(other.version) == str(version) for other in records(cluster)):
+        if any(str(other.version) == str(version) for other in _recorded(cluster)):
             cause = f"its {version} is another conversion than this one; run `ctrserve push`"
-        raise StoreError(cluster.describe(cause))
+        raise NotPushed(cluster.describe(cause))
     if not record.complete:
-        raise StoreError(cluster.describe(f"`ctrserve push` has not finished {version}"))
+        raise NotPushed(cluster.describe(f"`ctrserve push` has not finished {version}"))
     return record
 
 
 def records(cluster: Cluster) -> list[Record]:
-    """By name, and then oldest first."""
-    found = (_parse(cluster, text) for text in cluster.call("HVALS", CATALOG))
-    return sorted(found, key=lambda r: (r.version.name, len(r.version.number), r.version.number))
+    """By name, and then oldest first. A version that has only copies of its plan is unfinished."""
+    found = {record.version.id: record for record in _recorded(cluster)}
+    for keys in _scan(cluster, b"ctrserve:*}" + _PLAN.encode()):
+        unlisted = [key for key in keys if key.split(b":")[1].decode() not in found]
+        for text in filter(None, cluster.call_each([("GET", key) for key in unlisted])):
+            record = _parse(cluster, text)
+            found[record.version.id] = record
+    return sorted(found.values(), key=lambda r: (r.version.name, r.version.number.zfill(20)))
 
 
 def earlier_plan(cluster: Cluster, version: Version) -> Record | None:
     """Its record, or a copy if that was lost: a new plan would strand the rows that are left."""
     if record := read_record(cluster, version):
         return record
-    copies = cluster.call_each([("GET", key) for key in _copy_keys(version)])
+    copies = cluster.call_each([("GET", key) for key in version.spread_keys(_PLAN)])
     return next((_parse(cluster, text) for text in copies if text), None)
 
 
@@ -65,7 +74,7 @@ def claim(cluster: Cluster, record: Record) -> Record:
     cluster.call("HSETNX", CATALOG, record.version.id, _text(replace(record, complete=False)))
     record = read_record(cluster, record.version) or record
     copy = _text(replace(record, complete=False))
-    for key in _copy_keys(record.version):
+    for key in record.version.spread_keys(_PLAN):
         cluster.call("SET", key, copy)
     return record
 
@@ -75,38 +84,43 @@ def write_record(cluster: Cluster, record: Record) -> None:
 
 
 def client_name(version: Version) -> str:
-    """What a server calls its connections, so that a version can be seen to be in use."""
-    return f"ctrserve-{version.id}"
+    """What one instance calls its connections, so that a version can be seen to be in use."""
+    return f"ctrserve-{version.id}-{secrets.token_hex(4)}"
 
 
 def readers(cluster: Cluster) -> Counter[str] | None:
-    """How many connections have each name, on the primary with most; None if that is not told."""
-    most: Counter[str] = Counter()
+    """How many instances use each version, by its id; None if the nodes do not tell."""
+    names = set()
     with contextlib.suppress(Refusal):
         for node in cluster.primaries:
-            words = cluster.ask(node, ("CLIENT", "LIST"))[0].decode(errors="replace").split()
-            most |= Counter(w.removeprefix("name=") for w in words if w.startswith("name="))
-        return most
+            names.update(_CLIENT.findall(cluster.ask(node, ("CLIENT", "LIST"))[0]))
+        return Counter(version.decode() for version, _ in names)
     return None
 
 
-def drop(cluster: Cluster, record: Record) -> int:
-    """Hide a version, remove its keys, and then its record. Returns the number of keys."""
-    write_record(cluster, replace(record, complete=False))
-    removed = 0
+def drop(cluster: Cluster, version: Version) -> int:
+    """Returns the number of keys. It only deletes, which a full node still allows.
+
+    The copies of the plan go last, so a drop that is interrupted leaves the version listed.
+    """
+    cluster.call("HDEL", CATALOG, version.id)
+    copies, removed = version.spread_keys(_PLAN), 0
+    for keys in _scan(cluster, version.key("*")):
+        removed += sum(cluster.call_each([("UNLINK", key) for key in keys if key not in copies]))
+    return removed + sum(cluster.call_each([("UNLINK", key) for key in copies]))
+
+
+def _recorded(cluster: Cluster) -> list[Record]:
+    return [_parse(cluster, text) for text in cluster.call("HVALS", CATALOG)]
+
+
+def _scan(cluster: Cluster, pattern: bytes) -> Iterator[list[bytes]]:
     for node in cluster.primaries:
-        cursor, options = b"0", ("MATCH", record.version.key("*"), "COUNT", _SCANNED_AT_ONCE)
-        while True:
-            ((cursor, keys),) = cluster.ask(node, ("SCAN", cursor, *options))
-            removed += sum(cluster.call_each([("UNLINK", key) for key in keys]))
-            if cursor == b"0":
-                break
-    cluster.call("HDEL", CATALOG, record.version.id)
-    return removed
-
-
-def _copy_keys(version: Version) -> list[bytes]:
-    return [version.key(f"{{{tag(slot)}}}plan") for slot in range(0, SLOTS, SLOTS // _COPIES)]
+        cursor = None
+        while cursor != b"0":
+            command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", _SCANNED_AT_ONCE)
+            ((cursor, keys),) = cluster.ask(node, command)
+            yield keys
 
 
 def _text(record: Record) -> str:

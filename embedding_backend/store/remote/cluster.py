@@ -30,6 +30,8 @@ MOST_REDIRECTS = 4
 Command = Sequence[bytes | str | int]
 
 _SHUNNED_SECONDS = 10  # a node that failed is asked about the cluster last
+_MOST_ASKED = 3  # in one refresh, since each may cost a timeout
+_CONNECT_SECONDS = 5
 _NO_CLUSTER = ("cluster support disabled", "unknown command")
 
 
@@ -47,8 +49,10 @@ class Cluster:
     Nodes are numbered as they are met: `addresses` only grows, and `owners` holds such numbers.
     """
 
-    def __init__(self, url: StoreUrl, seconds: float = TOOL_SECONDS) -> None:
-        self.url, self.seconds = url, seconds
+    def __init__(
+        self, url: StoreUrl, seconds: float = TOOL_SECONDS, name: str = "ctrserve"
+    ) -> None:
+        self.url, self.seconds, self._name = url, seconds, name
         self.addresses: list[Address] = []
         self.owners = np.full(SLOTS, NOBODY, np.int64)
         self._members: set[int] = set()  # replicas too
@@ -79,7 +83,7 @@ class Cluster:
         since = time.monotonic() - _SHUNNED_SECONDS
         known.sort(key=lambda node: node in avoid or self._failed.get(node, -math.inf) > since)
         faults = []
-        for node in known:
+        for node in known[: _MOST_ASKED if self._members else None]:
             try:
                 return self._learn_from(node)
             except StoreError as fault:
@@ -104,9 +108,9 @@ class Cluster:
         slot = slot_of(command[1])
         try:
             return self._follow(slot, command)
-        except Refusal:
-            raise
-        except StoreError:  # a connection that had been closed, or a failover
+        except StoreError as fault:  # a closed connection, a failover, or a node that has left
+            if isinstance(fault, Refusal) and not fault.reply.startswith("CLUSTERDOWN"):
+                raise
             self.refresh()
             return self._follow(slot, command)
 
@@ -129,17 +133,16 @@ class Cluster:
         """One node's replies to some commands."""
         if node == NOBODY:
             raise StoreError(self.describe("no node serves some of the cluster's slots"))
-        connections = vars(self._own)
+        connections, replies = vars(self._own), []
+        connection = connections.pop(str(node), None) or self.connect(node)
         with self._explained(node):
-            if (name := str(node)) not in connections:
-                connections[name] = self.connect(node)
-            connection, replies = connections[name], []
             connection.send_packed_command(connection.pack_commands(commands))
             for _ in commands:
                 try:
                     replies.append(connection.read_response())
                 except valkey.ResponseError as error:  # the later replies must still be read
                     replies.append(error)
+            connections[str(node)] = connection  # after any other fault, the next is a new one
             if errors := [reply for reply in replies if isinstance(reply, Exception)]:
                 raise errors[0]
         return replies
@@ -148,7 +151,7 @@ class Cluster:
         lines = self.ask(node, ("INFO", section))[0].decode(errors="replace").splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
-    def connect(self, node: int, name: str | None = None) -> Any:
+    def connect(self, node: int) -> Any:
         """A new connection, on which the node has answered."""
         url, address = self.url, self.addresses[node]
         settings: dict[str, Any] = {
@@ -159,14 +162,15 @@ class Cluster:
             "password": url.password,
             "lib_name": None,
             "socket_timeout": self.seconds,
+            "socket_connect_timeout": min(self.seconds, _CONNECT_SECONDS),
             "socket_keepalive": True,
             "lib_version": None,
         }
         kind: Any = valkey.Connection if url.tls is None else valkey.SSLConnection
         connection = kind(**settings, **(url.tls or {}))
         with self._explained(node):
-            connection.send_command(*(("CLIENT", "SETNAME", name) if name else ("PING",)))
-            with contextlib.suppress(valkey.ResponseError):  # a user may be denied both
+            connection.send_command("CLIENT", "SETNAME", self._name)
+            with contextlib.suppress(valkey.ResponseError):  # a user may be denied that
                 connection.read_response()
         return connection
 
@@ -230,9 +234,10 @@ class Cluster:
             if not self.url.password:
                 return f"it needs a password; put it in the URL or in {PASSWORD}"
             return f"it refused the login: {error}"
-        if isinstance(error, valkey.TimeoutError):
-            return f"no answer within {self.seconds:g} s"
-        cause = str(error).rstrip(".")
-        if self.url.tls is None and not self.owners.max() >= 0 and "refused" not in cause:
-            cause += " (a server with TLS needs valkeys://)" * ("reading" in cause)
-        return cause
+        cause = "no answer in time" if isinstance(error, valkey.TimeoutError) else str(error)
+        if self.owners.max() == NOBODY:  # it has never answered
+            if self.url.tls is None and "reading" in cause:
+                return f"{cause} (a server with TLS needs valkeys://)"
+            if self.url.tls is not None and isinstance(error, valkey.TimeoutError):
+                return f"{cause} (a server without TLS needs valkey://)"
+        return cause.rstrip(".")

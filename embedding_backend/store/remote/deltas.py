@@ -4,7 +4,8 @@ A delta's bytes have keys of their own. Its commit marker, a field of one hash, 
 them, and then announced on a stream, which is what servers watch. Entries carry their numbers, so
 a reader sees a gap that trimming left, and turns to the markers, which are never trimmed.
 
-The hash has a sentinel, as a bucket has: an emptied store is not one that has no deltas.
+The hash has a sentinel, as a bucket has: an emptied store is not one that has no deltas. And
+the last number is copied to other nodes, so that a log which has lost its end is known to be short.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ class _Log:
 
     def __init__(self, cluster: Cluster, folder: Path) -> None:
         self.cluster, self.version = cluster, version_of(folder)
-        self.blobs = Blobs(cluster, self.version)
+        self.blobs, self.witnesses = Blobs(cluster, self.version), self.version.spread_keys("last")
         self.commits, self.stream = (
             self.version.key(f"{{{self.version.id}}}{name}") for name in ("commits", "deltas")
         )
@@ -55,6 +56,11 @@ class _Log:
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
         intact = fields.pop(SENTINEL, None) is not None
         return self._parse(list(fields.values())), intact
+
+    def witnessed(self) -> int:
+        """At least so many deltas were committed. Ask before reading the markers."""
+        copies = self.cluster.call_each([("GET", key) for key in self.witnesses])
+        return max(int(copy) if copy and copy.isdigit() else 0 for copy in copies)
 
     def announced(self, first: int) -> dict[int, _Marker]:
         entries = self.cluster.call("XRANGE", self.stream, first, "+")
@@ -103,6 +109,11 @@ class RemoteHistory(History):
         self._log = _Log(cluster, version)
         self._markers: dict[int, _Marker] = {}
         self._recount_at = 0.0
+        witnessed = self._log.witnessed()
+        self.look(0)
+        if max(self._numbers(), default=0) < witnessed:
+            cause = f"it has lost delta {witnessed} of {self._log.version}; run `ctrserve push`"
+            raise StoreError(cluster.describe(cause))
 
     def name(self, number: int) -> str:
         local = number not in self._markers and self.path(number).exists()
@@ -151,21 +162,26 @@ class RemoteHistory(History):
         return super()._numbers() | self._markers.keys()
 
 
-def check_follows(cluster: Cluster, folder: Path, schema: Schema) -> None:
-    """Refuse a folder whose next delta could not be the store's next."""
-    _compare(_Log(cluster, folder), History(folder, schema))
+def check_follows(cluster: Cluster, folder: Path, schema: Schema, *, behind: bool) -> None:
+    """Refuse a folder whose deltas are not the store's, or unless `behind`, only the first ones."""
+    log, history = _Log(cluster, folder), History(folder, schema)
+    _, summaries, committed = _compare(log, history)
+    if len(summaries) < committed and not behind:
+        raise _behind(log, history, committed)
 
 
 def push_deltas(cluster: Cluster, folder: Path, schema: Schema, *, verify: bool) -> int:
-    """Commit the folder's deltas that the store lacks; returns the last one's number.
+    """Commit the folder's deltas that the store lacks; returns the store's last one's number.
 
     Pieces that are missing are written again. With `verify`, so are those that differ.
     """
     log, history = _Log(cluster, folder), History(folder, schema)
-    markers, summaries = _compare(log, history)
+    markers, summaries, committed = _compare(log, history)
     there = log.blobs.present([marker.file for marker in markers.values()])
     whole = {number for number, present in zip(markers, there, strict=True) if present}
-    new = []
+    if not whole.issuperset(range(len(summaries) + 1, committed + 1)):
+        raise _behind(log, history, committed)
+    new, last = [], max(len(summaries), committed)
     for summary in summaries:
         number = summary.mark.number
         if verify or number not in whole:
@@ -174,28 +190,37 @@ def push_deltas(cluster: Cluster, folder: Path, schema: Schema, *, verify: bool)
             marker = _Marker(summary, log.blobs.put(data))
         else:
             marker = markers[number]
-        new += [marker] * (number not in markers or number == len(summaries))
-    wait_for_replicas(cluster, log.version)
+        new += [marker] * (number not in markers or number == last)
+    in_step = wait_for_replicas(cluster, log.version)
     for marker in new:
         if not log.commit(marker):
             raise _forked(log, history, marker.summary.mark.number)
     cluster.call("HSET", log.commits, SENTINEL, "")
-    wait_for_replicas(cluster, log.version)
-    return len(summaries)
+    cluster.call_each([("SET", key, last) for key in log.witnesses])
+    if in_step:
+        wait_for_replicas(cluster, log.version)
+    return last
 
 
-def _compare(log: _Log, history: History) -> tuple[dict[int, _Marker], list[Summary]]:
-    markers = log.markers()[0]  # first: a publisher writes to the folder before the store
-    summaries = list(history.summaries())
-    for number, marker in sorted(markers.items()):
-        if [marker.summary] != summaries[number - 1 : number]:
+def _compare(log: _Log, history: History) -> tuple[dict[int, _Marker], list[Summary], int]:
+    """The store's markers, the folder's deltas, and how many were ever committed."""
+    # In this order, since a publisher writes in the reverse.
+    witnessed, markers, summaries = log.witnessed(), log.markers()[0], list(history.summaries())
+    for number, summary in enumerate(summaries, 1):
+        if number in markers and markers[number].summary != summary:
             raise _forked(log, history, number)
-    return markers, summaries
+    return markers, summaries, max([witnessed, *markers])
+
+
+def _behind(log: _Log, history: History, committed: int) -> InputError:
+    return InputError(
+        f"{log.name(committed)} was published from another copy of this version, and "
+        f"{history.folder} does not reach it. Use that copy, or bring its deltas here"
+    )
 
 
 def _forked(log: _Log, history: History, number: int) -> InputError:
     return InputError(
-        f"{log.name(number)} is not {history.path(number)}, so it was published from another copy "
-        "of this version. Publish from that copy, or make a new version with `ctrserve compact` "
-        "and push it"
+        f"{log.name(number)} is not {history.path(number)}: it was published from another copy of "
+        "this version. Use that copy, and repeat there the updates that only this one has"
     )

@@ -19,6 +19,8 @@ TAG_LETTERS = 4
 CATALOG = b"ctrserve:versions"
 SENTINEL = b"ok"  # a field that no id can be, since an id is 8 bytes
 
+_COPIES = 8
+
 
 @dataclass(frozen=True)
 class Version:
@@ -33,6 +35,10 @@ class Version:
 
     def key(self, rest: str) -> bytes:
         return f"ctrserve:{self.id}:{rest}".encode()
+
+    def spread_keys(self, name: str) -> list[bytes]:
+        """For copies of something small, so that one outlives the loss of any node."""
+        return [self.key(f"{{{tag(slot)}}}{name}") for slot in range(0, SLOTS, SLOTS // _COPIES)]
 
 
 def version_of(folder: Path) -> Version:

@@ -24,8 +24,8 @@ CALM_SECONDS, TROUBLED_SECONDS = 2.0, 0.2  # between looks at the cluster
 
 
 class Link:
-    def __init__(self, cluster: Cluster, node: int, name: str) -> None:
-        self._cluster, self._node, self._name = cluster, node, name
+    def __init__(self, cluster: Cluster, node: int) -> None:
+        self._cluster, self._node = cluster, node
         self.fault: str | None = None  # why the breaker is open
         self._connection: Any = None
         self._pause, self._paused_until = FIRST_PAUSE_SECONDS, 0.0
@@ -79,7 +79,7 @@ class Link:
 
     def _connect(self) -> None:
         try:
-            connection = self._cluster.connect(self._node, self._name)
+            connection = self._cluster.connect(self._node)
         except StoreError as error:
             with self._lock:
                 self._open(str(error))
@@ -92,8 +92,8 @@ class Link:
 class Links:
     """A link to each primary, kept in step with the cluster until `close`."""
 
-    def __init__(self, cluster: Cluster, name: str) -> None:
-        self._cluster, self._name = cluster, name
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._links: dict[int, Link] = {}
         self._closing, self._troubled = threading.Event(), threading.Event()
         self._dial_all()
@@ -103,7 +103,7 @@ class Links:
 
     def __getitem__(self, node: int) -> Link:
         if node not in self._links:
-            self._links.setdefault(node, Link(self._cluster, node, self._name))
+            self._links.setdefault(node, Link(self._cluster, node))
         return self._links[node]
 
     @property

@@ -25,12 +25,14 @@ from embedding_backend.store.remote.deltas import RemoteHistory
 from embedding_backend.store.remote.download import download
 from embedding_backend.store.remote.extras import HEAT
 from embedding_backend.store.remote.fetch import Directory, Fetcher
+from embedding_backend.store.remote.keys import version_of
 from embedding_backend.store.remote.links import Links
 from embedding_backend.store.remote.url import StoreUrl
 
 log = logging.getLogger(__name__)
 
 BACKGROUND_SECONDS = 2  # for one command that no batch waits for
+_QUIET_SECONDS = 60  # between two warnings of lost rows
 _SAMPLE_IDS = 512
 
 
@@ -39,7 +41,7 @@ class RemoteStore(BaseStore):
 
     def __init__(self, folder: Path, url: StoreUrl, timeout_ms: int, filter_bytes: int) -> None:
         super().__init__(folder, read_manifest(folder, tables=False))
-        self._cluster = Cluster(url, BACKGROUND_SECONDS)
+        self._cluster = Cluster(url, BACKGROUND_SECONDS, catalog.client_name(version_of(folder)))
         self._record = record = catalog.complete_record(self._cluster, folder)
         self._blobs = Blobs(self._cluster, record.version)
         local = [number for number, count in enumerate(record.placement.buckets) if not count]
@@ -50,8 +52,8 @@ class RemoteStore(BaseStore):
         self._directory = self._directory_for(record)
         self._fetched = np.empty(0, np.uint8)  # what the last locations point into
         self._row_bytes = np.array([table.row_bytes for table in self.schema.tables])
-        self._emptied = False
-        self._links = links = Links(self._cluster, catalog.client_name(record.version))
+        self._emptied, self._quiet_until = False, 0.0
+        self._links = links = Links(self._cluster)
         self._fetcher = Fetcher(self._cluster, links, timeout_ms / 1000)
         self._fetcher.compile(self._directory)
         kernels.buckets_of(self._directory.routes, np.empty(0, np.int32), np.empty(0, np.int64))
@@ -122,6 +124,9 @@ class RemoteStore(BaseStore):
                 self._links.report_trouble()
                 gone = f"it has lost rows of {self._record.version}; run `ctrserve push`"
                 cause = self._fetcher.fault or self._cluster.describe(gone)
+                if time.monotonic() >= self._quiet_until:
+                    log.warning("warning: %d row(s) could not be fetched from %s", len(lost), cause)
+                    self._quiet_until = time.monotonic() + _QUIET_SECONDS
                 LostRows(cause, tables[lost], ids[lost]).report()
         located: Int64s = targets
         return located

@@ -7,12 +7,12 @@ from embedding_backend.store.remote.keys import Version, tag
 
 log = logging.getLogger(__name__)
 
-WAIT_MS = 10_000
+WAIT_MS = 5000
 
 
-def wait_for_replicas(cluster: Cluster, version: Version) -> None:
-    """Until the connected replicas have all that was written so far; a laggard is a warning."""
-    owners = cluster.owners.tolist()
+def wait_for_replicas(cluster: Cluster, version: Version) -> bool:
+    """Until the connected replicas have all that was written; False, with a warning, if not."""
+    owners, in_step = cluster.owners.tolist(), True
     for node in cluster.primaries:
         replicas = int(cluster.info(node, "replication").get("connected_slaves", 0))
         if not replicas:
@@ -22,3 +22,5 @@ def wait_for_replicas(cluster: Cluster, version: Version) -> None:
         if cluster.ask(node, ("WAIT", replicas, WAIT_MS))[0] < replicas:
             cause = "a replica is behind; if it takes over now, run `ctrserve push` again"
             log.warning("warning: %s", cluster.describe(cause, node))
+            in_step = False
+    return in_step
