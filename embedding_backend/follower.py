@@ -14,16 +14,16 @@ RETRY_SECONDS = 10  # a fault may pass with no change to the files: a lack of me
 
 
 class Follower:
-    """Calls `apply(overlay, delta)` for each new good state. One `poll` at a time."""
+    """One `poll` at a time; it calls `apply(overlay, delta)` if there is a new good state."""
 
-    def __init__(self, store: BaseStore, apply: Callable[[Overlay, int], None]) -> None:
-        self._history, self._apply = store.history(), apply
+    def __init__(self, store: BaseStore) -> None:
+        self._history = store.history()
         self._overlay, self._mark = Overlay(store.schema), self._history.start
         self._seen: object = None
         self._starting = True
         self.fault: str | None = None  # why the state applied is not what the folder should give
 
-    def poll(self) -> None:
+    def poll(self, apply: Callable[[Overlay, int], None]) -> None:
         """Unless something has changed, this costs three `stat` calls, and one call to a store."""
         number, fault = self._mark.number, None
         try:
@@ -32,7 +32,7 @@ class Follower:
             self._seen = (news, self.fault and time.monotonic() // RETRY_SECONDS)
             if self._seen == before:
                 return
-            self._advance()
+            self._advance(apply)
         except StoreError as error:
             if self._starting:  # the last good state is not known, and may be far ahead
                 raise
@@ -49,7 +49,7 @@ class Follower:
             log.warning("warning: %s. The tables stay at delta %d", fault, self._mark.number)
         self.fault, self._starting = fault, False
 
-    def _advance(self) -> None:
+    def _advance(self, apply: Callable[[Overlay, int], None]) -> None:
         history, overlay, mark = self._history, self._overlay, self._mark
         # If deltas were removed and their numbers used again, do as a restart would.
         replaced = mark.number > 0 and history.summary(mark.number).mark != mark
@@ -64,7 +64,7 @@ class Follower:
             fault = error
         if deltas and mark.number >= self._mark.number:
             overlay = overlay.updated(deltas)
-            self._apply(overlay, mark.number)
+            apply(overlay, mark.number)
             self._overlay, self._mark = overlay, mark
         if fault:
             raise fault

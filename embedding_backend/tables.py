@@ -64,7 +64,7 @@ class Tables:
         self.defaulted = np.zeros(len(store.schema.tables), np.int64)  # occurrences, per table
         self._counting = threading.Lock()  # taken before `lock`
         self._single: dict[str, Layout] = {}
-        self._follower, self._refreshing = Follower(store, self._apply), threading.Lock()
+        self._follower, self._refreshing = Follower(store), threading.Lock()
         self.refresh()
 
     @property
@@ -82,7 +82,7 @@ class Tables:
         A damaged or missing delta is logged and named in `delta_fault`; the last good state stays.
         """
         with self._refreshing:
-            self._follower.poll()
+            self._follower.poll(self._apply)
             return self.delta
 
     def expect_deltas(self) -> None:

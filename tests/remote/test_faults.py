@@ -1,7 +1,11 @@
 """Slow, lost and emptied nodes, as the engine meets them."""
 
+import contextlib
+import time
+
 import numpy as np
 import pytest
+import valkey
 
 from embedding_backend import StoreError, open_tables
 from embedding_backend.store.remote import catalog, exchange, fetch
@@ -69,13 +73,17 @@ def test_a_version_pushed_again_under_another_plan_is_followed(data, folder, ser
     eventually(lambda: answers(tables, data))
 
 
-def test_a_connection_that_was_closed_while_idle_fails_nothing(data, folder, server):
+def test_a_connection_that_was_closed_while_idle_fails_nothing_and_none_outlives_its_tables(
+    data, folder, server
+):
     push(folder, server.url)
     tables = open_tables(folder, store=server.url, host_cache=0, **PATIENT)
     assert server("CLIENT", "KILL", "TYPE", "normal")
     assert (tables.refresh(), tables.delta_fault) == (0, None)
     assert list(catalog.readers(connect(server.url)).values()) == [1]
     assert answers(tables, data)
+    del tables
+    eventually(lambda: not catalog.readers(connect(server.url)))
 
 
 def test_a_slow_node_is_waited_for_once_and_the_others_go_on(data, folder, cluster, monkeypatch):
@@ -108,9 +116,16 @@ def test_a_planned_handover_and_the_way_back_after_a_fault_fail_nothing(data, fo
     second("CLUSTER", "FAILOVER", "TAKEOVER")
     eventually(lambda: answers(tables, data))
     cluster.settle()
-    first("CLUSTER", "FAILOVER")
-    while not first.is_primary or second.is_primary:
+
+    def handed_back():
         assert answers(tables, data)
+        if not first.is_primary:  # asked each time, since the cluster may turn an election down
+            with contextlib.suppress(valkey.ResponseError):  # it has just won
+                first("CLUSTER", "FAILOVER")
+        time.sleep(0.1)
+        return not second.is_primary
+
+    eventually(handed_back)
     assert answers(tables, data)
 
 
