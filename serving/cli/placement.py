@@ -36,7 +36,7 @@ Replicate = Annotated[
 HostCache = Annotated[
     str, typer.Option(metavar="SIZE", help="A server's cache; only its misses count as load.")
 ]
-Batch = Annotated[int, typer.Option(min=1, max=1 << 20, metavar="ROWS", help="Rows in a batch.")]
+Batch = Annotated[int, typer.Option(min=1, metavar="ROWS", help="Rows in a batch.")]
 
 
 def node_bytes(text: str | None) -> int | None:
