@@ -16,7 +16,7 @@ from embedding_backend.errors import InputError
 from embedding_backend.store.reader import Store
 from embedding_backend.store.remote import catalog
 from embedding_backend.store.remote.buckets import bucket_bytes, bucket_counts
-from embedding_backend.store.remote.cluster import NOBODY, Cluster, Refusal
+from embedding_backend.store.remote.cluster import NOBODY, UNSERVED, Cluster, Refusal
 from embedding_backend.store.remote.extras import extra_bytes
 from embedding_backend.store.remote.hotness import expected_loads, replayed_loads
 from embedding_backend.store.remote.keys import SLOTS, version_of
@@ -83,7 +83,7 @@ def imagined_nodes(count: int, memory: int | None) -> Nodes:
 
 def cluster_nodes(cluster: Cluster, memory: int | None) -> Nodes:
     if (cluster.owners == NOBODY).any():
-        raise InputError(cluster.describe("no node serves some of the cluster's slots"))
+        raise InputError(cluster.describe(UNSERVED))
     primaries, room = cluster.primaries, []
     places = np.zeros(max(primaries) + 1, np.int64)
     places[primaries] = range(len(primaries))

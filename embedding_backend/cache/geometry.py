@@ -86,7 +86,7 @@ class Geometry:
         return (
             sum(whole_bytes(tables[number]) for number in self.whole)
             + sum(group.bytes for group in self.groups)
-            + sum(_filter_bytes(tables[number]) for number in self.filtered)
+            + sum(filter_bytes(tables[number]) for number in self.filtered)
         )
 
     def routes(self, group_addresses: list[int]) -> Array:
@@ -124,7 +124,7 @@ def plan_geometry(schema: Schema, size: Size, *, filters: bool = False) -> Geome
     filtered = []
     allowance = budget // FILTER_SHARE
     for number in reversed(waiting if filters and size else ()):
-        cost = 0 if by_rows else _filter_bytes(tables[number])
+        cost = 0 if by_rows else filter_bytes(tables[number])
         if tables[number].hashed and cost <= allowance:
             filtered.append(number)
             allowance -= cost
@@ -149,5 +149,5 @@ def _slots_within(budget: int, row_bytes: int) -> int:
     return sets * WAYS + max(0, left - SET_BYTES) // row_bytes
 
 
-def _filter_bytes(table: Table) -> int:
+def filter_bytes(table: Table) -> int:
     return 8 * filter_words(table.rows)

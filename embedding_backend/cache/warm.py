@@ -82,12 +82,13 @@ def warm_slots(store: BaseStore, geometry: Geometry, rules: Policy, saved: HotSe
     """A directory holding the saved ids first, and then the hottest by counts or scores."""
     slots = empty_slots(geometry)
     routes = geometry.routes([0] * len(geometry.groups))
+    kind = "scores" if rules.strategy == CUSTOM else "counts"
     for group in geometry.groups:
         offers = []
         if saved is not None:
             own = saved[np.isin(saved.tables, group.tables)]
             offers.append(own[_known(store, own, group)])
-        offers.append(hottest(_trained(store, group, rules), int(OFFERED_PER_SLOT * group.slots)))
+        offers.append(hottest(store, group.tables, kind, int(OFFERED_PER_SLOT * group.slots)))
         for number, offer in enumerate(offers):
             hot = offer[np.argsort(-offer.heat.astype(np.float64), kind="stable")]
             if rules.strategy == CUSTOM:
@@ -125,14 +126,8 @@ def _known(store: BaseStore, hot: HotSet, group: Group) -> Array:
     return known
 
 
-def _trained(store: BaseStore, group: Group, rules: Policy) -> Iterator[HotSet]:
-    for number in group.tables:
-        for ids, heat in store.heat(number, "scores" if rules.strategy == CUSTOM else "counts"):
-            yield HotSet(np.full(len(ids), number, np.int32), ids, heat)[heat > 0]
-
-
-def hottest(parts: Iterable[HotSet], count: int) -> HotSet:
-    """In memory proportional to `count`, however many ids go past."""
+def hottest(store: BaseStore, tables: Iterable[int], kind: str, count: int) -> HotSet:
+    """By `counts` or `scores`, in memory proportional to `count`, however many ids go past."""
     kept = [HotSet(np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.uint32))]
 
     def merged() -> HotSet:
@@ -140,10 +135,11 @@ def hottest(parts: Iterable[HotSet], count: int) -> HotSet:
         both = HotSet(*map(np.concatenate, columns))
         return both[np.argpartition(both.heat, -count)[-count:]] if len(both.ids) > count else both
 
-    for part in parts:
-        kept.append(part)
-        if sum(len(part.ids) for part in kept) > 2 * count:
-            kept = [merged()]
+    for number in tables:
+        for ids, heat in store.heat(number, kind):
+            kept.append(HotSet(np.full(len(ids), number, np.int32), ids, heat)[heat > 0])
+            if sum(len(part.ids) for part in kept) > 2 * count:
+                kept = [merged()]
     return merged()
 
 

@@ -51,7 +51,7 @@ class BaseStore(ABC):
         self.on_disk = False
         self.traffic: Traffic | None = None
         # A table that is not in this process's memory has no addresses here.
-        self.extents = np.zeros(len(self.schema.tables), EXTENT)
+        self.extents: Array = np.zeros(len(self.schema.tables), EXTENT)
         self.extents["rows"] = [table.rows for table in self.schema.tables]
         self.extents["row_bytes"] = [table.row_bytes for table in self.schema.tables]
         self.extents["buckets"] = [t.hashed * bucket_count(t.rows) for t in self.schema.tables]

@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import urllib.request
@@ -17,7 +16,7 @@ from pathlib import Path
 from serving.server.binary import find_triton
 from serving.server.launcher import free_ports
 from tests.deploy.chart import dockerfile, pod_spec
-from tests.support.servers import eventually
+from tests.support.servers import eventually, interrupt
 
 
 class Release:
@@ -96,11 +95,7 @@ class Release:
             eventually(lambda: not self.probe("readiness"))
             yield self
         finally:
-            process.send_signal(signal.SIGINT)
-            try:
-                process.wait(60)
-            finally:
-                process.kill()
+            interrupt(process)
 
     def volume(self, kind, name):
         (volume,) = (v for v in pod_spec(self.objects, kind)["volumes"] if v["name"] == name)

@@ -79,6 +79,15 @@ def eventually(condition, seconds=30):
     return value
 
 
+def interrupt(process):
+    """Ctrl-C, and a kill if that does not end it."""
+    process.send_signal(signal.SIGINT)
+    try:
+        process.wait(60)
+    finally:
+        process.kill()
+
+
 @contextlib.contextmanager
 def serve(repository, *flags, env=None):
     ports = free_ports(3)
@@ -92,8 +101,4 @@ def serve(repository, *flags, env=None):
                 pytest.fail(f"the server did not start:\n{log.read_text()}")
             yield Running(process, log, *(f"127.0.0.1:{port}" for port in ports))
         finally:
-            process.send_signal(signal.SIGINT)
-            try:
-                process.wait(60)
-            finally:
-                process.kill()
+            interrupt(process)

@@ -26,6 +26,7 @@ except ImportError as missing:
 NOBODY = -1  # as a slot's owner
 TOOL_SECONDS = 30  # for one command, when no request is waiting
 MOST_REDIRECTS = 4
+UNSERVED = "no node serves some of the cluster's slots"
 
 Command = Sequence[bytes | str | int]
 
@@ -129,10 +130,15 @@ class Cluster:
                 replies[n] = answer
         return replies
 
+    def fields(self, key: bytes) -> dict[bytes, bytes]:
+        """A whole hash."""
+        flat = self.call("HGETALL", key)
+        return dict(zip(flat[::2], flat[1::2], strict=True))
+
     def ask(self, node: int, *commands: Command) -> list[Any]:
         """One node's replies to some commands."""
         if node == NOBODY:
-            raise StoreError(self.describe("no node serves some of the cluster's slots"))
+            raise StoreError(self.describe(UNSERVED))
         connections, replies = vars(self._own), []
         connection = connections.pop(str(node), None) or self.connect(node)
         with self._explained(node):

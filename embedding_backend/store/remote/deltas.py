@@ -52,8 +52,7 @@ class _Log:
 
     def markers(self) -> tuple[dict[int, _Marker], bool]:
         """All of them, and whether the sentinel is there."""
-        flat = self.cluster.call("HGETALL", self.commits)
-        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        fields = self.cluster.fields(self.commits)
         intact = fields.pop(SENTINEL, None) is not None
         return self._parse(list(fields.values())), intact
 
@@ -112,8 +111,7 @@ class RemoteHistory(History):
         witnessed = self._log.witnessed()
         self.look(0)
         if max(self._numbers(), default=0) < witnessed:
-            cause = f"it has lost delta {witnessed} of {self._log.version}; run `ctrserve push`"
-            raise StoreError(cluster.describe(cause))
+            raise StoreError(cluster.describe(self._log.version.lost(f"delta {witnessed}")))
 
     def name(self, number: int) -> str:
         local = number not in self._markers and self.path(number).exists()
@@ -132,8 +130,7 @@ class RemoteHistory(History):
             self._recount_at = 0.0
             markers, intact = log.markers()
             if not intact:
-                cause = f"it has lost the deltas' log of {log.version}; run `ctrserve push`"
-                raise StoreError(log.cluster.describe(cause))
+                raise StoreError(log.cluster.describe(log.version.lost("the deltas' log")))
             self._recount_at = time.monotonic() + RECOUNT_SECONDS
         self._markers = markers
         return len(markers), markers.get(max(markers, default=0)), super().look(number)

@@ -6,6 +6,7 @@ from embedding_backend.errors import StoreError
 from embedding_backend.memory import aligned_empty
 from embedding_backend.store.base import Whole
 from embedding_backend.store.index import index_in_memory
+from embedding_backend.store.remote.buckets import bucket_ids, routes
 from embedding_backend.store.remote.catalog import Record
 from embedding_backend.store.remote.cluster import Cluster
 from embedding_backend.store.remote.keys import SENTINEL
@@ -15,13 +16,13 @@ from embedding_backend.store.schema import Schema
 
 def download(cluster: Cluster, record: Record, schema: Schema, number: int) -> Whole:
     table, placement = schema.tables[number], record.placement
-    prefix, first = placement.prefix(record.version), sum(placement.buckets[:number])
+    prefix, cut = placement.prefix(record.version), routes(schema, placement.buckets)
+    first = int(cut["first"][number])
     rows = aligned_empty(table.rows * table.row_bytes, np.uint8).reshape(table.rows, -1)
     ids, count = np.empty(table.rows * table.hashed, np.int64), 0
-    cause = f"it has lost rows of {record.version}; run `ctrserve push`"
+    cause = record.version.lost("rows")
     for bucket in range(first, first + placement.buckets[number]):
-        flat = cluster.call("HGETALL", placement.key(prefix, bucket))
-        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        fields = cluster.fields(placement.key(prefix, bucket))
         intact = fields.pop(SENTINEL, None) == sentinel_value(bucket)
         sized = {*map(len, fields)} <= {8} and {*map(len, fields.values())} <= {table.row_bytes}
         if not (intact and sized and count + len(fields) <= table.rows):
@@ -31,7 +32,7 @@ def download(cluster: Cluster, record: Record, schema: Schema, number: int) -> W
         if table.hashed:
             ids[count : count + len(own)], rows[count : count + len(own)] = own, values
         elif np.array_equal(
-            np.sort(own), np.arange(bucket - first, table.rows, placement.buckets[number])
+            np.sort(own), bucket_ids(cut, number, table.rows, None, bucket - first)
         ):
             rows[own] = values
         else:

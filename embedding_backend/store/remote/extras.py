@@ -12,10 +12,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from embedding_backend.arrays import Array
-from embedding_backend.cache.geometry import whole_bytes
-from embedding_backend.cache.warm import HotSet, hottest
+from embedding_backend.cache.geometry import filter_bytes, whole_bytes
+from embedding_backend.cache.warm import hottest
 from embedding_backend.store.base import BaseStore
-from embedding_backend.store.filter import filter_words
 from embedding_backend.store.manifest import table_file
 
 HOT_ROWS = 1 << 20  # of a table
@@ -42,15 +41,14 @@ def extra_bytes(store: BaseStore, buckets: Sequence[int]) -> int:
     """About how much `extras` gives."""
     return sum(
         whole_bytes(table) * (not buckets[number])
-        + 8 * filter_words(table.rows) * table.hashed
+        + filter_bytes(table) * table.hashed
         + sum(store.has(number, k) for k in HEAT_KINDS) * min(table.rows, HOT_ROWS) * HEAT.itemsize
         for number, table in enumerate(store.schema.tables)
     )
 
 
 def _hottest_rows(store: BaseStore, table: int, kind: str) -> Array:
-    parts = (HotSet(np.zeros(len(i), np.int32), i, h)[h > 0] for i, h in store.heat(table, kind))
-    hot = hottest(parts, HOT_ROWS)
+    hot = hottest(store, [table], kind, HOT_ROWS)
     order, rows = hot.ids.argsort(), np.empty(len(hot.ids), HEAT)
     rows["id"], rows["heat"] = hot.ids[order], hot.heat[order]
     return rows

@@ -7,7 +7,7 @@ import numpy as np
 
 from embedding_backend.arrays import Array, Int64s
 from embedding_backend.store.remote import kernels
-from embedding_backend.store.remote.cluster import MOST_REDIRECTS, NOBODY, Cluster
+from embedding_backend.store.remote.cluster import MOST_REDIRECTS, NOBODY, UNSERVED, Cluster
 from embedding_backend.store.remote.exchange import BUFFER_BYTES, Exchange, Wanted, run
 from embedding_backend.store.remote.keys import tags
 from embedding_backend.store.remote.links import Links
@@ -82,7 +82,7 @@ class Fetcher:
         self, request: memoryview, parts: list[list[int]], wanted: Wanted, deadline: float
     ) -> dict[int, Exchange]:
         if parts and parts[0][0] == NOBODY:
-            self.fault = self._cluster.describe("no node serves some of the cluster's slots")
+            self.fault = self._cluster.describe(UNSERVED)
             del parts[0]
         links = [self._links[part[0]] for part in parts]
         for link in links:

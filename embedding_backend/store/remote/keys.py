@@ -33,12 +33,19 @@ class Version:
     def __str__(self) -> str:
         return f"{self.name}/{self.number}"
 
+    def lost(self, what: str) -> str:
+        """A cause, for `Cluster.describe`."""
+        return f"it has lost {what} of {self}; run `ctrserve push`"
+
     def key(self, rest: str) -> bytes:
         return f"ctrserve:{self.id}:{rest}".encode()
 
+    def key_in(self, slot: int, name: str) -> bytes:
+        return self.key(f"{{{tags()[slot].tobytes().decode()}}}{name}")
+
     def spread_keys(self, name: str) -> list[bytes]:
         """For copies of something small, so that one outlives the loss of any node."""
-        return [self.key(f"{{{tag(slot)}}}{name}") for slot in range(0, SLOTS, SLOTS // _COPIES)]
+        return [self.key_in(slot, name) for slot in range(0, SLOTS, SLOTS // _COPIES)]
 
 
 def version_of(folder: Path) -> Version:
@@ -64,7 +71,3 @@ def tags() -> Array:
         if len(found) == SLOTS:
             break
     return np.frombuffer(b"".join(map(found.__getitem__, range(SLOTS))), f"({TAG_LETTERS},)u1")
-
-
-def tag(slot: int) -> str:
-    return bytes(tags()[slot]).decode()

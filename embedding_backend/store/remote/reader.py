@@ -51,7 +51,6 @@ class RemoteStore(BaseStore):
         self._samples: dict[int, Int64s] = {}
         self._directory = self._directory_for(record)
         self._fetched = np.empty(0, np.uint8)  # what the last locations point into
-        self._row_bytes = np.array([table.row_bytes for table in self.schema.tables])
         self._emptied, self._quiet_until = False, 0.0
         self._links = links = Links(self._cluster)
         self._fetcher = Fetcher(self._cluster, links, timeout_ms / 1000)
@@ -105,7 +104,7 @@ class RemoteStore(BaseStore):
         return RemoteHistory(self._cluster, self.folder, self.schema)
 
     def _fetch(self, directory: Directory, tables: Int32s, ids: Int64s) -> Int64s:
-        started, sizes = time.perf_counter(), self._row_bytes[tables]
+        started, sizes = time.perf_counter(), self.extents["row_bytes"][tables]
         ends = sizes.cumsum()
         if not ends[-1] <= len(self._fetched) <= 8 * ends[-1] + (16 << 20):
             self._fetched = aligned_empty(2 * int(ends[-1]), np.uint8)
@@ -122,7 +121,7 @@ class RemoteStore(BaseStore):
             if len(lost := without[~may_lack | (outcomes[without] != kernels.ABSENT)]):
                 self._emptied |= bool((outcomes[lost] != kernels.UNANSWERED).any())
                 self._links.report_trouble()
-                gone = f"it has lost rows of {self._record.version}; run `ctrserve push`"
+                gone = self._record.version.lost("rows")
                 cause = self._fetcher.fault or self._cluster.describe(gone)
                 if time.monotonic() >= self._quiet_until:
                     log.warning("warning: %d row(s) could not be fetched from %s", len(lost), cause)

@@ -3,7 +3,7 @@
 import logging
 
 from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.keys import Version, tag
+from embedding_backend.store.remote.keys import Version
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def wait_for_replicas(cluster: Cluster, version: Version) -> bool:
         if not replicas:
             continue
         # WAIT covers what came before this connection's last write, so there must be one.
-        cluster.call("SET", version.key(f"{{{tag(owners.index(node))}}}written"), "", "PX", WAIT_MS)
+        cluster.call("SET", version.key_in(owners.index(node), "written"), "", "PX", WAIT_MS)
         if cluster.ask(node, ("WAIT", replicas, WAIT_MS))[0] < replicas:
             cause = "a replica is behind; if it takes over now, run `ctrserve push` again"
             log.warning("warning: %s", cluster.describe(cause, node))
