@@ -1,30 +1,38 @@
-"""How CPU kernels are compiled: once, then cached on disk."""
+"""The decorators that compile CPU kernels with numba, and keep the machine code on disk."""
 
 import hashlib
 from collections.abc import Callable
-from itertools import chain
 from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
 
 import numba
 
+import embedding_backend
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# numba's cache watches only the file that defines a kernel, not the helpers compiled into it.
-# Naming each kernel after all of that source keeps stale machine code from running.
-_PACKAGE = Path(__file__).parent
-_PATTERNS = ("*.py", "store/*.py", "store/remote/*kernels.py", "cache/*.py", "cpu/*.py")
-_FILES = (sorted(_PACKAGE.glob(pattern)) for pattern in _PATTERNS)
-_SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, chain(*_FILES)))).hexdigest()[:12]
+
+def source_digest(package: Path) -> str:
+    """A hash of the path and the contents of every Python file in a package."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.relative_to(package).as_posix().encode())
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:12]
+
+
+# numba's cache watches only the file that defines a kernel, not the helpers and constants that are
+# compiled into it. Naming each kernel after the whole package keeps stale code from running.
+_SOURCE_DIGEST = source_digest(Path(embedding_backend.__file__).parent)
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile a function that Python calls."""
-    function.__qualname__ += f"_{_SOURCE}"
+    """Compile a function of this package that Python calls."""
+    function.__qualname__ += f"_{_SOURCE_DIGEST}"
     try:
         compiled = numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # no writable folder for the cache: compile in every process
+    except RuntimeError:  # No folder for the cache is writable, so every process compiles.
         compiled = numba.njit(nogil=True, error_model="numpy")(function)
     return cast(Callable[P, R], compiled)
 
