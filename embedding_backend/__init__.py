@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from embedding_backend.errors import DeviceError, Error, FormatError, InputError, StoreError
+from embedding_backend.base.errors import DeviceError, Error, FormatError, InputError, StoreError
 
 if TYPE_CHECKING:
     from embedding_backend.tables import Tables, open_tables

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Array, Int32s, Int64s
-from embedding_backend.errors import InputError
-from embedding_backend.inputs import as_ids, as_integers
+from embedding_backend.base.arrays import Array, Int32s, Int64s
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.inputs import as_ids, as_integers
 from embedding_backend.jit import kernel
 from embedding_backend.store.schema import Schema
 

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from embedding_backend.errors import Error, FormatError, StoreError
+from embedding_backend.base.errors import Error, FormatError, StoreError
 from embedding_backend.store.base import BaseStore
 from embedding_backend.store.overlay import Overlay
 

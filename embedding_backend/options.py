@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, field
 
+from embedding_backend.base.errors import InputError
 from embedding_backend.cache.policy import STEPS_PER_EPOCH
 from embedding_backend.cache.size import parse_size
-from embedding_backend.errors import InputError
 
 MISS_PATHS = ("auto", "staged", "zero-copy")
 LONGEST_STORE_TIMEOUT_MS = 2000  # a server takes a batch that sleeps for 3 s to be hung

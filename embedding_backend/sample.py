@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embedding_backend.arrays import Int32s, Int64s
+from embedding_backend.base.arrays import Int32s, Int64s
 from embedding_backend.store import codecs
 from embedding_backend.store.base import BaseStore
 from embedding_backend.store.delta_file import Changes

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend import counters
-from embedding_backend.arrays import Array, Floats, Int64s
 from embedding_backend.bags import Bags, Layout
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.devices import choose_device
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.inputs import as_ids
 from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
-from embedding_backend.devices import choose_device
-from embedding_backend.errors import InputError
 from embedding_backend.follower import Follower
-from embedding_backend.inputs import as_ids
 from embedding_backend.options import Options
 from embedding_backend.sample import sample_overlay
 from embedding_backend.store.base import BaseStore

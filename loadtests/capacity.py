@@ -13,7 +13,7 @@ try:
 except ModuleNotFoundError:
     sys.exit("error: load tests need locust: pip install 'ctrserve[loadtest]'")
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.errors import Error, InputError
 from loadtests.generator.fleet import local_fleet
 from loadtests.generator.lookups import Lookups
 from loadtests.generator.outcome import Verdict

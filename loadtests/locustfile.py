@@ -11,7 +11,7 @@ from locust import LoadTestShape, User, events
 from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from loadtests.generator.driver import Driver
 from loadtests.generator.report import EXIT_ERROR, EXIT_STATUS
 from loadtests.generator.schedule import SHAPES, Plan

@@ -26,8 +26,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tritonclient.grpc as triton
 
-from embedding_backend.arrays import Floats
-from embedding_backend.errors import Error
+from embedding_backend.base.arrays import Floats
+from embedding_backend.base.errors import Error
 from embedding_backend.store.history import DELTAS
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from embedding_backend.arrays import Int64s
+from embedding_backend.base.arrays import Int64s
 
 ZIPF = 1.05
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from embedding_backend.arrays import Array, Floats, Int32s
-from embedding_backend.errors import Error, InputError
-from embedding_backend.inputs import as_floats, as_integers, folded, one_row
+from embedding_backend.base.arrays import Array, Floats, Int32s
+from embedding_backend.base.errors import Error, InputError
+from embedding_backend.base.inputs import as_floats, as_integers, folded, one_row
 from serving.server import access
 from serving.server.settings import DEFAULTED
 

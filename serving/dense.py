@@ -9,9 +9,9 @@ import onnxruntime
 from numpy.typing import ArrayLike
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from embedding_backend.arrays import Array, Floats
-from embedding_backend.errors import FormatError, InputError
-from embedding_backend.inputs import as_floats
+from embedding_backend.base.arrays import Array, Floats
+from embedding_backend.base.errors import FormatError, InputError
+from embedding_backend.base.inputs import as_floats
 from serving.model_folder import ModelInfo
 
 CPU_PROVIDER = "CPUExecutionProvider"

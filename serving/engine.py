@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Array, Floats, Int32s
-from embedding_backend.devices import choose_device
-from embedding_backend.errors import DeviceError, Error, FormatError, InputError, StoreError
+from embedding_backend.base.arrays import Array, Floats, Int32s
+from embedding_backend.base.devices import choose_device
+from embedding_backend.base.errors import DeviceError, Error, FormatError, InputError, StoreError
 from embedding_backend.sample import sample_request
 from embedding_backend.store.losses import LostRows
 from embedding_backend.tables import Tables, open_tables

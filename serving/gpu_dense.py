@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 from torch import Tensor
 
-from embedding_backend.errors import DeviceError
+from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.card import Card
 from serving.dense import open_session
 

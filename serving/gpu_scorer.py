@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from embedding_backend.arrays import Floats
 from embedding_backend.bags import Bags
+from embedding_backend.base.arrays import Floats
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.workspace import bucket

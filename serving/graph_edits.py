@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, helper
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 
 def with_fp16_products(graph: Path) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedding_backend.errors import FormatError, InputError
+from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.manifest import MANIFEST, Manifest, read_manifest
 
 CONFIG = "config.pbtxt"

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from rich.filesize import decimal
 
-from embedding_backend.arrays import Array, Int64s
+from embedding_backend.base.arrays import Array, Int64s
+from embedding_backend.base.errors import InputError
 from embedding_backend.cache.geometry import plan_geometry
 from embedding_backend.cache.size import Size
-from embedding_backend.errors import InputError
 from embedding_backend.store.reader import Store
 from embedding_backend.store.remote import catalog
 from embedding_backend.store.remote.buckets import bucket_bytes, bucket_counts

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import InputError
 
 # A float32 sigmoid rounds to exactly 0 or 1, where the loss would be infinite.
 _SMALLEST_PROBABILITY = 1e-7

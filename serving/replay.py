@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
-from embedding_backend.arrays import Floats
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Floats
+from embedding_backend.base.errors import InputError
 from serving.client import Client, ServerError
 from serving.training.criteo import Log
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from embedding_backend.errors import InputError
-from embedding_backend.files import sync, written_aside
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.files import sync, written_aside
 from serving.model_folder import CONFIG, versions
 from serving.server.config import parse_config, read_config, signature
 

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from embedding_backend.arrays import Array, Floats
 from embedding_backend.bags import Bags
+from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.tables import Tables
 from serving.dense import CpuDense
 from serving.sharing import Request, Sharing

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.errors import Error, InputError
 
 LOOKUP_COUNTERS = {
     "hits": "ctrserve_cache_hits_total",

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Array, Floats, Int64s
 from embedding_backend.bags import Bags, Layout
-from embedding_backend.errors import InputError
-from embedding_backend.inputs import as_floats, as_integers, one_row
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.inputs import as_floats, as_integers, one_row
 from embedding_backend.store.schema import Schema
 from serving.dense import checked_dense
 from serving.model_folder import ModelInfo

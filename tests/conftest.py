@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from embedding_backend.devices import choose_device
+from embedding_backend.base.devices import choose_device
 
 # Triton reads this when it is first imported.
 if choose_device("auto") == "cpu":

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.quality import auc, log_loss
 
 

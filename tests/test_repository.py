@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving import Engine
 from serving.convert.pipeline import convert
 from serving.repository import STAGING_PREFIX, NewVersion

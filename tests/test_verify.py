@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 from typer.testing import CliRunner
 
-from embedding_backend.errors import Error, FormatError, InputError
+from embedding_backend.base.errors import Error, FormatError, InputError
 from serving.cli.main import app
 from serving.convert.pipeline import convert
 from serving.verify import read_scores

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.cache.size import Size
 from embedding_backend.intrinsics import CACHE_LINE
 from embedding_backend.store.filter import filter_words

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedding_backend.arrays import Int32s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Int32s
+from embedding_backend.base.errors import InputError
 from embedding_backend.hashing import mix
 from embedding_backend.jit import helper, kernel
 

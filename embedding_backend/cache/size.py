@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *(%|([kmgt]i?)?b?)", re.ASCII)
 

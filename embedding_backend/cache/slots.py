@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache.geometry import BIDS, GHOSTS_PER_SET, WAYS, Geometry
 from embedding_backend.memory import aligned_zeros
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedding_backend import counters
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache.geometry import WAYS, Geometry
 from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, cached_rows

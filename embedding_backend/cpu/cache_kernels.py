@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache import policy
 from embedding_backend.cache.geometry import BIDS, WAYS
 from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, LFU, SCORE_BIAS, slot_hash

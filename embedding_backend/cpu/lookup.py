@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from embedding_backend import counters
-from embedding_backend.arrays import Floats, Int32s, Int64s
 from embedding_backend.bags import Bags, Layout
+from embedding_backend.base.arrays import Floats, Int32s, Int64s
 from embedding_backend.cache.warm import HotSet
 from embedding_backend.counters import HITS, MISSES, UNKNOWNS
 from embedding_backend.cpu.cache import HostCache

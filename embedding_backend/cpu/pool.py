@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from embedding_backend import intrinsics as simd
-from embedding_backend.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.bags import Bags, Layout
+from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.intrinsics import CACHE_LINE, address, peek, prefetch, zeros
 from embedding_backend.jit import helper, kernel
 from embedding_backend.memory import aligned_empty

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import Rule, SourceTable
 from embedding_backend.store.writer import Chunk
 

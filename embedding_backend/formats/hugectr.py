@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.options import Options
 from embedding_backend.formats.source import Format, Found, SourceTable
 from embedding_backend.formats.stored import DType, Part, file_size, headerless, raw, table_of

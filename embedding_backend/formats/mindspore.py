@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import admit
 from embedding_backend.formats.options import Options
 from embedding_backend.formats.source import Format, Found, Rule, SourceTable, some

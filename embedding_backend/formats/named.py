@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.options import Options
 from embedding_backend.formats.source import Found, SourceTable, some
 from embedding_backend.formats.stored import Part, Stored, table_of

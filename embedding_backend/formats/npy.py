@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
 from embedding_backend.formats.options import Options
 from embedding_backend.formats.source import Format, Found

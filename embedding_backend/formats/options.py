@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Collection, Mapping
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 TABLES = "tables"  # every format takes it: the tables to read, in order
 

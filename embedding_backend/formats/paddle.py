@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats import paddle_old
 from embedding_backend.formats.admission import admit
 from embedding_backend.formats.options import Options

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import SAVED_FLAG, admit
 from embedding_backend.formats.options import Options
 from embedding_backend.formats.paddle_text import Lines, ShardWatch, read_lines

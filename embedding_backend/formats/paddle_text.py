@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_backend.arrays import Array, Floats, Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.errors import InputError
 
 BLOCK_CHARACTERS = 8 << 20
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)$"

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Floats, Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable, some
 from embedding_backend.store.schema import MAX_WIDTH, Table
 from embedding_backend.store.writer import Chunk, chunk_rows

@@ -8,8 +8,8 @@ from pathlib import Path
 import google_crc32c
 import numpy as np
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import some
 from embedding_backend.formats.stored import BFLOAT16, DType, Stored, raw
 from embedding_backend.formats.wire import WireError, message, varint

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.options import Options
 from embedding_backend.formats.source import Format, Found, SourceTable, in_order
 from embedding_backend.formats.stored import BFLOAT16, Part, headerless, table_of

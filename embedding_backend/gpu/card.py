@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import DeviceError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import DeviceError
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 

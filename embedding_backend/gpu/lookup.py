@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedding_backend.arrays import Floats, Int64s
 from embedding_backend.bags import Bags, Layout
+from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.cache.warm import HotSet
 from embedding_backend.gpu.cache import DeviceCache
 from embedding_backend.gpu.card import Card

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from embedding_backend.bags import Layout
+from embedding_backend.base.errors import DeviceError
 from embedding_backend.cache.geometry import Geometry, plan_geometry, whole_bytes
 from embedding_backend.cache.policy import CUSTOM
 from embedding_backend.cache.warm import warm_slots
 from embedding_backend.cpu.pool import pool
-from embedding_backend.errors import DeviceError
 from embedding_backend.gpu.cache import DeviceCache
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.lookup import GpuLookup

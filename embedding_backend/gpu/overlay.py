@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import DeviceError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import EXTENT, OVERLAY_HEAD
 from embedding_backend.store.overlay import Overlay, Patch

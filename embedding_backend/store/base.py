@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.store.history import History
 from embedding_backend.store.index import bucket_count
 from embedding_backend.store.manifest import Manifest, table_file

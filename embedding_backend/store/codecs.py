@@ -8,7 +8,7 @@ int8  width uint8s, padded to 4 bytes, then a float32 scale and a float32 offset
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Floats
+from embedding_backend.base.arrays import Array, Floats
 
 FP32, FP16, INT8 = 0, 1, 2
 CODECS = {"fp32": FP32, "fp16": FP16, "int8": INT8}

@@ -14,8 +14,8 @@ from typing import IO
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
-from embedding_backend.errors import FormatError
+from embedding_backend.base.arrays import Array, Int64s
+from embedding_backend.base.errors import FormatError
 from embedding_backend.store.schema import Schema
 
 FORMAT_VERSION = 1

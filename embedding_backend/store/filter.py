@@ -6,7 +6,7 @@ same order as the index's buckets, which makes building it one sequential pass.
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
+from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.hashing import mix, spread
 from embedding_backend.intrinsics import peek
 from embedding_backend.jit import helper, kernel

@@ -13,8 +13,8 @@ from typing import IO
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
-from embedding_backend.errors import FormatError
+from embedding_backend.base.arrays import Array, Int64s
+from embedding_backend.base.errors import FormatError
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.index import build_index
 from embedding_backend.store.manifest import table_file

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import FormatError
-from embedding_backend.files import sync
+from embedding_backend.base.errors import FormatError
+from embedding_backend.base.files import sync
 from embedding_backend.store.delta_file import (
     Changes,
     Mark,

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
+from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.hashing import mix, spread
 from embedding_backend.intrinsics import lowest_bit, matches, peek
 from embedding_backend.jit import helper, kernel

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
-from embedding_backend.errors import StoreError
+from embedding_backend.base.arrays import Array, Int32s, Int64s
+from embedding_backend.base.errors import StoreError
 
 _noted: ContextVar[list["LostRows"] | None] = ContextVar("losses", default=None)
 

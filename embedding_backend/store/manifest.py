@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from embedding_backend.errors import FormatError
-from embedding_backend.files import written_aside
+from embedding_backend.base.errors import FormatError
+from embedding_backend.base.files import written_aside
 from embedding_backend.store.schema import Feature, Schema, Table
 
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.hashing import mix, spread
 from embedding_backend.intrinsics import address, copy_bytes, prefetch
 from embedding_backend.jit import kernel

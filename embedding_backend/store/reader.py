@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.intrinsics import peek, prefetch, read_ahead
 from embedding_backend.jit import helper, kernel
 from embedding_backend.store import index

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.store.codecs import CODECS, LARGEST, row_bytes
 
 MAX_WIDTH = 1 << 14

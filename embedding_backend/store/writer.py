@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Floats, Int64s
-from embedding_backend.errors import InputError
-from embedding_backend.files import sync
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.files import sync
 from embedding_backend.store import codecs
 from embedding_backend.store.index import build_index
 from embedding_backend.store.manifest import FileEntry, Manifest, table_file, write_manifest

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from embedding_backend.files import sync
+from embedding_backend.base.files import sync
 from embedding_backend.store.schema import Table
 from loadtests.models import random_chunks
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from embedding_backend import open_tables
-from embedding_backend.arrays import Int64s
+from embedding_backend.base.arrays import Int64s
 from embedding_backend.counters import HITS, MISSES
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.gpu.lookup import GpuLookup

@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from embedding_backend.arrays import Int64s
+from embedding_backend.base.arrays import Int64s
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.tables import Tables

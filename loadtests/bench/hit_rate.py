@@ -9,7 +9,7 @@ import libcachesim
 import numpy as np
 
 from embedding_backend import Tables, open_tables
-from embedding_backend.arrays import Int64s
+from embedding_backend.base.arrays import Int64s
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk, seal, write_table
 from loadtests import traces

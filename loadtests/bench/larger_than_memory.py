@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend import open_tables, resources
-from embedding_backend.arrays import Floats, Int64s
+from embedding_backend import open_tables
+from embedding_backend.base import resources
+from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk, chunk_rows, seal, write_table
 from loadtests.bench.rounds import print_markdown, processor

@@ -14,7 +14,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 )
 
 from embedding_backend import Tables, open_tables
-from embedding_backend.arrays import Int64s
+from embedding_backend.base.arrays import Int64s
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio

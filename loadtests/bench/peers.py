@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from embedding_backend.arrays import Floats, Int64s
+from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.store.schema import Table
 from loadtests.bench.workloads import DENSE, NAMES, TABLES, WORKLOADS, Workload
 from loadtests.models import random_chunks

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.store.remote.buckets import bucket_bytes, bucket_counts
 from embedding_backend.store.remote.planner import (
     Demand,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.store.codecs import CODECS
 from serving.convert.pipeline import convert, read_source
 from serving.convert.spec import Spec

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from loadtests.bench.rounds import interleave, print_markdown, processor, ratio
 from loadtests.bench.triton_load import Caller, served
 from loadtests.bench.workloads import WORKLOADS, Workload

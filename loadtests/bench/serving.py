@@ -13,8 +13,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, StrMethodFormatter
 
-from embedding_backend.arrays import Array
-from embedding_backend.inputs import folded
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.inputs import folded
 from loadtests.bench.peers import publish_peers
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
 from loadtests.bench.triton_load import Burst, Caller, served

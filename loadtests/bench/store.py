@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from embedding_backend import Tables, open_tables
-from embedding_backend.arrays import Floats, Int64s
+from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.cache.size import Size
 from embedding_backend.store.reader import Store
 from embedding_backend.store.remote import buckets, catalog

@@ -13,7 +13,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
-from embedding_backend.arrays import Array, Floats
+from embedding_backend.base.arrays import Array, Floats
 from loadtests.bench.rounds import Seconds
 from serving.model_folder import CONFIG
 from serving.server.launcher import Server, free_ports

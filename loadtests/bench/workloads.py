@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.store.schema import Feature, Table
 from loadtests.models import MLPERF_BAGS, random_chunks, random_weights
 from loadtests.traces import zipf_rows

@@ -8,7 +8,7 @@ import gevent
 import locust.runners
 from locust.runners import MasterRunner, Runner
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from loadtests.generator.outcome import Outcome, Tally, combine
 from loadtests.generator.schedule import Plan
 from loadtests.generator.users import ANSWER, ORDER

@@ -13,7 +13,7 @@ from pathlib import Path
 import gevent
 from locust.env import Environment
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from loadtests.generator.driver import Driver
 from loadtests.generator.users import USERS
 from loadtests.generator.workload import Workload

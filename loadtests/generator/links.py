@@ -16,7 +16,7 @@ from google.protobuf.json_format import MessageToDict
 from grpc.experimental.gevent import init_gevent
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from loadtests.generator.signature import Reply, WrongReply
 from loadtests.generator.traffic import Tensors
 from serving.server import access

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from loadtests.generator.outcome import Outcome
 from loadtests.generator.report import Step
 from serving.scrape import Scraper

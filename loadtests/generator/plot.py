@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from embedding_backend.files import written_aside
+from embedding_backend.base.files import written_aside
 from loadtests.generator.outcome import Verdict
 from loadtests.generator.report import Report
 

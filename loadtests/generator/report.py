@@ -6,7 +6,7 @@ import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from embedding_backend.files import written_aside
+from embedding_backend.base.files import written_aside
 from loadtests.generator.outcome import Outcome, Verdict
 from loadtests.generator.workload import Workload
 

@@ -7,7 +7,7 @@ import gevent
 import numpy as np
 from gevent.pool import Pool
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from loadtests.generator.links import MAX_IN_FLIGHT, Link
 from loadtests.generator.outcome import Tally
 from loadtests.generator.schedule import Plan, arrivals

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.errors import Error, InputError
 
 
 class WrongReply(Error):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array, Int64s
+from embedding_backend.base.errors import InputError
 from embedding_backend.store.reader import MappedTable, Store
 from loadtests.generator.signature import Signature
 from loadtests.generator.workload import Workload

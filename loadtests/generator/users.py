@@ -8,7 +8,7 @@ from gevent.queue import Queue
 from locust import User, task
 from locust.env import Environment
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from loadtests.generator.links import GrpcLink, HttpLink, Link
 from loadtests.generator.schedule import Plan
 from loadtests.generator.sender import Sender

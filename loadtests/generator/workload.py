@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Self, TypeVar
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from loadtests.traces import ZIPF
 
 Number = TypeVar("Number", int, float)

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.store.schema import Table
 from loadtests.generator.workload import add_option, between
 from loadtests.metrics_cost import BOARD, ENABLED, FLUSHING, RECORD_SECONDS, SLOTS, THREAD_SECONDS

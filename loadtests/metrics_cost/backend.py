@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.arrays import Floats
+from embedding_backend.base.arrays import Floats
 from loadtests.metrics_cost import BOARD, ENABLED, FLUSHING, RECORD_SECONDS, THREAD_SECONDS
 from serving.engine import Engine
 from serving.server import metrics, model

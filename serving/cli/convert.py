@@ -10,7 +10,7 @@ import typer
 from rich.filesize import decimal
 from rich.progress import TaskID
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.cli.console import out as console
 from serving.cli.console import progress_bar
 

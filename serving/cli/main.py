@@ -9,7 +9,7 @@ from types import FrameType
 
 import typer
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.errors import Error, InputError
 from serving.cli import (
     compact,
     convert,

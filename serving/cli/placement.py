@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import parse_size
-from embedding_backend.errors import InputError
 from embedding_backend.store.remote.url import STORE
 from serving.cli.console import out, print_table
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import Size, parse_size
-from embedding_backend.errors import InputError
 from embedding_backend.store.remote.url import STORE, parse_url
 from serving.cli import placement
 from serving.cli.console import out, print_table, progress_bar

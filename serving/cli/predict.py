@@ -8,8 +8,8 @@ from typing import Annotated, TextIO
 
 import typer
 
-from embedding_backend.errors import InputError
-from embedding_backend.files import written_aside
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.files import written_aside
 from serving.cli.console import err, progress_bar
 from serving.cli.console import out as console
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.store.remote.url import parse_url
 from serving.cli.console import out, print_table
 from serving.cli.placement import STORE_OPTION

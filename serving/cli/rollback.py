@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from embedding_backend.errors import InputError
-from embedding_backend.files import sync, written_aside
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.files import sync, written_aside
 from serving.cli.console import out
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import parse_size
-from embedding_backend.errors import InputError
 from serving.cli.console import out
 from serving.cli.placement import STORE_OPTION
 from serving.server import access

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Floats
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.arrays import Array, Floats
+from embedding_backend.base.errors import Error, InputError
 from serving.cli.console import out, print_table
 from serving.cli.train import train_with_progress
 from serving.client import Client

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.cli.console import out as console
 from serving.cli.console import progress_bar
 from serving.training.defaults import MIN_COUNT

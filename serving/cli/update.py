@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from embedding_backend.errors import FormatError, InputError
+from embedding_backend.base.errors import FormatError, InputError
 from serving.cli.console import err, out
 from serving.cli.convert import parse_options
 from serving.cli.placement import STORE_OPTION
 
 if TYPE_CHECKING:
-    from embedding_backend.arrays import Int64s
+    from embedding_backend.base.arrays import Int64s
     from embedding_backend.store.schema import Schema
 
 _FORMATS = (

@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 from rich.progress import Progress, TaskID
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.errors import Error, InputError
 from serving.cli.console import out, print_table, progress_bar
 from serving.cli.inspect import models_at
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from embedding_backend.arrays import Array, Floats, Int32s, Int64s
-from embedding_backend.errors import Error
+from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
+from embedding_backend.base.errors import Error
 from embedding_backend.store import codecs
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk

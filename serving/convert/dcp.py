@@ -19,8 +19,8 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.stored import BFLOAT16, DType, Stored, file_size
 from serving.convert.state_dict import State
 

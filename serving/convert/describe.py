@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.store.schema import Feature, Schema, Table
 from serving.convert.source import Source
 from serving.convert.spec import Spec

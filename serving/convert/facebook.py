@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable
 from embedding_backend.formats.stored import Stored, floats
 from embedding_backend.store.writer import Chunk, chunk_rows

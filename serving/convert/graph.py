@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from serving.convert.weights import Cross, DenseWeights, Linear
 
 OPSET, IR_VERSION = 17, 8

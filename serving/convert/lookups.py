@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 Embedding = nn.Embedding | nn.EmbeddingBag
 _MARKERS = range(1 << 20, 1 << 24)  # exact in float32, and far from any small constant

@@ -16,7 +16,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.stored import Part, table_of
 from embedding_backend.store.schema import Feature
 from serving.convert import pipeline

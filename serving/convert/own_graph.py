@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from embedding_backend.arrays import Array, Floats
-from embedding_backend.errors import FormatError, InputError
+from embedding_backend.base.arrays import Array, Floats
+from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
 from serving.dense import CPU_PROVIDER, open_session

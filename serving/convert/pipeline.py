@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from embedding_backend.errors import FormatError, InputError
+from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
 from embedding_backend.store.writer import Chunk, RowError, seal, sealed, write_table

@@ -14,8 +14,8 @@ import onnx
 from onnx import TensorProto
 from onnxruntime import quantization
 
-from embedding_backend.arrays import Floats
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Floats
+from embedding_backend.base.errors import InputError
 from serving.dense import CPU_PROVIDER, open_session
 from serving.engine import Engine
 from serving.graph_edits import compute_in

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats import registry
 from embedding_backend.formats.options import TABLES, Options
 from embedding_backend.formats.safetensors import read_arrays

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from embedding_backend.arrays import Floats
+from embedding_backend.base.arrays import Floats
 from serving.convert.weights import DenseWeights, Linear
 
 

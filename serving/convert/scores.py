@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Array, Floats, Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.errors import InputError
 from embedding_backend.store.writer import Chunk
 from serving.convert.source import Source, SourceTable
 

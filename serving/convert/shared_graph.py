@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
 from serving.convert.weights import DenseWeights, Linear

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import with_min_count
 from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.codecs import CODECS

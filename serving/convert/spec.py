@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.store.schema import Feature, Table
 from serving.model_folder import TRANSFORMS
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.stored import Stored
 
 State = Mapping[str, Stored]

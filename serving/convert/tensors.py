@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from embedding_backend.arrays import Floats
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Floats
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable, some
 from embedding_backend.formats.stored import Part, floats, table_of
 from serving.convert.state_dict import State

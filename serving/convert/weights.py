@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedding_backend.arrays import Floats
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Floats
+from embedding_backend.base.errors import InputError
 from embedding_backend.store.schema import Schema
 
 

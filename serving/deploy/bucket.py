@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from embedding_backend.errors import Error, InputError
-from embedding_backend.files import written_aside
+from embedding_backend.base.errors import Error, InputError
+from embedding_backend.base.files import written_aside
 
 
 @dataclass(frozen=True)

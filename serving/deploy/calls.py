@@ -4,7 +4,7 @@ import contextlib
 import http.client
 from urllib.parse import quote
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from serving.server import access
 
 

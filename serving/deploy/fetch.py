@@ -17,8 +17,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from embedding_backend.errors import Error, FormatError, InputError
-from embedding_backend.files import sync, written_aside
+from embedding_backend.base.errors import Error, FormatError, InputError
+from embedding_backend.base.files import sync, written_aside
 from embedding_backend.store.history import DELTAS
 from embedding_backend.store.manifest import MANIFEST, TABLES, read_manifest
 from serving.deploy.bucket import Bucket, Remote, Stamp

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from serving.deploy.calls import call, model_route
 from serving.server import environment, heartbeat
 

@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import Error
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import Error
 from serving.client import TIMEOUT_SECONDS, Client
 from serving.deploy.calls import call, model_route
 from serving.server import access

@@ -8,7 +8,7 @@ import re
 import ssl
 from pathlib import Path
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.server.settings import Settings
 
 # Each holds a key; with _FILE appended, it names a file that holds one.

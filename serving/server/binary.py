@@ -8,7 +8,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from embedding_backend.errors import FormatError
+from embedding_backend.base.errors import FormatError
 from embedding_backend.store.schema import Schema
 from serving.model_folder import ModelInfo
 from serving.server.settings import DEFAULTED, MAX_IDS_PER_ROW, MAX_ROWS

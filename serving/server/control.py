@@ -9,7 +9,7 @@ from urllib.parse import quote
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from serving.server.access import ADMIN_HEADER, key_headers
 from serving.server.process import LoadError
 from serving.server.settings import Settings

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 # Where the server tells its probes how it is: the heartbeats, and SERVED_MODELS once it is ready.
 STATUS_DIR = "CTRSERVE_STATUS_DIR"

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from embedding_backend.errors import Error, FormatError, InputError, NotPushed, StoreError
+from embedding_backend.base.errors import Error, FormatError, InputError, NotPushed, StoreError
 from serving.model_folder import BACKEND_FILE, CONFIG, models
 from serving.server.control import Control, Interrupted
 from serving.server.mirror import Mirror

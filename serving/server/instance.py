@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from embedding_backend.resources import cpu_limit
+from embedding_backend.base.resources import cpu_limit
 from embedding_backend.store.remote.url import STORE
 from serving.engine import Engine
 from serving.server.parameters import parse_parameters

@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from embedding_backend import counters
-from embedding_backend.arrays import Floats
+from embedding_backend.base.arrays import Floats
 from serving.engine import Engine
 from serving.server.series import Family, Histogram
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import Error, InputError, StoreError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import Error, InputError, StoreError
 from serving.server.environment import status_folder
 from serving.server.heartbeat import Heartbeat
 from serving.server.instance import Instance

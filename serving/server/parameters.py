@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 LOG_COLUMNS = "log_columns_"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedding_backend.errors import Error, FormatError, NotPushed, StoreError
+from embedding_backend.base.errors import Error, FormatError, NotPushed, StoreError
 from embedding_backend.store.manifest import MANIFEST
 from serving.model_folder import BACKEND_FILE, CONFIG, check_graphs, pinned_version, versions
 from serving.server.config import parse_config, read_config

@@ -5,7 +5,7 @@ import ipaddress
 import socket
 from http.client import HTTPConnection, HTTPException
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.server.settings import Settings
 
 

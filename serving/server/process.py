@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from serving.server import heartbeat, sweeper
 from serving.server.settings import LOG_PREFIX
 

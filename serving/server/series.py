@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 
 
 class Family:

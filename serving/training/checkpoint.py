@@ -10,9 +10,9 @@ import safetensors
 import safetensors.numpy
 import torch
 
-from embedding_backend.arrays import Array, Floats, Int64s
-from embedding_backend.errors import InputError
-from embedding_backend.files import written_aside
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.errors import InputError
+from embedding_backend.base.files import written_aside
 from serving.training.dlrm import DenseNet, log1p_transform
 
 FORMAT = "ctrserve-dlrm"

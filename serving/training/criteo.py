@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_backend.arrays import Array, Floats, Int32s, Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
+from embedding_backend.base.errors import InputError
 from serving.training.log_layout import (
     DENSE_COLUMNS,
     ID_COLUMNS,

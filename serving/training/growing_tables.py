@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embedding_backend.arrays import Floats, Int64s
+from embedding_backend.base.arrays import Floats, Int64s
 from serving.training.checkpoint import TrainedTable
 
 _INITIAL_SCALE = 0.01  # new rows are uniform within plus or minus this

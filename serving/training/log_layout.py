@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 DENSE_COLUMNS = tuple(f"I{number}" for number in range(1, 14))
 ID_COLUMNS = tuple(f"C{number}" for number in range(1, 27))

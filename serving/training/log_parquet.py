@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.parquet import open_parquet
 from serving.training.log_layout import DENSE_COLUMNS, find_layout
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 BLOCK_CHARACTERS = 4 << 20  # about 17,000 Criteo rows
 

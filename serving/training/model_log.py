@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import natural, some
 from serving.server.parameters import LOG_COLUMNS
 from serving.training import log_layout

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.training.log_layout import DELIMITERS, MISSING, TOTALS
 from serving.training.log_text import is_parquet, read_blocks
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array
-from embedding_backend.files import written_aside
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.files import written_aside
 from serving.training.log_layout import DENSE_COLUMNS, ID_COLUMNS
 
 # Clicks follow one fixed rule, so a model trained on one seed's log can score another's.

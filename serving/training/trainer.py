@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.quality import auc, log_loss
 from serving.training.checkpoint import Checkpoint
 from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, Log

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array, Int64s
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable, some
 from embedding_backend.store import codecs
 from embedding_backend.store.delta_file import Changes

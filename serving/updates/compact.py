@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.bags import Layout
+from embedding_backend.base.errors import Error, InputError
+from embedding_backend.base.files import sync
 from embedding_backend.cpu.pool import pool
-from embedding_backend.errors import Error, InputError
-from embedding_backend.files import sync
 from embedding_backend.sample import known_ids
 from embedding_backend.store.delta_file import Mark
 from embedding_backend.store.fold import fold_table

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Int64s
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.named import ID_NAMES
 from serving.training.log_text import read_blocks
 

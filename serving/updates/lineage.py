@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from embedding_backend.errors import FormatError
+from embedding_backend.base.errors import FormatError
 
 LINEAGE = "compacted.json"
 

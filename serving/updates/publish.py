@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedding_backend.errors import FormatError, InputError
+from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.delta_file import Changes, Summary
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import read_manifest

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from embedding_backend.errors import StoreError
+from embedding_backend.base.errors import StoreError
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.remote.catalog import complete_record
 from embedding_backend.store.remote.cluster import Cluster

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedding_backend.errors import FormatError
+from embedding_backend.base.errors import FormatError
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import read_manifest
 

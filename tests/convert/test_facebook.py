@@ -6,7 +6,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving import Engine
 from tests.convert.states import SIZES, facebook_scores, facebook_state, request, saved
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.server.config import parse_config
 from serving.training import log_parquet, model_log
 from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, read_log

@@ -9,7 +9,7 @@ from torch_rechub.basic.features import DenseFeature, SequenceFeature, SparseFea
 from torch_rechub.models.ranking import DCN, DeepFM
 
 import serving
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 MLP = {"dims": [16, 8], "dropout": 0.2, "activation": "relu"}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.errors import Error, InputError
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Feature
 from serving import Engine

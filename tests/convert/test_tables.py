@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from embedding_backend import open_tables
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.store import index, writer
 from embedding_backend.store.reader import Store
 from serving import Engine

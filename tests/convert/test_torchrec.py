@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 from numpy.testing import assert_allclose
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving import Engine
 from tests.convert.states import (
     TABLE,

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from serving.deploy.fetch import Copy
 from tests.support.dlrm import Dlrm
 

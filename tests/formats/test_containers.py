@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import with_min_count
 from embedding_backend.formats.registry import read_tables
 from tests.formats import writers

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embedding_backend import open_tables
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats import paddle_text
 from embedding_backend.formats.registry import detect
 from embedding_backend.store import writer

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import with_min_count
 from embedding_backend.formats.registry import read_tables
 from tests.formats import writers

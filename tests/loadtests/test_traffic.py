@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from loadtests.generator.schedule import Plan, arrivals
 from loadtests.generator.signature import Reply, Signature, WrongReply
 from loadtests.generator.traffic import open_traffic

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from embedding_backend import resources
+from embedding_backend.base import resources
 from embedding_backend.cache.policy import STRATEGIES
 from tests.support.devices import ON_CARD, open_on
 from tests.support.models import EXTREME_IDS, assert_same_bits

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from embedding_backend import resources
+from embedding_backend.base import resources
 from tests.support.devices import ON_CARD, needs_card, open_on
 from tests.support.models import Twin, assert_same_bits, random_table
 from tests.updates.deltas import Edit, append, covering, random_edits

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from embedding_backend import DeviceError, FormatError, InputError, open_tables
-from embedding_backend.devices import choose_device, gpu_count
+from embedding_backend.base.devices import choose_device, gpu_count
 from embedding_backend.store import codecs, index, writer
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk, seal, write_table

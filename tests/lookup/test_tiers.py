@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from embedding_backend import InputError, open_tables, resources
+from embedding_backend import InputError, open_tables
+from embedding_backend.base import resources
 from embedding_backend.cache.geometry import POLICY_BYTES_PER_SET, WAYS, plan_geometry
 from embedding_backend.cache.size import parse_size
 from embedding_backend.counters import HITS

@@ -13,7 +13,7 @@ import pytest
 import tritonclient.grpc
 import yaml
 
-from embedding_backend.errors import Error, InputError
+from embedding_backend.base.errors import Error, InputError
 from serving import Client, ServerError
 from serving.scrape import lookup_totals, samples
 from serving.server import mirror

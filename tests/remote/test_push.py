@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from embedding_backend import FormatError, InputError, StoreError, open_tables, resources
+from embedding_backend import FormatError, InputError, StoreError, open_tables
+from embedding_backend.base import resources
 from embedding_backend.cache.size import Size
 from embedding_backend.store.reader import Store
 from embedding_backend.store.remote import catalog

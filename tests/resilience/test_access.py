@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tritonclient.http
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving import Client, ServerError
 from serving.server import access
 from serving.server.launcher import Server

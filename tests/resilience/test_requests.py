@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving import Client, ServerError
 from serving.server.settings import MAX_ROWS
 from tests.resilience.faulty import fault, make_faulty

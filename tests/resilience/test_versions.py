@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from embedding_backend.errors import Error
+from embedding_backend.base.errors import Error
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.writer import sealed
 from serving import Client, Engine, ServerError

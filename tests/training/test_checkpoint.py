@@ -4,7 +4,7 @@ import safetensors.numpy
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.training.checkpoint import (
     Checkpoint,
     TrainedTable,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.training import log_text
 from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks, read_log
 

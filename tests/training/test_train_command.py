@@ -2,7 +2,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.cli import train as command
 from serving.training.checkpoint import load_checkpoint
 from serving.training.synthetic import write_synthetic_log

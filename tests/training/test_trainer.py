@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.quality import auc, log_loss
 from serving.training.checkpoint import save_checkpoint
 from serving.training.criteo import ID_COLUMNS, Log, read_log

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import save_file
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 from serving.cli.update import update
 from serving.updates.id_list import read_ids
 from tests.support.servers import ctrserve

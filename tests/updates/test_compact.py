@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from embedding_backend.errors import FormatError, InputError
+from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store import fold
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import check_files

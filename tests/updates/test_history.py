@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from embedding_backend import open_tables
-from embedding_backend.errors import FormatError
+from embedding_backend.base.errors import FormatError
 from serving.updates.compact import compact
 from serving.updates.publish import publish
 from serving.updates.status import check_deltas, delta_status

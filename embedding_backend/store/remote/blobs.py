@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import StoreError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import StoreError
 from embedding_backend.memory import aligned_empty
 from embedding_backend.store.manifest import FileEntry
 from embedding_backend.store.remote.cluster import Cluster

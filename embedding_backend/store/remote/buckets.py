@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
+from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.cache.geometry import whole_bytes
 from embedding_backend.cache.size import Size
 from embedding_backend.store import index

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from embedding_backend.errors import FormatError, NotPushed
+from embedding_backend.base.errors import FormatError, NotPushed
 from embedding_backend.store.manifest import FileEntry
 from embedding_backend.store.remote.cluster import Cluster, Refusal
 from embedding_backend.store.remote.keys import CATALOG, Version, version_of

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.errors import Error, InputError, StoreError
+from embedding_backend.base.errors import Error, InputError, StoreError
 from embedding_backend.store.remote.keys import SLOTS, slot_of
 from embedding_backend.store.remote.url import PASSWORD, Address, StoreUrl
 

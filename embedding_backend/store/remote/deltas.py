@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.errors import FormatError, InputError, StoreError
+from embedding_backend.base.errors import FormatError, InputError, StoreError
 from embedding_backend.store.delta_file import Changes, Mark, Summary, read_changes, read_summary
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import FileEntry

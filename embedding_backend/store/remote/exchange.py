@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
+from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.store.remote import kernels
 from embedding_backend.store.remote.kernels import DONE, GARBLED, NEXT, REFUSED, RUN_END
 

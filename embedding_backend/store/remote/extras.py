@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.cache.geometry import filter_bytes, whole_bytes
 from embedding_backend.cache.warm import hottest
 from embedding_backend.store.base import BaseStore

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
+from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.store.remote import kernels
 from embedding_backend.store.remote.cluster import MOST_REDIRECTS, NOBODY, UNSERVED, Cluster
 from embedding_backend.store.remote.exchange import BUFFER_BYTES, Exchange, Wanted, run

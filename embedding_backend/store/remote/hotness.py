@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
 from embedding_backend.bags import Bags
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache.geometry import Geometry
 from embedding_backend.cache.policy import Policy
 from embedding_backend.cache.warm import warm_slots

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cpu.cache_kernels import MISSED, WHOLE
 from embedding_backend.hashing import mix, spread
 from embedding_backend.intrinsics import address, copy_bytes, peek

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array
+from embedding_backend.base.arrays import Array
 from embedding_backend.store.manifest import MANIFEST
 
 SLOTS = 16384

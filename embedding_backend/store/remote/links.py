@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from embedding_backend.errors import StoreError
+from embedding_backend.base.errors import StoreError
 from embedding_backend.store.remote.cluster import Cluster
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int64s
+from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.store.remote.keys import Version, tags
 from embedding_backend.store.remote.planner import Shard
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedding_backend.arrays import Array
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import InputError
 
 TIE = 0.01  # of plans whose busiest nodes are this close, the one with the evenest memory wins
 FINEST_SHARE = 1 / 64  # of a node's mean load: a shard below it is not worth splitting

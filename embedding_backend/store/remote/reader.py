@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cpu.cache_kernels import distinct_misses, resolve
 from embedding_backend.memory import aligned_empty
 from embedding_backend.store import index

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from embedding_backend.errors import InputError
+from embedding_backend.base.errors import InputError
 
 STORE = "CTRSERVE_STORE"
 PASSWORD = "CTRSERVE_STORE_PASSWORD"

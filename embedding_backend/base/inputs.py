@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.arrays import Array, Floats, Int64s
-from embedding_backend.errors import InputError
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.errors import InputError
 
 
 def as_ids(ids: ArrayLike) -> Int64s:

@@ -5,7 +5,7 @@ import importlib.util
 import logging
 import re
 
-from embedding_backend.errors import DeviceError, InputError
+from embedding_backend.base.errors import DeviceError, InputError
 
 log = logging.getLogger(__name__)
 
