@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_ids, as_integers
-from embedding_backend.jit import kernel
+from embedding_backend.native.jit import kernel
 from embedding_backend.store.schema import Schema
 
 MAX_IDS = (1 << 31) - 1  # in one call, since offsets are int32

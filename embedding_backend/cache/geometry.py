@@ -11,7 +11,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.cache.size import Size
-from embedding_backend.intrinsics import CACHE_LINE
+from embedding_backend.native.intrinsics import CACHE_LINE
 from embedding_backend.store.filter import filter_words
 from embedding_backend.store.index import BUCKET_BYTES, bucket_count
 from embedding_backend.store.schema import Schema, Table

@@ -21,8 +21,8 @@ import numpy as np
 
 from embedding_backend.base.arrays import Int32s
 from embedding_backend.base.errors import InputError
-from embedding_backend.hashing import mix
-from embedding_backend.jit import helper, kernel
+from embedding_backend.native.hashing import mix
+from embedding_backend.native.jit import helper, kernel
 
 STRATEGIES = ("adaptive", "lru", "lfu", "epoch-lru", "epoch-lfu", "custom")
 ADAPTIVE, LRU, LFU, EPOCH_LRU, EPOCH_LFU, CUSTOM = range(len(STRATEGIES))

@@ -6,7 +6,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache.geometry import BIDS, GHOSTS_PER_SET, WAYS, Geometry
-from embedding_backend.memory import aligned_zeros
+from embedding_backend.native.memory import aligned_zeros
 
 EMPTY, BLOCKED = -1, -2  # owners that are not tables; a partial set's spare ways are BLOCKED
 

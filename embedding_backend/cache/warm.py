@@ -18,7 +18,7 @@ from embedding_backend.cache.geometry import Geometry, Group
 from embedding_backend.cache.policy import ADAPTIVE, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, empty_slots
 from embedding_backend.cpu.cache_kernels import copy_rows, seat
-from embedding_backend.memory import aligned_zeros
+from embedding_backend.native.memory import aligned_zeros
 from embedding_backend.store.base import UNKNOWN, BaseStore
 
 log = logging.getLogger(__name__)

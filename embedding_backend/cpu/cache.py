@@ -11,7 +11,7 @@ from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, cached_rows
 from embedding_backend.cache.warm import HotSet, hot_set, slot_rows, warm_slots
 from embedding_backend.cpu import cache_kernels as kernels
-from embedding_backend.memory import aligned_copy, aligned_empty
+from embedding_backend.native.memory import aligned_copy, aligned_empty
 from embedding_backend.store.base import BaseStore, RowSource
 
 

@@ -10,8 +10,8 @@ from embedding_backend.cache.geometry import BIDS, WAYS
 from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, LFU, SCORE_BIAS, slot_hash
 from embedding_backend.cache.slots import BLOCKED, EMPTY, Slots
 from embedding_backend.counters import ADMISSIONS, CACHED_ROWS, EVICTIONS, HITS, MISSES, UNKNOWNS
-from embedding_backend.hashing import spread
-from embedding_backend.intrinsics import (
+from embedding_backend.native.hashing import spread
+from embedding_backend.native.intrinsics import (
     CACHE_LINE,
     address,
     copy_bytes,
@@ -19,7 +19,7 @@ from embedding_backend.intrinsics import (
     matches,
     prefetch,
 )
-from embedding_backend.jit import helper, kernel
+from embedding_backend.native.jit import helper, kernel
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.reader import locate_one
 

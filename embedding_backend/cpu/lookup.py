@@ -12,7 +12,7 @@ from embedding_backend.cache.warm import HotSet
 from embedding_backend.counters import HITS, MISSES, UNKNOWNS
 from embedding_backend.cpu.cache import HostCache
 from embedding_backend.cpu.pool import pool
-from embedding_backend.jit import kernel
+from embedding_backend.native.jit import kernel
 from embedding_backend.store.base import UNKNOWN, RowSource
 from embedding_backend.store.overlay import UNCHANGED, Overlay, complete
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend import intrinsics as simd
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
-from embedding_backend.intrinsics import CACHE_LINE, address, peek, prefetch, zeros
-from embedding_backend.jit import helper, kernel
-from embedding_backend.memory import aligned_empty
+from embedding_backend.native import intrinsics as simd
+from embedding_backend.native.intrinsics import CACHE_LINE, address, peek, prefetch, zeros
+from embedding_backend.native.jit import helper, kernel
+from embedding_backend.native.memory import aligned_empty
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.codecs import CODECS, FP16, FP32, INT8_TRAILER, row_bytes
 

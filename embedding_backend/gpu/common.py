@@ -14,8 +14,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from embedding_backend import hashing
 from embedding_backend.cache import geometry, policy
+from embedding_backend.native import hashing
 from embedding_backend.store import base, index
 
 

@@ -7,9 +7,9 @@ same order as the index's buckets, which makes building it one sequential pass.
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
-from embedding_backend.hashing import mix, spread
-from embedding_backend.intrinsics import peek
-from embedding_backend.jit import helper, kernel
+from embedding_backend.native.hashing import mix, spread
+from embedding_backend.native.intrinsics import peek
+from embedding_backend.native.jit import helper, kernel
 from embedding_backend.store.index import PLACES
 
 IDS_PER_WORD = 5  # 1.6 bytes a row

@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
-from embedding_backend.hashing import mix, spread
-from embedding_backend.intrinsics import lowest_bit, matches, peek
-from embedding_backend.jit import helper, kernel
-from embedding_backend.memory import aligned_zeros
+from embedding_backend.native.hashing import mix, spread
+from embedding_backend.native.intrinsics import lowest_bit, matches, peek
+from embedding_backend.native.jit import helper, kernel
+from embedding_backend.native.memory import aligned_zeros
 
 PLACES = 5
 SPILLED = PLACES + 1

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
-from embedding_backend.hashing import mix, spread
-from embedding_backend.intrinsics import address, copy_bytes, prefetch
-from embedding_backend.jit import kernel
-from embedding_backend.memory import aligned_empty, aligned_zeros
+from embedding_backend.native.hashing import mix, spread
+from embedding_backend.native.intrinsics import address, copy_bytes, prefetch
+from embedding_backend.native.jit import kernel
+from embedding_backend.native.memory import aligned_empty, aligned_zeros
 from embedding_backend.store import index
 from embedding_backend.store.base import EXTENT, UNKNOWN
 from embedding_backend.store.delta_file import Changes

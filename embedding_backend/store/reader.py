@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
-from embedding_backend.intrinsics import peek, prefetch, read_ahead
-from embedding_backend.jit import helper, kernel
+from embedding_backend.native.intrinsics import peek, prefetch, read_ahead
+from embedding_backend.native.jit import helper, kernel
 from embedding_backend.store import index
 from embedding_backend.store.base import UNKNOWN, BaseStore, Whole
 from embedding_backend.store.filter import build_filter

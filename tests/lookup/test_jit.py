@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import embedding_backend
-from embedding_backend.jit import source_digest
+from embedding_backend.native.jit import source_digest
 
 PACKAGE = Path(embedding_backend.__file__).parent
 KERNEL = """
-from embedding_backend.jit import kernel
+from embedding_backend.native.jit import kernel
 from embedding_backend.new.folder.constant import VALUE
 
 @kernel

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from embedding_backend import open_tables
-from embedding_backend.memory import aligned_copy
+from embedding_backend.native.memory import aligned_copy
 from embedding_backend.options import Options
 from embedding_backend.tables import Tables
 from embedding_backend.tiers import open_tiers

@@ -3,7 +3,7 @@
 import numpy as np
 
 from embedding_backend.base.errors import StoreError
-from embedding_backend.memory import aligned_empty
+from embedding_backend.native.memory import aligned_empty
 from embedding_backend.store.base import Whole
 from embedding_backend.store.index import index_in_memory
 from embedding_backend.store.remote.buckets import bucket_ids, routes

@@ -9,9 +9,9 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cpu.cache_kernels import MISSED, WHOLE
-from embedding_backend.hashing import mix, spread
-from embedding_backend.intrinsics import address, copy_bytes, peek
-from embedding_backend.jit import helper, kernel
+from embedding_backend.native.hashing import mix, spread
+from embedding_backend.native.intrinsics import address, copy_bytes, peek
+from embedding_backend.native.jit import helper, kernel
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.filter import may_hold
 from embedding_backend.store.reader import locate_one

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embedding_backend.jit import helper
+from embedding_backend.native.jit import helper
 
 # SplitMix64's finaliser, a bijection on 64 bits.
 MIX_A = 0xBF58476D1CE4E5B9

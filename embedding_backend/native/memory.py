@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from embedding_backend.base.arrays import Array
-from embedding_backend.intrinsics import CACHE_LINE
+from embedding_backend.native.intrinsics import CACHE_LINE
 
 
 def aligned_empty(count: int, dtype: DTypeLike) -> Array:
