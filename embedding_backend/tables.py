@@ -18,12 +18,12 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_ids
 from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
-from embedding_backend.follower import Follower
 from embedding_backend.options import Options
-from embedding_backend.sample import sample_overlay
 from embedding_backend.store.base import BaseStore
+from embedding_backend.store.delta_poller import Follower
 from embedding_backend.store.losses import tolerated
 from embedding_backend.store.overlay import Overlay
+from embedding_backend.store.sample import sample_overlay
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.tiers import cpu_lookup, open_tiers
 

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import DeviceError, Error, FormatError, InputError, StoreError
-from embedding_backend.sample import sample_request
 from embedding_backend.store.losses import LostRows
+from embedding_backend.store.sample import sample_request
 from embedding_backend.tables import Tables, open_tables
 from serving.dense import CpuDense, checked_dense
 from serving.model_folder import (

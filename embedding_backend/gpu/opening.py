@@ -16,9 +16,9 @@ from embedding_backend.gpu.cache import DeviceCache
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.staged import StagedMisses
-from embedding_backend.sample import sample_overlay, sample_request
 from embedding_backend.store.base import BaseStore
 from embedding_backend.store.overlay import Overlay
+from embedding_backend.store.sample import sample_overlay, sample_request
 from embedding_backend.tiers import Tiers, announce
 
 log = logging.getLogger(__name__)

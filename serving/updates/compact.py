@@ -13,13 +13,13 @@ from embedding_backend.bags import Layout
 from embedding_backend.base.errors import Error, InputError
 from embedding_backend.base.files import sync
 from embedding_backend.cpu.pool import pool
-from embedding_backend.sample import known_ids
 from embedding_backend.store.delta_file import Mark
 from embedding_backend.store.fold import fold_table
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import check_files, table_file
 from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.reader import Store
+from embedding_backend.store.sample import known_ids
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.store.writer import seal
 from serving.model_folder import CONFIG, find_version, pinned_version, versions
