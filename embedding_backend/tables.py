@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend import counters
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_ids
+from embedding_backend.cache import counters
 from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
 from embedding_backend.options import Options

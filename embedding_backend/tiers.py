@@ -7,10 +7,10 @@ from pathlib import Path
 from embedding_backend.base import resources
 from embedding_backend.base.errors import InputError
 from embedding_backend.cache.geometry import Geometry, plan_geometry, whole_bytes
+from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.policy import Policy, choose_policy
 from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.cache.warm import HotSet, load_hot_set
-from embedding_backend.cpu.cache import HostCache
 from embedding_backend.cpu.lookup import CpuLookup
 from embedding_backend.options import Options
 from embedding_backend.store.base import BaseStore, RowSource

@@ -11,10 +11,10 @@ from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 from embedding_backend.base import resources
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import written_aside
+from embedding_backend.cache.counters import HITS, MISSES, UNKNOWNS
 from embedding_backend.cache.geometry import SET_BYTES, plan_geometry
+from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.size import parse_size
-from embedding_backend.counters import HITS, MISSES, UNKNOWNS
-from embedding_backend.cpu.cache import HostCache
 from embedding_backend.options import Options
 from embedding_backend.tiers import open_tiers
 from serving.version_log import read_bags

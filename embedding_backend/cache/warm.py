@@ -15,9 +15,9 @@ from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.base.files import written_aside
 from embedding_backend.cache import policy
 from embedding_backend.cache.geometry import Geometry, Group
+from embedding_backend.cache.host_kernels import copy_rows, seat
 from embedding_backend.cache.policy import ADAPTIVE, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, empty_slots
-from embedding_backend.cpu.cache_kernels import copy_rows, seat
 from embedding_backend.native.memory import aligned_zeros
 from embedding_backend.store.base import UNKNOWN, BaseStore
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from embedding_backend import counters
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.base.arrays import Floats, Int32s, Int64s
+from embedding_backend.cache import counters
+from embedding_backend.cache.counters import HITS, MISSES, UNKNOWNS
+from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.warm import HotSet
-from embedding_backend.counters import HITS, MISSES, UNKNOWNS
-from embedding_backend.cpu.cache import HostCache
 from embedding_backend.cpu.pool import pool
 from embedding_backend.native.jit import kernel
 from embedding_backend.store.base import UNKNOWN, RowSource

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedding_backend import counters
 from embedding_backend.base.arrays import Array, Int64s
+from embedding_backend.cache import counters
 from embedding_backend.cache.geometry import WAYS, Geometry
 from embedding_backend.cache.policy import CLOCK_MASK, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, cached_rows, empty_slots

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from embedding_backend.cpu.cache_kernels import copy_rows
+from embedding_backend.cache.host_kernels import copy_rows
 from embedding_backend.gpu.cache import VECTOR_BYTES
 from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import DISTINCT, HEADER_WORDS

@@ -7,8 +7,7 @@ apart. Ghosts are the one place where lanes may race, and losing that race only 
 
 import triton.language as tl
 
-from embedding_backend import counters
-from embedding_backend.cache import geometry, policy, slots
+from embedding_backend.cache import counters, geometry, policy, slots
 from embedding_backend.gpu.common import (
     DISTINCT,
     EVENTS,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from embedding_backend import open_tables
 from embedding_backend.base.arrays import Int64s
-from embedding_backend.counters import HITS, MISSES
+from embedding_backend.cache.counters import HITS, MISSES
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.store.reader import Store

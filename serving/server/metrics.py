@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from embedding_backend import counters
 from embedding_backend.base.arrays import Floats
+from embedding_backend.cache import counters
 from serving.engine import Engine
 from serving.server.series import Family, Histogram
 

@@ -8,9 +8,9 @@ import pytest
 
 from embedding_backend import InputError, open_tables
 from embedding_backend.base import resources
+from embedding_backend.cache.counters import HITS
 from embedding_backend.cache.geometry import POLICY_BYTES_PER_SET, WAYS, plan_geometry
 from embedding_backend.cache.size import parse_size
-from embedding_backend.counters import HITS
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.store.schema import Feature, Schema, Table
 from loadtests.traces import zipf_ranks

@@ -7,9 +7,9 @@ import numpy as np
 from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache.geometry import Geometry
+from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.policy import Policy
 from embedding_backend.cache.warm import warm_slots
-from embedding_backend.cpu.cache import HostCache
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.reader import Store
 from embedding_backend.store.remote.buckets import routes

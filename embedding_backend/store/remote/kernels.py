@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
-from embedding_backend.cpu.cache_kernels import MISSED, WHOLE
+from embedding_backend.cache.host_kernels import MISSED, WHOLE
 from embedding_backend.native.hashing import mix, spread
 from embedding_backend.native.intrinsics import address, copy_bytes, peek
 from embedding_backend.native.jit import helper, kernel

@@ -11,7 +11,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Int64s
 from embedding_backend.base.errors import FormatError, StoreError
-from embedding_backend.cpu.cache_kernels import copy_rows
+from embedding_backend.cache.host_kernels import copy_rows
 from embedding_backend.store.manifest import check_files
 from embedding_backend.store.reader import Store
 from embedding_backend.store.remote import catalog

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
-from embedding_backend.cpu.cache_kernels import distinct_misses, resolve
+from embedding_backend.cache.host_kernels import distinct_misses, resolve
 from embedding_backend.native.memory import aligned_empty
 from embedding_backend.store import index
 from embedding_backend.store.base import UNKNOWN, BaseStore, Traffic, Whole

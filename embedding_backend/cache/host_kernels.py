@@ -6,10 +6,17 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache import policy
+from embedding_backend.cache.counters import (
+    ADMISSIONS,
+    CACHED_ROWS,
+    EVICTIONS,
+    HITS,
+    MISSES,
+    UNKNOWNS,
+)
 from embedding_backend.cache.geometry import BIDS, WAYS
 from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, LFU, SCORE_BIAS, slot_hash
 from embedding_backend.cache.slots import BLOCKED, EMPTY, Slots
-from embedding_backend.counters import ADMISSIONS, CACHED_ROWS, EVICTIONS, HITS, MISSES, UNKNOWNS
 from embedding_backend.native.hashing import spread
 from embedding_backend.native.intrinsics import (
     CACHE_LINE,

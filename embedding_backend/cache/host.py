@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedding_backend import counters
 from embedding_backend.base.arrays import Array, Int32s, Int64s
+from embedding_backend.cache import counters
+from embedding_backend.cache import host_kernels as kernels
 from embedding_backend.cache.geometry import WAYS, Geometry
 from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, cached_rows
 from embedding_backend.cache.warm import HotSet, hot_set, slot_rows, warm_slots
-from embedding_backend.cpu import cache_kernels as kernels
 from embedding_backend.native.memory import aligned_copy, aligned_empty
 from embedding_backend.store.base import BaseStore, RowSource
 
