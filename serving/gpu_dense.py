@@ -13,7 +13,7 @@ import onnxruntime
 from torch import Tensor
 
 from embedding_backend.base.errors import DeviceError
-from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.device import Card
 from serving.dense import open_session
 
 CUDA_PROVIDER = "CUDAExecutionProvider"

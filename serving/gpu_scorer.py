@@ -8,7 +8,7 @@ from torch import Tensor
 
 from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Floats
-from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.workspace import bucket
 from embedding_backend.tables import Tables

@@ -13,8 +13,8 @@ from embedding_backend.cache.geometry import WAYS, Geometry
 from embedding_backend.cache.policy import CLOCK_MASK, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, cached_rows, empty_slots
 from embedding_backend.cache.warm import HotSet, hot_set, slot_rows
-from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import NOW
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.upkeep_kernels import STRIPES
 from embedding_backend.store.base import BaseStore
 from embedding_backend.store.reader import Store

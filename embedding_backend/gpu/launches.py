@@ -12,7 +12,7 @@ from embedding_backend.bags import Layout
 from embedding_backend.cache.policy import CUSTOM, use_scale
 from embedding_backend.gpu import fetch_kernels, lookup_kernels, upkeep_kernels
 from embedding_backend.gpu.cache import VECTOR_BYTES, DeviceCache
-from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.workspace import Workspace
 from embedding_backend.store.codecs import CODECS, row_bytes
 

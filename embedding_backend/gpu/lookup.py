@@ -17,7 +17,7 @@ from embedding_backend.bags import Bags, Layout
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.cache.warm import HotSet
 from embedding_backend.gpu.cache import DeviceCache
-from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.launches import Launches
 from embedding_backend.gpu.overlay import DeviceOverlay
 from embedding_backend.gpu.staged import StagedMisses

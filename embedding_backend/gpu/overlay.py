@@ -14,8 +14,8 @@ from torch import Tensor
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import DeviceError
-from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import EXTENT, OVERLAY_HEAD
+from embedding_backend.gpu.device import Card
 from embedding_backend.store.overlay import Overlay, Patch
 
 _PIECE_BYTES = 4 << 20

@@ -5,8 +5,8 @@ import torch
 
 from embedding_backend.cache.host_kernels import copy_rows
 from embedding_backend.gpu.cache import VECTOR_BYTES
-from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import DISTINCT, HEADER_WORDS
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.workspace import Workspace, bucket
 from embedding_backend.store.base import UNKNOWN, BaseStore, RowSource
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from embedding_backend.bags import Bags, Layout
-from embedding_backend.gpu.card import Card
 from embedding_backend.gpu.common import HEADER_WORDS
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.fetch_kernels import REGIONS
 
 SMALLEST_BUCKET = 128  # ids

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from embedding_backend.base.arrays import Int64s
-from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.tables import Tables
 from loadtests.models import random_weights

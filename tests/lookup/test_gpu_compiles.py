@@ -48,7 +48,7 @@ def launched(mixed, tmp_path_factory):
     wide = Twin([random_table("wide", 100, 128)]).write(tmp_path_factory.mktemp("wide"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Launches, "launch", note)
-        patch.setattr("embedding_backend.gpu.opening.check_lookup", lambda *_: None)
+        patch.setattr("embedding_backend.gpu.setup.check_lookup", lambda *_: None)
         for folder, strategy in ((wide, "adaptive"), (mixed[1], "custom"), (wide, "epoch-lfu")):
             tables = open_on("gpu", folder, "30%", eviction=strategy, cuda_graphs=False)
             tables.pool([[1] * tables.layout.ids_per_row])

@@ -17,7 +17,7 @@ needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA GPU")
 
 
 def card():
-    from embedding_backend.gpu.card import Card
+    from embedding_backend.gpu.device import Card
 
     class Interpreter(Card):
         """The host stands in for the card. Kernels and everything above them are the real code."""
@@ -57,10 +57,10 @@ def open_on(device, folder, cache=None, *, check_at_load=False, **options):
     """
     if device == "cpu" or ON_CARD:
         return open_tables(folder, "cpu" if device == "cpu" else "cuda", cache, **options)
-    from embedding_backend.gpu import opening
+    from embedding_backend.gpu import setup
 
     tiers = open_tiers(folder, Options(cache, **options))
     with pytest.MonkeyPatch.context() as patch:
         if not check_at_load:
-            patch.setattr(opening, "check_lookup", lambda *_: None)
-        return Tables(tiers.store, opening.gpu_lookup(tiers, card()), "interpreter")
+            patch.setattr(setup, "check_lookup", lambda *_: None)
+        return Tables(tiers.store, setup.gpu_lookup(tiers, card()), "interpreter")

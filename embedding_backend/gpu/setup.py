@@ -13,7 +13,7 @@ from embedding_backend.cache.policy import CUSTOM
 from embedding_backend.cache.warm import warm_slots
 from embedding_backend.cpu.pool import pool
 from embedding_backend.gpu.cache import DeviceCache
-from embedding_backend.gpu.card import Card
+from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.staged import StagedMisses
 from embedding_backend.store.base import BaseStore
