@@ -13,9 +13,9 @@ from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.cache.warm import HotSet, load_hot_set
 from embedding_backend.cpu.lookup import CpuLookup
 from embedding_backend.options import Options
+from embedding_backend.remote.client.url import parse_url
 from embedding_backend.store.base import BaseStore, RowSource
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote.url import parse_url
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def open_tiers(folder: Path, options: Options) -> Tiers:
     if options.store is None:
         store = open_store(folder)
     else:
-        from embedding_backend.store.remote.reader import RemoteStore
+        from embedding_backend.remote.store import RemoteStore
 
         spare = resources.memory_available() * FILTER_MEMORY_SHARE / options.instances
         store = RemoteStore(folder, parse_url(options.store), options.store_timeout_ms, int(spare))

@@ -13,15 +13,15 @@ from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.cache.geometry import plan_geometry
 from embedding_backend.cache.size import Size
+from embedding_backend.remote.client.cluster import NOBODY, UNSERVED, Cluster, Refusal
+from embedding_backend.remote.client.keys import SLOTS, version_of
+from embedding_backend.remote.layout import catalog
+from embedding_backend.remote.layout.partitions import bucket_bytes, bucket_counts
+from embedding_backend.remote.layout.placement import Placement, slot_ranges
+from embedding_backend.remote.layout.planner import Demand, NoRoom, plan_shards
+from embedding_backend.remote.layout.sidecars import extra_bytes
+from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote import catalog
-from embedding_backend.store.remote.buckets import bucket_bytes, bucket_counts
-from embedding_backend.store.remote.cluster import NOBODY, UNSERVED, Cluster, Refusal
-from embedding_backend.store.remote.extras import extra_bytes
-from embedding_backend.store.remote.hotness import expected_loads, replayed_loads
-from embedding_backend.store.remote.keys import SLOTS, version_of
-from embedding_backend.store.remote.placement import Placement, slot_ranges
-from embedding_backend.store.remote.planner import Demand, NoRoom, plan_shards
 from serving.version_log import read_bags
 
 log = logging.getLogger(__name__)

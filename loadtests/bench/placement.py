@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from embedding_backend.base.arrays import Array
-from embedding_backend.store.remote.buckets import bucket_bytes, bucket_counts
-from embedding_backend.store.remote.planner import (
+from embedding_backend.remote.layout.partitions import bucket_bytes, bucket_counts
+from embedding_backend.remote.layout.planner import (
     Demand,
     Shard,
     node_totals,

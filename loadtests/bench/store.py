@@ -17,12 +17,12 @@ import numpy as np
 from embedding_backend import Tables, open_tables
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.cache.size import Size
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.resp import buckets_of
+from embedding_backend.remote.client.url import STORE, parse_url
+from embedding_backend.remote.layout import catalog, partitions
+from embedding_backend.remote.push import push
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote import buckets, catalog
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.kernels import buckets_of
-from embedding_backend.store.remote.push import push
-from embedding_backend.store.remote.url import STORE, parse_url
 from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import interleave, print_markdown, processor, rate, ratio
 from loadtests.models import write_tables
@@ -61,7 +61,7 @@ def pushed(folder: Path, cluster: Cluster) -> Iterator[catalog.Record]:
 def valkey_py(folder: Path, cluster: Cluster, record: catalog.Record) -> Callable[[Int64s], Floats]:
     """The same keys through valkey-py and libvalkey: a pipeline of HMGETs to every node at once."""
     placement, prefix = record.placement, record.placement.prefix(record.version)
-    routes = buckets.routes(Store(folder).schema, placement.buckets)
+    routes = partitions.routes(Store(folder).schema, placement.buckets)
     keys = [placement.key(prefix, number) for number in range(len(placement.slots))]
     owners = cluster.owners[placement.slots].tolist()
     links = {node: cluster.connect(node) for node in cluster.primaries}
@@ -161,7 +161,7 @@ def main() -> None:
             fetched += [fetches(folder, url, cluster, record, n) for n in (10_000, 1000, 100)]
             lookups = list(by_hit_rate(folder, url))
         with (
-            mock.patch.object(buckets, "BUCKET_ROWS", TINY_BUCKET_ROWS),
+            mock.patch.object(partitions, "BUCKET_ROWS", TINY_BUCKET_ROWS),
             pushed(folder, cluster) as record,
         ):
             fetched += [fetches(folder, url, cluster, record, n) for n in (10_000, 1000)]

@@ -7,11 +7,11 @@ from rich.filesize import decimal
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import parse_size
-from embedding_backend.store.remote.url import STORE
+from embedding_backend.remote.client.url import STORE
 from serving.cli.console import out, print_table
 
 if TYPE_CHECKING:
-    from embedding_backend.store.remote.placement import Placement
+    from embedding_backend.remote.layout.placement import Placement
     from embedding_backend.store.schema import Schema
     from serving.placing import Burden, Nodes
 

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import Size, parse_size
-from embedding_backend.store.remote.url import STORE, parse_url
+from embedding_backend.remote.client.url import STORE, parse_url
 from serving.cli import placement
 from serving.cli.console import out, print_table, progress_bar
 
@@ -71,9 +71,9 @@ def _plan_shards(
     folder: Path, target: int | str, memory: int | None, workload: "Workload", small: Size | None
 ) -> None:
     """`target` is a number of nodes, or a store's URL."""
-    from embedding_backend.store.remote.catalog import earlier_plan
-    from embedding_backend.store.remote.cluster import Cluster
-    from embedding_backend.store.remote.keys import version_of
+    from embedding_backend.remote.client.cluster import Cluster
+    from embedding_backend.remote.client.keys import version_of
+    from embedding_backend.remote.layout.catalog import earlier_plan
     from embedding_backend.tiers import open_store
     from serving import placing
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from embedding_backend.cache.size import Size, parse_size
-from embedding_backend.store.remote.url import parse_url
+from embedding_backend.remote.client.url import parse_url
 from serving.cli import placement
 from serving.cli.console import err, out, progress_bar
 from serving.cli.inspect import models_at
@@ -35,11 +35,11 @@ def push(
     ] = False,
 ) -> None:
     """Load a version into a store, and verify it. Run it again to resume, or to mend."""
-    from embedding_backend.store.remote import catalog
-    from embedding_backend.store.remote.cluster import Cluster
-    from embedding_backend.store.remote.deltas import check_follows
-    from embedding_backend.store.remote.keys import version_of
-    from embedding_backend.store.remote.push import push as push_version
+    from embedding_backend.remote.client.cluster import Cluster
+    from embedding_backend.remote.client.keys import version_of
+    from embedding_backend.remote.layout import catalog
+    from embedding_backend.remote.layout.deltas import check_follows
+    from embedding_backend.remote.push import push as push_version
     from embedding_backend.tiers import open_store
     from serving.model_folder import find_version
     from serving.placing import Workload, cluster_nodes, plan_version

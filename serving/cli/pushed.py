@@ -6,15 +6,15 @@ import typer
 from rich.filesize import decimal
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.store.remote.url import parse_url
+from embedding_backend.remote.client.url import parse_url
 from serving.cli.console import out, print_table
 from serving.cli.placement import STORE_OPTION
 
 
 def pushed(store: Annotated[str, STORE_OPTION]) -> None:
     """List the versions in a store."""
-    from embedding_backend.store.remote import catalog
-    from embedding_backend.store.remote.cluster import Cluster
+    from embedding_backend.remote.client.cluster import Cluster
+    from embedding_backend.remote.layout import catalog
 
     cluster = Cluster(parse_url(store))
     records, readers = catalog.records(cluster), catalog.readers(cluster)
@@ -39,8 +39,8 @@ def drop(
     force: Annotated[bool, typer.Option("--force", help="Even if it is being served.")] = False,
 ) -> None:
     """Remove a version, with its deltas, from a store. Its folder is not touched."""
-    from embedding_backend.store.remote import catalog
-    from embedding_backend.store.remote.cluster import Cluster
+    from embedding_backend.remote.client.cluster import Cluster
+    from embedding_backend.remote.layout import catalog
 
     cluster = Cluster(parse_url(store))
     records, named = catalog.records(cluster), "/".join(version.rstrip("/").split("/")[-2:])

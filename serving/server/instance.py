@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from embedding_backend.base.resources import cpu_limit
-from embedding_backend.store.remote.url import STORE
+from embedding_backend.remote.client.url import STORE
 from serving.engine import Engine
 from serving.server.parameters import parse_parameters
 from serving.server.settings import MAX_IDS_PER_ROW

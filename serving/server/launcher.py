@@ -14,7 +14,7 @@ from typing import Self
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import Error, StoreError
 from embedding_backend.base.files import written_aside
-from embedding_backend.store.remote.url import STORE
+from embedding_backend.remote.client.url import STORE
 from serving.server import access, environment, heartbeat, ports, sweeper
 from serving.server.binary import find_triton
 from serving.server.control import Control

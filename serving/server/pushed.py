@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from embedding_backend.store.remote.catalog import complete_record
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.url import parse_url
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.url import parse_url
+from embedding_backend.remote.layout.catalog import complete_record
 
 _SECONDS = 2  # for one command
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from embedding_backend.base.errors import StoreError
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.url import parse_url
+from embedding_backend.remote.layout.catalog import complete_record
+from embedding_backend.remote.layout.deltas import check_follows, push_deltas
 from embedding_backend.store.manifest import read_manifest
-from embedding_backend.store.remote.catalog import complete_record
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.deltas import check_follows, push_deltas
-from embedding_backend.store.remote.url import parse_url
 
 
 class Relay:

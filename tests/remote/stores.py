@@ -5,14 +5,14 @@ import shutil
 import numpy as np
 
 from embedding_backend.cache.size import Size, parse_size
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.keys import version_of
+from embedding_backend.remote.client.resp import buckets_of
+from embedding_backend.remote.client.url import parse_url
+from embedding_backend.remote.layout import catalog
+from embedding_backend.remote.layout.partitions import routes
+from embedding_backend.remote.push import push as push_version
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote import catalog
-from embedding_backend.store.remote.buckets import routes
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.kernels import buckets_of
-from embedding_backend.store.remote.keys import version_of
-from embedding_backend.store.remote.push import push as push_version
-from embedding_backend.store.remote.url import parse_url
 from serving.placing import Workload, cluster_nodes, plan_version
 
 PATIENT = {"store_timeout_ms": 2000}  # where no fault is meant to happen, on a busy machine

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from embedding_backend import InputError, StoreError, open_tables
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.layout import deltas
 from embedding_backend.store.manifest import read_manifest
-from embedding_backend.store.remote import deltas
-from embedding_backend.store.remote.cluster import Cluster
 from serving.updates.relay import Relay
 from tests.remote.stores import PATIENT, connect, push, replica_of
 from tests.updates.deltas import Model, varied
@@ -84,7 +84,7 @@ def test_a_replica_that_missed_trimmed_entries_catches_up(setting, kept):
 @pytest.mark.parametrize("last_word", ["SET", "HSETNX", "XADD"])
 def test_a_publisher_that_dies_leaves_a_whole_delta_or_none(setting, monkeypatch, last_word):
     monkeypatch.setattr(deltas, "RECOUNT_SECONDS", 1e-9)
-    monkeypatch.setattr("embedding_backend.store.remote.blobs.PIECE_BYTES", 300)
+    monkeypatch.setattr("embedding_backend.remote.layout.blobs.PIECE_BYTES", 300)
     push(setting.folder, setting.server.url)
     tables, call, said = setting.open(), Cluster.call, []
     request = setting.model.request()

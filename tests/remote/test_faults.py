@@ -8,7 +8,8 @@ import pytest
 import valkey
 
 from embedding_backend import StoreError, open_tables
-from embedding_backend.store.remote import catalog, exchange, fetch
+from embedding_backend.remote.client import fetch, pipeline
+from embedding_backend.remote.layout import catalog
 from serving import Engine
 from serving.convert.spec import Spec
 from tests.remote.stores import PATIENT, connect, held_by, push, replica_of
@@ -67,7 +68,7 @@ def test_a_version_pushed_again_under_another_plan_is_followed(data, folder, ser
     push(folder, server.url)
     tables = open_tables(folder, store=server.url, host_cache=0)
     server("FLUSHALL")
-    monkeypatch.setattr("embedding_backend.store.remote.buckets.BUCKET_ROWS", 50)
+    monkeypatch.setattr("embedding_backend.remote.layout.partitions.BUCKET_ROWS", 50)
     push(folder, server.url)
     assert not answers(tables, data)
     eventually(lambda: answers(tables, data))
@@ -92,7 +93,7 @@ def test_a_slow_node_is_waited_for_once_and_the_others_go_on(data, folder, clust
     slow = cluster.primaries[0]
     there, asked = held_by(slow, folder, cluster.url, 0, data.ids), []
     monkeypatch.setattr(
-        fetch, "run", lambda *given: (asked.append(len(given[0])), exchange.run(*given))
+        fetch, "run", lambda *given: (asked.append(len(given[0])), pipeline.run(*given))
     )
     with slow.frozen():
         for _ in range(3):
@@ -134,7 +135,7 @@ class TestOneBatch:
 
     @pytest.fixture
     def outage(self, tmp_path, server, monkeypatch):
-        monkeypatch.setattr("embedding_backend.store.remote.buckets.BUCKET_ROWS", 200)
+        monkeypatch.setattr("embedding_backend.remote.layout.partitions.BUCKET_ROWS", 200)
         dlrm = Dlrm()
         dlrm.spec = Spec("none", features=FEATURES, shared_features=("user",), shared_dense=True)
         folder = dlrm.publish(tmp_path / "repo", "m")

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from embedding_backend.bags import Layout
 from embedding_backend.cache.geometry import plan_geometry
 from embedding_backend.cache.size import parse_size
+from embedding_backend.remote.client.keys import SLOTS, slot_of, tags
+from embedding_backend.remote.client.resp import buckets_of
+from embedding_backend.remote.layout import planner
+from embedding_backend.remote.layout.partitions import bucket_counts, bucket_ids, routes
+from embedding_backend.remote.layout.placement import Placement, slot_ranges
+from embedding_backend.remote.layout.planner import Demand, NoRoom, node_totals, plan_shards
+from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote import planner
-from embedding_backend.store.remote.buckets import bucket_counts, bucket_ids, routes
-from embedding_backend.store.remote.hotness import expected_loads, replayed_loads
-from embedding_backend.store.remote.kernels import buckets_of
-from embedding_backend.store.remote.keys import SLOTS, slot_of, tags
-from embedding_backend.store.remote.placement import Placement, slot_ranges
-from embedding_backend.store.remote.planner import Demand, NoRoom, node_totals, plan_shards
 from loadtests.bench.placement import contenders, mlperf_schema
 from loadtests.traces import zipf_ranks
 from tests.support.models import Data, Twin, random_table

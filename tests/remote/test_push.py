@@ -11,11 +11,11 @@ import pytest
 from embedding_backend import FormatError, InputError, StoreError, open_tables
 from embedding_backend.base import resources
 from embedding_backend.cache.size import Size
+from embedding_backend.remote.client.keys import CATALOG, version_of
+from embedding_backend.remote.client.url import PASSWORD
+from embedding_backend.remote.layout import catalog
+from embedding_backend.remote.layout.partitions import stored_row_bytes
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote import catalog
-from embedding_backend.store.remote.buckets import stored_row_bytes
-from embedding_backend.store.remote.keys import CATALOG, version_of
-from embedding_backend.store.remote.url import PASSWORD
 from embedding_backend.store.schema import Feature
 from loadtests.traces import zipf_ranks
 from serving.placing import Workload, cluster_nodes, plan_version
@@ -124,7 +124,7 @@ def test_an_emptied_node_gets_back_only_its_own_rows_even_if_it_had_the_record(
     (stranded,) = catalog.records(connect(cluster.url))
     assert (str(stranded.version), stranded.complete) == ("m/1", False)
     with pytest.MonkeyPatch.context() as patch:  # a new plan would cut the tables otherwise
-        patch.setattr("embedding_backend.store.remote.buckets.BUCKETS_PER_NODE", 5)
+        patch.setattr("embedding_backend.remote.layout.partitions.BUCKETS_PER_NODE", 5)
         assert 0 < push(folder, cluster.url, quick=True).written < 12_000
     assert [node("DBSIZE") for node in cluster.primaries] == sizes
     check(twin, folder, cluster.url)

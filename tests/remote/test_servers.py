@@ -13,7 +13,7 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from embedding_backend.store.remote.keys import version_of
+from embedding_backend.remote.client.keys import version_of
 from serving import Client, Engine
 from serving.client import ServerError
 from serving.deploy import smoke

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embedding_backend import InputError
-from embedding_backend.store.remote import kernels
-from embedding_backend.store.remote.exchange import Exchange, Wanted
-from embedding_backend.store.remote.keys import SENTINEL, tags
-from embedding_backend.store.remote.placement import Placement, sentinel_value
-from embedding_backend.store.remote.planner import Shard
-from embedding_backend.store.remote.url import PASSWORD, parse_url
+from embedding_backend.remote.client import resp
+from embedding_backend.remote.client.keys import SENTINEL, tags
+from embedding_backend.remote.client.pipeline import Exchange, Wanted
+from embedding_backend.remote.client.url import PASSWORD, parse_url
+from embedding_backend.remote.layout.placement import Placement, sentinel_value
+from embedding_backend.remote.layout.planner import Shard
 
 
 @pytest.mark.parametrize(
@@ -71,9 +71,7 @@ def test_requests_are_what_libvalkey_would_send():
         )
     nodes = np.where(buckets < 255, 4, 7)
     prefix = np.frombuffer(b"p:", np.uint8)
-    request, parts = kernels.encode(
-        prefix, tags(), placement.slots, nodes, buckets, ids, buckets == 9
-    )
+    request, parts = resp.encode(prefix, tags(), placement.slots, nodes, buckets, ids, buckets == 9)
     assert request.tobytes() == expected
     middle = expected.index(b"*1000\r\n")
     assert parts.tolist() == [[4, 0, 8, 0, middle], [7, 8, len(ids), middle, len(expected)]]
@@ -113,7 +111,7 @@ def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
         buckets += [bucket] * len(rows)
         if kind == "refused":
             reply += b"-MOVED 12 127.0.0.1:1\r\n"
-            expected += [(kernels.UNANSWERED, bytes(4))] * len(rows)
+            expected += [(resp.UNANSWERED, bytes(4))] * len(rows)
             continue
         sentinel = {"emptied": None, "another's": sentinel_value(99)}.get(
             kind, sentinel_value(bucket)
@@ -121,11 +119,9 @@ def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
         reply += b"+OK\r\n" * (kind == "asked") + b"*%d\r\n" % (len(rows) + 1)
         reply += b"".join(map(bulk, [sentinel, *rows]))
         if kind in ("whole", "asked"):
-            expected += [
-                (kernels.FOUND, row) if row else (kernels.ABSENT, bytes(4)) for row in rows
-            ]
+            expected += [(resp.FOUND, row) if row else (resp.ABSENT, bytes(4)) for row in rows]
         else:
-            expected += [(kernels.EMPTIED, bytes(4))] * len(rows)
+            expected += [(resp.EMPTIED, bytes(4))] * len(rows)
     exchange, rows = receive(reply, buckets, cuts)
     assert (exchange.complete, exchange.fault) == (True, None)
     assert rows == expected
@@ -151,4 +147,4 @@ def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
 def test_a_reply_of_another_shape_gives_no_row(reply):
     exchange, rows = receive(reply, [0])
     assert "not what was pushed" in exchange.fault
-    assert rows == [(kernels.UNANSWERED, bytes(4))]
+    assert rows == [(resp.UNANSWERED, bytes(4))]

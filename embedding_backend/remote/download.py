@@ -4,13 +4,13 @@ import numpy as np
 
 from embedding_backend.base.errors import StoreError
 from embedding_backend.native.memory import aligned_empty
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.keys import SENTINEL
+from embedding_backend.remote.layout.catalog import Record
+from embedding_backend.remote.layout.partitions import bucket_ids, routes
+from embedding_backend.remote.layout.placement import sentinel_value
 from embedding_backend.store.base import Whole
 from embedding_backend.store.index import index_in_memory
-from embedding_backend.store.remote.buckets import bucket_ids, routes
-from embedding_backend.store.remote.catalog import Record
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.keys import SENTINEL
-from embedding_backend.store.remote.placement import sentinel_value
 from embedding_backend.store.schema import Schema
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import StoreError
 from embedding_backend.native.memory import aligned_empty
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.keys import Version
 from embedding_backend.store.manifest import FileEntry
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.keys import Version
 
 PIECE_BYTES = 1 << 20
 

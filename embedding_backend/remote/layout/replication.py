@@ -2,8 +2,8 @@
 
 import logging
 
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.keys import Version
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.keys import Version
 
 log = logging.getLogger(__name__)
 

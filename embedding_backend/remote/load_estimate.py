@@ -10,10 +10,10 @@ from embedding_backend.cache.geometry import Geometry
 from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.policy import Policy
 from embedding_backend.cache.warm import warm_slots
+from embedding_backend.remote.client.resp import buckets_of
+from embedding_backend.remote.layout.partitions import routes
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote.buckets import routes
-from embedding_backend.store.remote.kernels import buckets_of
 
 
 class _Tally:

@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from embedding_backend.base.errors import FormatError, NotPushed
+from embedding_backend.remote.client.cluster import Cluster, Refusal
+from embedding_backend.remote.client.keys import CATALOG, Version, version_of
+from embedding_backend.remote.layout.placement import Placement
+from embedding_backend.remote.layout.planner import Shard
 from embedding_backend.store.manifest import FileEntry
-from embedding_backend.store.remote.cluster import Cluster, Refusal
-from embedding_backend.store.remote.keys import CATALOG, Version, version_of
-from embedding_backend.store.remote.placement import Placement
-from embedding_backend.store.remote.planner import Shard
 
 FORMAT_VERSION = 1
 _PLAN = "plan"

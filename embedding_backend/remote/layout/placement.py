@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
-from embedding_backend.store.remote.keys import Version, tags
-from embedding_backend.store.remote.planner import Shard
+from embedding_backend.remote.client.keys import Version, tags
+from embedding_backend.remote.layout.planner import Shard
 
 _GOLDEN = 0x9E3779B9  # its multiples spread evenly, so a moved range of slots takes its share
 

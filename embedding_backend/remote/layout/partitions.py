@@ -13,8 +13,8 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.cache.geometry import whole_bytes
 from embedding_backend.cache.size import Size
+from embedding_backend.remote.client.resp import ROUTE, buckets_of
 from embedding_backend.store import index
-from embedding_backend.store.remote.kernels import ROUTE, buckets_of
 from embedding_backend.store.schema import Schema, Table
 
 BUCKET_ROWS, BUCKET_BYTES = 8192, 2 << 20  # on average, at most

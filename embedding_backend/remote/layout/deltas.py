@@ -18,13 +18,13 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.errors import FormatError, InputError, StoreError
+from embedding_backend.remote.client.cluster import Cluster, Refusal
+from embedding_backend.remote.client.keys import SENTINEL, version_of
+from embedding_backend.remote.layout.blobs import Blobs
+from embedding_backend.remote.layout.replication import wait_for_replicas
 from embedding_backend.store.delta_file import Changes, Mark, Summary, read_changes, read_summary
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import FileEntry
-from embedding_backend.store.remote.blobs import Blobs
-from embedding_backend.store.remote.cluster import Cluster, Refusal
-from embedding_backend.store.remote.keys import SENTINEL, version_of
-from embedding_backend.store.remote.replication import wait_for_replicas
 from embedding_backend.store.schema import Schema
 
 STREAM_ENTRIES = 1000

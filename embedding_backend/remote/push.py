@@ -12,17 +12,17 @@ import numpy as np
 from embedding_backend.base.arrays import Int64s
 from embedding_backend.base.errors import FormatError, StoreError
 from embedding_backend.cache.host_kernels import copy_rows
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.keys import SENTINEL
+from embedding_backend.remote.layout import catalog
+from embedding_backend.remote.layout.blobs import Blobs
+from embedding_backend.remote.layout.deltas import push_deltas
+from embedding_backend.remote.layout.partitions import bucket_ids, routes
+from embedding_backend.remote.layout.placement import sentinel_value
+from embedding_backend.remote.layout.replication import wait_for_replicas
+from embedding_backend.remote.layout.sidecars import extras
 from embedding_backend.store.manifest import check_files
 from embedding_backend.store.reader import Store
-from embedding_backend.store.remote import catalog
-from embedding_backend.store.remote.blobs import Blobs
-from embedding_backend.store.remote.buckets import bucket_ids, routes
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.deltas import push_deltas
-from embedding_backend.store.remote.extras import extras
-from embedding_backend.store.remote.keys import SENTINEL
-from embedding_backend.store.remote.placement import sentinel_value
-from embedding_backend.store.remote.replication import wait_for_replicas
 
 log = logging.getLogger(__name__)
 

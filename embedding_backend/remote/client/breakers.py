@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from embedding_backend.base.errors import StoreError
-from embedding_backend.store.remote.cluster import Cluster
+from embedding_backend.remote.client.cluster import Cluster
 
 log = logging.getLogger(__name__)
 

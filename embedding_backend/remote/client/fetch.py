@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
-from embedding_backend.store.remote import kernels
-from embedding_backend.store.remote.cluster import MOST_REDIRECTS, NOBODY, UNSERVED, Cluster
-from embedding_backend.store.remote.exchange import BUFFER_BYTES, Exchange, Wanted, run
-from embedding_backend.store.remote.keys import tags
-from embedding_backend.store.remote.links import Links
+from embedding_backend.remote.client import resp
+from embedding_backend.remote.client.breakers import Links
+from embedding_backend.remote.client.cluster import MOST_REDIRECTS, NOBODY, UNSERVED, Cluster
+from embedding_backend.remote.client.keys import tags
+from embedding_backend.remote.client.pipeline import BUFFER_BYTES, Exchange, Wanted, run
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Fetcher:
         for _ in range(MOST_REDIRECTS):
             order = pending[np.argsort((nodes << 32 | buckets)[pending])]
             wanted = Wanted(buckets[order], sizes[order], targets[order], outcomes[order])
-            request, parts = kernels.encode(
+            request, parts = resp.encode(
                 *(directory.prefix, tags(), directory.slots),
                 *(nodes[order], wanted.buckets, ids[order], asking[order]),
             )
@@ -50,7 +50,7 @@ class Fetcher:
             for node, exchange in exchanges.items():
                 if exchange.fault:
                     # Nothing that came with a fault is trusted.
-                    wanted.outcomes[exchange.start : exchange.stop] = kernels.UNANSWERED
+                    wanted.outcomes[exchange.start : exchange.stop] = resp.UNANSWERED
                 if exchange.broken and node not in redialled:  # it may only have been idle too long
                     redialled.add(node)
                     again.append(order[exchange.start : exchange.stop])
@@ -76,7 +76,7 @@ class Fetcher:
         """So that no fetch's time runs out while numba works."""
         none = np.empty(0, np.int64)
         outcomes = self.fetch(directory, none, none, none, none)
-        kernels.decode(self._buffer[:0], 0, np.zeros(4, np.int64), none, none, none, outcomes)
+        resp.decode(self._buffer[:0], 0, np.zeros(4, np.int64), none, none, none, outcomes)
 
     def _exchange(
         self, request: memoryview, parts: list[list[int]], wanted: Wanted, deadline: float

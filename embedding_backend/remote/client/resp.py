@@ -12,10 +12,10 @@ from embedding_backend.cache.host_kernels import MISSED, WHOLE
 from embedding_backend.native.hashing import mix, spread
 from embedding_backend.native.intrinsics import address, copy_bytes, peek
 from embedding_backend.native.jit import helper, kernel
+from embedding_backend.remote.client.keys import SENTINEL, TAG_LETTERS
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.filter import may_hold
 from embedding_backend.store.reader import locate_one
-from embedding_backend.store.remote.keys import SENTINEL, TAG_LETTERS
 
 # A table, as kernels see it. It has no `buckets` if this process holds it.
 ROUTE = np.dtype([(n, "i8") for n in ("first", "buckets", "hashed", "filter_at", "filter_words")])

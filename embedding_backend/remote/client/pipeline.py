@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
-from embedding_backend.store.remote import kernels
-from embedding_backend.store.remote.kernels import DONE, GARBLED, NEXT, REFUSED, RUN_END
+from embedding_backend.remote.client import resp
+from embedding_backend.remote.client.resp import DONE, GARBLED, NEXT, REFUSED, RUN_END
 
 SECONDS_PER_ROW = 1e-4  # a node that sends fewer than 10,000 rows a second is too slow
 BUFFER_BYTES = 256 << 10  # several of the longest row
@@ -74,7 +74,7 @@ class Exchange:
             raise ConnectionError("it closed the connection")
         view[:kept], at, end = self._cut_short, 0, kept + count
         while True:
-            at, stopped = kernels.decode(buffer[:end], at, state, *self._wanted)
+            at, stopped = resp.decode(buffer[:end], at, state, *self._wanted)
             if stopped != REFUSED:
                 break
             line = _LINE.match(view, at)

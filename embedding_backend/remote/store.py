@@ -12,22 +12,23 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.cache.host_kernels import distinct_misses, resolve
 from embedding_backend.native.memory import aligned_empty
+from embedding_backend.remote.client import resp
+from embedding_backend.remote.client.breakers import Links
+from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.fetch import Directory, Fetcher
+from embedding_backend.remote.client.keys import version_of
+from embedding_backend.remote.client.url import StoreUrl
+from embedding_backend.remote.download import download
+from embedding_backend.remote.layout import catalog
+from embedding_backend.remote.layout.blobs import Blobs
+from embedding_backend.remote.layout.deltas import RemoteHistory
+from embedding_backend.remote.layout.partitions import routes
+from embedding_backend.remote.layout.sidecars import HEAT
 from embedding_backend.store import index
 from embedding_backend.store.base import UNKNOWN, BaseStore, Traffic, Whole
 from embedding_backend.store.history import History
 from embedding_backend.store.losses import LostRows
 from embedding_backend.store.manifest import read_manifest, table_file
-from embedding_backend.store.remote import catalog, kernels
-from embedding_backend.store.remote.blobs import Blobs
-from embedding_backend.store.remote.buckets import routes
-from embedding_backend.store.remote.cluster import Cluster
-from embedding_backend.store.remote.deltas import RemoteHistory
-from embedding_backend.store.remote.download import download
-from embedding_backend.store.remote.extras import HEAT
-from embedding_backend.store.remote.fetch import Directory, Fetcher
-from embedding_backend.store.remote.keys import version_of
-from embedding_backend.store.remote.links import Links
-from embedding_backend.store.remote.url import StoreUrl
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class RemoteStore(BaseStore):
         self._links = links = Links(self._cluster)
         self._fetcher = Fetcher(self._cluster, links, timeout_ms / 1000)
         self._fetcher.compile(self._directory)
-        kernels.buckets_of(self._directory.routes, np.empty(0, np.int32), np.empty(0, np.int64))
+        resp.buckets_of(self._directory.routes, np.empty(0, np.int32), np.empty(0, np.int64))
         self.traffic: Traffic = Traffic(lambda: len(links.open_breakers))
         own = weakref.WeakMethod(self._follow_record)  # or the links' thread would keep it alive
         links.start(lambda: (own() or (lambda: None))())
@@ -69,7 +70,7 @@ class RemoteStore(BaseStore):
         """Raises `LostRows` for rows that the store cannot give now."""
         directory = self._directory
         locations, held = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
-        count = kernels.answer_locally(directory.routes, self.extents, tables, ids, locations, held)
+        count = resp.answer_locally(directory.routes, self.extents, tables, ids, locations, held)
         wanted_tables, wanted_ids, _ = distinct_misses(tables, ids, held, count, locations)
         found = self._fetch(directory, wanted_tables, wanted_ids) if count else wanted_ids
         resolve(held, found, locations)
@@ -77,7 +78,7 @@ class RemoteStore(BaseStore):
 
     def scores(self, tables: Int32s, ids: Int64s) -> Int64s:
         """Ids outside the highest `extras.HOT_ROWS` of their table score 0."""
-        return kernels.find_scores(*self._scored, tables, ids)
+        return resp.find_scores(*self._scored, tables, ids)
 
     def heat(self, table: int, kind: str) -> Iterator[tuple[Int64s, Array]]:
         if self.has(table, kind):
@@ -109,17 +110,17 @@ class RemoteStore(BaseStore):
         if not ends[-1] <= len(self._fetched) <= 8 * ends[-1] + (16 << 20):
             self._fetched = aligned_empty(2 * int(ends[-1]), np.uint8)
         targets = self._fetched.ctypes.data + ends - sizes
-        buckets = kernels.buckets_of(directory.routes, tables, ids)
+        buckets = resp.buckets_of(directory.routes, tables, ids)
         outcomes = self._fetcher.fetch(directory, buckets, ids, sizes, targets)
         self.traffic.rows += len(ids)
         self.traffic.fetches += 1
         self.traffic.seconds += time.perf_counter() - started
-        if len(without := (outcomes != kernels.FOUND).nonzero()[0]):
+        if len(without := (outcomes != resp.FOUND).nonzero()[0]):
             targets[without] = UNKNOWN
             # A direct table has a row for every id that is asked for.
             may_lack = directory.routes["hashed"][tables[without]] != 0
-            if len(lost := without[~may_lack | (outcomes[without] != kernels.ABSENT)]):
-                self._emptied |= bool((outcomes[lost] != kernels.UNANSWERED).any())
+            if len(lost := without[~may_lack | (outcomes[without] != resp.ABSENT)]):
+                self._emptied |= bool((outcomes[lost] != resp.UNANSWERED).any())
                 self._links.report_trouble()
                 gone = self._record.version.lost("rows")
                 cause = self._fetcher.fault or self._cluster.describe(gone)

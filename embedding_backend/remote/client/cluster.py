@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from embedding_backend.base.errors import Error, InputError, StoreError
-from embedding_backend.store.remote.keys import SLOTS, slot_of
-from embedding_backend.store.remote.url import PASSWORD, Address, StoreUrl
+from embedding_backend.remote.client.keys import SLOTS, slot_of
+from embedding_backend.remote.client.url import PASSWORD, Address, StoreUrl
 
 try:
     import valkey

@@ -1,0 +1,1 @@
+"""What a version is stored as in Valkey, and on which nodes."""
