@@ -21,7 +21,7 @@ from loadtests.generator.report import EXIT_ERROR, HEADINGS, PLOT, Report, Step,
 from loadtests.generator.schedule import Plan
 from loadtests.generator.search import search
 from loadtests.generator.workload import Workload, add_option, add_workload_options, between
-from serving.scrape import Scraper
+from serving.protocol.metrics_page import Scraper
 
 
 def _parser() -> argparse.ArgumentParser:

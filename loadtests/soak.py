@@ -38,7 +38,7 @@ from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
 from serving.dense import CpuDense
 from serving.model_folder import DENSE_GRAPH, versions
-from serving.server import access
+from serving.protocol import access
 from serving.server.ports import free_ports
 
 NAME = "soak"

@@ -17,8 +17,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.errors import Error, InputError
 from embedding_backend.base.inputs import as_floats, as_integers, folded, one_row
-from serving.server import access
-from serving.server.settings import DEFAULTED
+from serving.protocol import access
+from serving.protocol.settings import DEFAULTED
 
 TIMEOUT_SECONDS = 60.0
 RETRIES = 3

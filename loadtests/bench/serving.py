@@ -21,8 +21,8 @@ from loadtests.bench.triton_load import Burst, Caller, served
 from loadtests.bench.workloads import SHARED, TABLES, WORKLOADS, Workload
 from serving.convert.graph import Builder, matrix
 from serving.dense import CPU_PROVIDER, open_session
-from serving.scrape import Scraper
-from serving.server.settings import Settings
+from serving.protocol.metrics_page import Scraper
+from serving.protocol.settings import Settings
 
 CLIENTS, ROUNDS, BURST_SECONDS = 4, 9, 0.4
 LABELS = {

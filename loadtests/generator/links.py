@@ -19,7 +19,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from embedding_backend.base.errors import Error
 from loadtests.generator.signature import Reply, WrongReply
 from loadtests.generator.traffic import Tensors
-from serving.server import access
+from serving.protocol import access
 
 MAX_IN_FLIGHT = 900  # per worker; over HTTP each has a socket, and 1,024 is a usual limit
 

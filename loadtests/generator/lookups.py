@@ -6,7 +6,7 @@ import time
 from embedding_backend.base.errors import Error
 from loadtests.generator.outcome import Outcome
 from loadtests.generator.report import Step
-from serving.scrape import Scraper
+from serving.protocol.metrics_page import Scraper
 
 _SETTLE_SECONDS = 8  # a busy model's counters reach the page only every few seconds
 

@@ -10,9 +10,9 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import parse_size
 from serving.cli.console import out
 from serving.cli.placement import STORE_OPTION
-from serving.server import access
+from serving.protocol import access
+from serving.protocol.settings import Settings
 from serving.server.parameters import parse_parameters
-from serving.server.settings import Settings
 
 
 def _port(protocol: str) -> Any:

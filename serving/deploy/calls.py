@@ -5,7 +5,7 @@ import http.client
 from urllib.parse import quote
 
 from embedding_backend.base.errors import Error
-from serving.server import access
+from serving.protocol import access
 
 
 def model_route(model: str, action: str = "") -> str:

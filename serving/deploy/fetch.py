@@ -23,7 +23,7 @@ from embedding_backend.store.history import DELTAS
 from embedding_backend.store.manifest import MANIFEST, TABLES, read_manifest
 from serving.deploy.bucket import Bucket, Remote, Stamp
 from serving.model_folder import BACKEND_FILE, CONFIG, PIN, models, versions
-from serving.server import environment
+from serving.protocol import environment
 
 KEPT_VERSIONS = 2  # the newest, and one for the server to fall back on
 # Without tables a version is small, and the newest ones may not be in the store yet.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from embedding_backend.base.errors import Error
 from serving.deploy.calls import call, model_route
-from serving.server import environment, heartbeat
+from serving.protocol import environment, heartbeat
 
 
 def check_live(status: Path, address: str, stall_seconds: int) -> None:

@@ -12,7 +12,7 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error
 from serving.client import TIMEOUT_SECONDS, Client
 from serving.deploy.calls import call, model_route
-from serving.server import access
+from serving.protocol import access
 
 _DATATYPES = {"dense": "FP32", "ids": "INT64", "lengths": "INT32"}
 _TOLERANCE = 1e-3  # the two requests may reach different pods, and so different hardware

@@ -15,14 +15,15 @@ from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import Error, StoreError
 from embedding_backend.base.files import written_aside
 from embedding_backend.remote.client.url import STORE
-from serving.server import access, environment, heartbeat, ports, sweeper
+from serving.protocol import access, environment, heartbeat
+from serving.protocol.settings import Settings
+from serving.server import ports, sweeper
 from serving.server.binary import find_triton
 from serving.server.control import Control
 from serving.server.follower import Follower
 from serving.server.mirror import Mirror
 from serving.server.ports import free_ports
 from serving.server.process import LoadError, Process
-from serving.server.settings import Settings
 
 __all__ = ["Server", "free_ports"]
 

@@ -11,9 +11,9 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from serving.model_folder import CONFIG
+from serving.protocol.settings import DEFAULTED, Settings
 from serving.server.config import parse_config
 from serving.server.plan import Plan, Version
-from serving.server.settings import DEFAULTED, Settings
 
 _SHEDDING_FILE = "with_shedding.py"
 _SHEDDING_SOURCE = """\

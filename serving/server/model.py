@@ -12,11 +12,11 @@ import triton_python_backend_utils as pb_utils
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error, InputError, StoreError
-from serving.server.environment import status_folder
-from serving.server.heartbeat import Heartbeat
+from serving.protocol.environment import status_folder
+from serving.protocol.heartbeat import Heartbeat
+from serving.protocol.settings import DEFAULTED, LOG_PREFIX, instance_count
 from serving.server.instance import Instance
 from serving.server.metrics import Metrics
-from serving.server.settings import DEFAULTED, LOG_PREFIX, instance_count
 from serving.sharing import Request
 
 log = logging.getLogger(__name__)

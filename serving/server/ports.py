@@ -6,7 +6,7 @@ import socket
 from http.client import HTTPConnection, HTTPException
 
 from embedding_backend.base.errors import InputError
-from serving.server.settings import Settings
+from serving.protocol.settings import Settings
 
 
 def free_ports(count: int) -> list[int]:

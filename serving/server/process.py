@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from embedding_backend.base.errors import Error
-from serving.server import heartbeat, sweeper
-from serving.server.settings import LOG_PREFIX
+from serving.protocol import heartbeat
+from serving.protocol.settings import LOG_PREFIX
+from serving.server import sweeper
 
 # Triton waits for ever on a stub that cannot start, so these lines end the start instead.
 _FATAL = re.compile(r"error while loading shared libraries|Fatal Python error|stub: .*not found")

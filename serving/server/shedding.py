@@ -18,9 +18,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from serving.server.environment import METRICS_ADDRESS
+from serving.protocol.environment import METRICS_ADDRESS
+from serving.protocol.settings import QUEUE_SECONDS, instance_count
 from serving.server.series import Family
-from serving.server.settings import QUEUE_SECONDS, instance_count
 
 LOOK_SECONDS = 0.2  # of work between two looks at the queue
 IDLE_SECONDS = 0.1  # a pause this long shows that the queue was empty

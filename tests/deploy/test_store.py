@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from serving import Client
-from serving.scrape import samples
+from serving.protocol.metrics_page import samples
 from tests.deploy.chart import CHART, IMAGE, PVC, STORE, helm, only, pod_spec, render
 from tests.deploy.pods import Release
 from tests.monitoring import prometheus

@@ -15,7 +15,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from serving import Client, ServerError
-from serving.scrape import lookup_totals
+from serving.protocol.metrics_page import lookup_totals
 from serving.server.launcher import free_ports
 from tests.e2e.plain import plain_infer
 from tests.support.dlrm import Dlrm, shared_call

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import loadtests
-from serving.scrape import samples
+from serving.protocol.metrics_page import samples
 from serving.server.launcher import free_ports
 from tests.support.dlrm import Dlrm
 from tests.support.servers import eventually, serve

@@ -15,10 +15,10 @@ import yaml
 
 from embedding_backend.base.errors import Error, InputError
 from serving import Client, ServerError
-from serving.scrape import lookup_totals, samples
+from serving.protocol.environment import METRICS_ADDRESS
+from serving.protocol.metrics_page import lookup_totals, samples
 from serving.server import mirror
 from serving.server.binary import find_triton
-from serving.server.environment import METRICS_ADDRESS
 from serving.server.launcher import free_ports
 from tests.monitoring.prometheus import ALERTS, DASHBOARD, DOCS, STORE, documented_metrics, scraping
 from tests.support.dlrm import Dlrm

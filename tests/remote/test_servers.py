@@ -17,7 +17,7 @@ from embedding_backend.remote.client.keys import version_of
 from serving import Client, Engine
 from serving.client import ServerError
 from serving.deploy import smoke
-from serving.scrape import samples
+from serving.protocol.metrics_page import samples
 from tests.remote.conftest import PASSWORD
 from tests.remote.stores import held_by, push, without_rows
 from tests.support import valkey

@@ -10,9 +10,9 @@ import tritonclient.http
 
 from embedding_backend.base.errors import InputError
 from serving import Client, ServerError
-from serving.server import access
+from serving.protocol import access
+from serving.protocol.settings import Settings
 from serving.server.launcher import Server
-from serving.server.settings import Settings
 from tests.resilience.certificates import tls_files
 from tests.support.dlrm import Dlrm
 from tests.support.servers import serve

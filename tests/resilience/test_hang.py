@@ -2,7 +2,7 @@
 
 import time
 
-from serving.server import heartbeat
+from serving.protocol import heartbeat
 
 
 def test_a_sleeping_batch_is_a_fault_and_a_busy_one_is_not(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from tritonclient.utils import InferenceServerException
 
 from embedding_backend.base.errors import InputError
 from serving import Client, ServerError
-from serving.server.settings import MAX_ROWS
+from serving.protocol.settings import MAX_ROWS
 from tests.resilience.faulty import fault, make_faulty
 from tests.support.dlrm import Dlrm
 from tests.support.servers import eventually, serve

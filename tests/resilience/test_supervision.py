@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from serving import Client, ServerError
-from serving.server import heartbeat
+from serving.protocol import heartbeat
 from tests.resilience.faulty import fault, make_faulty
 from tests.support.dlrm import Dlrm
 from tests.support.servers import eventually, serve
@@ -110,7 +110,7 @@ def test_a_killed_launcher_leaves_nothing_and_a_killed_container_is_cleared_up(g
 def test_a_silent_process_that_is_computing_has_as_long_as_a_batch(tmp_path, monkeypatch):
     code = f"""
 import itertools, pathlib
-from serving.server.heartbeat import Heartbeat
+from serving.protocol.heartbeat import Heartbeat
 with Heartbeat(pathlib.Path({str(tmp_path)!r}), "busy"):
     sum(itertools.repeat(0))  # never lets go of the GIL
 """

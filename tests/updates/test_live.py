@@ -7,7 +7,7 @@ import numpy as np
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from serving.scrape import samples
+from serving.protocol.metrics_page import samples
 from serving.updates.compact import compact
 from tests.support.servers import eventually, serve
 from tests.updates.deltas import Model

@@ -9,7 +9,7 @@ import ssl
 from pathlib import Path
 
 from embedding_backend.base.errors import InputError
-from serving.server.settings import Settings
+from serving.protocol.settings import Settings
 
 # Each holds a key; with _FILE appended, it names a file that holds one.
 API_KEY = "CTRSERVE_API_KEY"
