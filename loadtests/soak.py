@@ -37,8 +37,8 @@ from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
 from serving.dense import CpuDense
-from serving.model_folder import DENSE_GRAPH, versions
 from serving.protocol import access
+from serving.repository.layout import DENSE_GRAPH, versions
 from serving.server.ports import free_ports
 
 NAME = "soak"

@@ -12,7 +12,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.base.inputs import as_floats
-from serving.model_folder import ModelInfo
+from serving.repository.layout import ModelInfo
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CHUNK_ROWS = 512  # per thread: a larger batch's activations fall out of the processor's cache

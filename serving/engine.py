@@ -16,7 +16,7 @@ from embedding_backend.store.losses import LostRows
 from embedding_backend.store.sample import sample_request
 from embedding_backend.tables import Tables, open_tables
 from serving.dense import CpuDense, checked_dense
-from serving.model_folder import (
+from serving.repository.layout import (
     DENSE_GRAPH,
     SHARED_GRAPH,
     ModelInfo,

@@ -14,7 +14,7 @@ from embedding_backend.gpu.workspace import bucket
 from embedding_backend.tables import Tables
 from serving.gpu_dense import OnnxOnDevice, cuda_session
 from serving.graph_edits import with_fp16_products
-from serving.model_folder import DENSE_GRAPH
+from serving.repository.layout import DENSE_GRAPH
 from serving.scorer import StageSeconds
 
 

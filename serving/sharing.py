@@ -15,7 +15,7 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_floats, as_integers, one_row
 from embedding_backend.store.schema import Schema
 from serving.dense import checked_dense
-from serving.model_folder import ModelInfo
+from serving.repository.layout import ModelInfo
 
 INPUTS = ("shared_dense", "shared_ids", "shared_lengths")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.store.manifest import read_manifest
-from serving.model_folder import CONFIG, model_info
-from serving.server.config import parse_config, read_config
+from serving.repository.config import parse_config, read_config
+from serving.repository.layout import CONFIG, model_info
 from serving.training.criteo import Log
 from serving.training.log_columns import LogColumns, from_parameters
 from serving.training.model_log import read_for_model

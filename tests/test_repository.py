@@ -12,7 +12,7 @@ import pytest
 from embedding_backend.base.errors import InputError
 from serving import Engine
 from serving.convert.pipeline import convert
-from serving.repository import STAGING_PREFIX, NewVersion
+from serving.repository.new_version import STAGING_PREFIX, NewVersion
 from tests.convert.states import snapshot
 from tests.support.dlrm import Dlrm
 
@@ -78,7 +78,7 @@ def test_a_failed_conversion_leaves_nothing(tmp_path, fault, exists):
 
 def test_what_a_killed_run_left_is_never_a_model_and_is_swept(tmp_path):
     code = (
-        "import os, pathlib, sys; from serving.repository import NewVersion\n"
+        "import os, pathlib, sys; from serving.repository.new_version import NewVersion\n"
         "with NewVersion(pathlib.Path(sys.argv[1]), 'm', '') as version:\n"
         "    (version.folder / 'half').touch(); os.kill(os.getpid(), 9)"
     )

@@ -22,7 +22,7 @@ from serving.dense import CpuDense
 from serving.engine import DENSE_MODES, TOLERANCE, Engine
 from serving.gpu_dense import CUDA_PROVIDER, OnnxOnDevice, cuda_session
 from serving.gpu_scorer import DevicePart, GpuScorer
-from serving.model_folder import ModelInfo
+from serving.repository.layout import ModelInfo
 
 ROWS, REQUESTS = 256, 1000
 BOTTOM, TOP = (13, 512, 256, 128), (1024, 1024, 512, 256, 1)

@@ -15,8 +15,8 @@ from tritonclient.utils import np_to_triton_dtype
 
 from embedding_backend.base.arrays import Array, Floats
 from loadtests.bench.rounds import Seconds
-from serving.model_folder import CONFIG
 from serving.protocol.settings import Settings
+from serving.repository.layout import CONFIG
 from serving.server.launcher import Server, free_ports
 
 _PATIENT = "dynamic_batching { default_queue_policy { } }"  # no limit, and no load shedding

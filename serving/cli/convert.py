@@ -68,8 +68,8 @@ def convert(
 ) -> None:
     """Turn a checkpoint, or trained tables, into the next version of a model."""
     from serving.convert.spec import Spec, read_spec
-    from serving.model_folder import PIN
-    from serving.repository import check_name
+    from serving.repository.layout import PIN
+    from serving.repository.new_version import check_name
 
     check_name(name)
     if dense_dtype not in ("fp32", "int8"):

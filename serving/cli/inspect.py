@@ -15,7 +15,7 @@ def inspect(
     ],
 ) -> None:
     """Show a model's tensors, features and tables, and check that its files are whole."""
-    from serving.model_folder import find_version
+    from serving.repository.layout import find_version
 
     for number, model in enumerate(models_at(path)):
         if number:
@@ -26,7 +26,7 @@ def inspect(
 def models_at(path: Path) -> list[Path]:
     """A repository's models; for any other path, just that path."""
     from embedding_backend.store.manifest import MANIFEST
-    from serving.model_folder import models, versions
+    from serving.repository.layout import models, versions
 
     is_repository = path.is_dir() and not versions(path) and not (path / MANIFEST).exists()
     return (is_repository and models(path)) or [path]
@@ -34,7 +34,7 @@ def models_at(path: Path) -> list[Path]:
 
 def _show(folder: Path) -> None:
     from embedding_backend.store.manifest import FORMAT_VERSION, read_manifest, table_file
-    from serving.model_folder import model_info, versions
+    from serving.repository.layout import model_info, versions
     from serving.updates.status import delta_status
 
     manifest = read_manifest(folder)

@@ -46,7 +46,7 @@ def plan(
     host_cache: placement.HostCache = "0",
 ) -> None:
     """Size a cache by replaying a log; or, with --nodes or --store, place the tables on nodes."""
-    from serving.model_folder import find_version
+    from serving.repository.layout import find_version
 
     if log is None and nodes is None:  # with a log alone, it is about the cache
         store = store or os.environ.get(STORE) or None

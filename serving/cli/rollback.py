@@ -21,7 +21,7 @@ def rollback(
     ] = False,
 ) -> None:
     """Pin an earlier version. Running servers switch to it, and stay on it until --release."""
-    from serving.model_folder import PIN, find_version, versions
+    from serving.repository.layout import PIN, find_version, versions
     from serving.server.plan import check_complete
 
     if not (found := versions(model)):

@@ -12,7 +12,7 @@ from serving.cli.console import out
 from serving.cli.placement import STORE_OPTION
 from serving.protocol import access
 from serving.protocol.settings import Settings
-from serving.server.parameters import parse_parameters
+from serving.repository.parameters import parse_parameters
 
 
 def _port(protocol: str) -> Any:

@@ -37,7 +37,7 @@ def verify(
 ) -> None:
     """Check every version's checksums and, given a log, the model's scores."""
     from embedding_backend.store.manifest import check_files
-    from serving.model_folder import find_version, versions
+    from serving.repository.layout import find_version, versions
     from serving.updates.status import check_deltas
 
     if scores and against:
@@ -69,8 +69,8 @@ def _compare(
 ) -> None:
     import numpy as np
 
-    from serving.model_folder import find_version
     from serving.quality import auc, log_loss
+    from serving.repository.layout import find_version
     from serving.verify import read_scores, score
 
     other = find_version(against) if against else None

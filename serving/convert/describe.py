@@ -7,7 +7,7 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.store.schema import Feature, Schema, Table
 from serving.convert.source import Source
 from serving.convert.spec import Spec
-from serving.model_folder import ModelInfo
+from serving.repository.layout import ModelInfo
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from serving.convert.own_graph import OwnGraph, ends_in_sigmoid
 from serving.convert.source import Source
 from serving.convert.spec import OUTPUTS, Spec
 from serving.convert.state_dict import stored
-from serving.model_folder import TRANSFORMS
+from serving.repository.layout import TRANSFORMS
 
 TOLERANCE = 1e-5
 _OTHER_ROWS = 67  # a batch size that the example is unlikely to have

@@ -25,7 +25,7 @@ from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
 from serving.engine import Engine
-from serving.model_folder import (
+from serving.repository.layout import (
     BACKEND_FILE,
     DENSE_GRAPH,
     SHARED_GRAPH,
@@ -84,8 +84,8 @@ def convert(
 
     With a `calibration` log, the dense part becomes int8.
     """
-    from serving.repository import NewVersion
-    from serving.server.config import model_config
+    from serving.repository.config import model_config
+    from serving.repository.new_version import NewVersion
 
     schema, info = describe(source, spec)
     _check_same_sharing(repository / name, info)

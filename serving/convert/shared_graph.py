@@ -16,7 +16,7 @@ from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
 from serving.convert.weights import DenseWeights, Linear
 from serving.graph_edits import nested_graphs
-from serving.model_folder import ModelInfo
+from serving.repository.layout import ModelInfo
 
 # Operators that treat each row of a matrix alone when their other inputs are constants.
 _ROW_WISE = frozenset(

@@ -10,7 +10,7 @@ from typing import Any
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.store.schema import Feature, Table
-from serving.model_folder import TRANSFORMS
+from serving.repository.layout import TRANSFORMS
 
 MAX_BYTES = 16 << 20
 OUTPUTS = ("logit", "probability")

@@ -22,8 +22,8 @@ from embedding_backend.base.files import sync, written_aside
 from embedding_backend.store.history import DELTAS
 from embedding_backend.store.manifest import MANIFEST, TABLES, read_manifest
 from serving.deploy.bucket import Bucket, Remote, Stamp
-from serving.model_folder import BACKEND_FILE, CONFIG, PIN, models, versions
 from serving.protocol import environment
+from serving.repository.layout import BACKEND_FILE, CONFIG, PIN, models, versions
 
 KEPT_VERSIONS = 2  # the newest, and one for the server to fall back on
 # Without tables a version is small, and the newest ones may not be in the store yet.

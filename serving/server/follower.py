@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embedding_backend.base.errors import Error, FormatError, InputError, NotPushed, StoreError
-from serving.model_folder import BACKEND_FILE, CONFIG, models
+from serving.repository.layout import BACKEND_FILE, CONFIG, models
 from serving.server.control import Control, Interrupted
 from serving.server.mirror import Mirror
 from serving.server.plan import Plan, Version, check_complete, choose

@@ -10,9 +10,9 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from serving.model_folder import CONFIG
 from serving.protocol.settings import DEFAULTED, Settings
-from serving.server.config import parse_config
+from serving.repository.config import parse_config
+from serving.repository.layout import CONFIG
 from serving.server.plan import Plan, Version
 
 _SHEDDING_FILE = "with_shedding.py"

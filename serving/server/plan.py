@@ -6,8 +6,8 @@ from pathlib import Path
 
 from embedding_backend.base.errors import Error, FormatError, NotPushed, StoreError
 from embedding_backend.store.manifest import MANIFEST
-from serving.model_folder import BACKEND_FILE, CONFIG, check_graphs, pinned_version, versions
-from serving.server.config import parse_config, read_config
+from serving.repository.config import parse_config, read_config
+from serving.repository.layout import BACKEND_FILE, CONFIG, check_graphs, pinned_version, versions
 
 
 @dataclass(frozen=True)

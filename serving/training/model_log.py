@@ -11,7 +11,7 @@ import numpy as np
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import natural, some
-from serving.server.parameters import LOG_COLUMNS
+from serving.repository.parameters import LOG_COLUMNS
 from serving.training import log_layout
 from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
 from serving.training.log_columns import LogColumns

@@ -22,9 +22,9 @@ from embedding_backend.store.reader import Store
 from embedding_backend.store.sample import known_ids
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.store.writer import seal
-from serving.model_folder import CONFIG, find_version, pinned_version, versions
-from serving.repository import NewVersion
-from serving.server.config import read_config
+from serving.repository.config import read_config
+from serving.repository.layout import CONFIG, find_version, pinned_version, versions
+from serving.repository.new_version import NewVersion
 from serving.updates.lineage import LINEAGE, write_lineage
 
 _CHECKED_IDS = 256  # for each changed table: this many from its deltas, and from its files

@@ -15,7 +15,7 @@ from embedding_backend.store.history import History
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.overlay import overlay_bytes
 from embedding_backend.store.schema import Schema
-from serving.model_folder import find_version, versions
+from serving.repository.layout import find_version, versions
 from serving.updates.lineage import compacted_from
 
 

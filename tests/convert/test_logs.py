@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from embedding_backend.base.errors import InputError
-from serving.server.config import parse_config
+from serving.repository.config import parse_config
 from serving.training import log_parquet, model_log
 from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, read_log
 from serving.training.log_columns import LogColumns, from_parameters

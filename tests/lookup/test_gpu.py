@@ -17,7 +17,7 @@ from serving.engine import DENSE_MODES, FP16_TOLERANCE, TOLERANCE
 from serving.gpu_dense import CUDA_PROVIDER, OnnxOnDevice
 from serving.gpu_scorer import GpuScorer
 from serving.graph_edits import with_fp16_products
-from serving.model_folder import model_info
+from serving.repository.layout import model_info
 from tests.support.devices import ON_CARD, needs_card, open_on
 from tests.support.dlrm import Dlrm
 from tests.support.models import assert_same_bits

@@ -9,7 +9,7 @@ from embedding_backend.store import codecs
 from embedding_backend.store.delta_file import Changes
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import read_manifest
-from serving.model_folder import find_version
+from serving.repository.layout import find_version
 from serving.updates.publish import publish
 from tests.support.dlrm import WIDTH, Dlrm
 from tests.support.models import Twin, assert_same_bits, random_table

@@ -11,7 +11,7 @@ from embedding_backend.store import fold
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import check_files
 from serving import Engine
-from serving.model_folder import PIN, versions
+from serving.repository.layout import PIN, versions
 from serving.updates.compact import compact
 from serving.updates.publish import publish
 from tests.support.models import assert_same_bits

@@ -11,7 +11,7 @@ import pytest
 
 from embedding_backend.store.manifest import check_files
 from serving import Engine
-from serving.model_folder import find_version
+from serving.repository.layout import find_version
 from serving.updates.status import check_deltas
 from tests.updates.deltas import Model
 from tests.updates.faults import ACTIONS, FAULTS

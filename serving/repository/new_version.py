@@ -19,8 +19,8 @@ from typing import Self
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import sync, written_aside
-from serving.model_folder import CONFIG, versions
-from serving.server.config import parse_config, read_config, signature
+from serving.repository.config import parse_config, read_config, signature
+from serving.repository.layout import CONFIG, versions
 
 STAGING_PREFIX = ".ctrserve-staging-"
 _PARAMETER = "parameters { key: %s value { string_value: %s } }\n"

@@ -8,8 +8,8 @@ from tritonclient.grpc import model_config_pb2
 
 from embedding_backend.base.errors import FormatError
 from embedding_backend.store.schema import Schema
-from serving.model_folder import ModelInfo
 from serving.protocol.settings import DEFAULTED, MAX_IDS_PER_ROW, MAX_ROWS
+from serving.repository.layout import ModelInfo
 
 
 def model_config(info: ModelInfo, schema: Schema) -> str:

@@ -1,0 +1,1 @@
+"""The model repository on disk: model folders, their versions and their configs."""
