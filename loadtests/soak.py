@@ -36,9 +36,9 @@ from loadtests.traces import raw_ids, zipf_rows
 from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
-from serving.dense import CpuDense
 from serving.protocol import access
 from serving.repository.layout import DENSE_GRAPH, versions
+from serving.scoring.onnx_cpu import CpuDense
 from serving.server.ports import free_ports
 
 NAME = "soak"

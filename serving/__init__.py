@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from serving.client import Client, ServerError
     from serving.convert.module import convert_module
-    from serving.engine import Engine
+    from serving.scoring.engine import Engine
 
 __all__ = ["Client", "Engine", "ServerError", "convert_module"]
-_HOMES = {"Engine": "engine", "convert_module": "convert.module"}
+_HOMES = {"Engine": "scoring.engine", "convert_module": "convert.module"}
 
 
 def __getattr__(name: str) -> Any:

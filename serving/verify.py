@@ -8,7 +8,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import InputError
-from serving.engine import Engine
+from serving.scoring.engine import Engine
 from serving.training.sheet import Sheet
 from serving.version_log import read_for_version
 

@@ -18,11 +18,11 @@ from loadtests.models import random_weights
 from serving.convert.graph import build_graph
 from serving.convert.reference import transformed
 from serving.convert.weights import DenseWeights
-from serving.dense import CpuDense
-from serving.engine import DENSE_MODES, TOLERANCE, Engine
-from serving.gpu_dense import CUDA_PROVIDER, OnnxOnDevice, cuda_session
-from serving.gpu_scorer import DevicePart, GpuScorer
 from serving.repository.layout import ModelInfo
+from serving.scoring.engine import DENSE_MODES, TOLERANCE, Engine
+from serving.scoring.gpu import DevicePart, GpuScorer
+from serving.scoring.onnx_cpu import CpuDense
+from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxOnDevice, cuda_session
 
 ROWS, REQUESTS = 256, 1000
 BOTTOM, TOP = (13, 512, 256, 128), (1024, 1024, 512, 256, 1)

@@ -15,7 +15,7 @@ from embedding_backend.base.arrays import Array
 from loadtests.bench.rounds import interleave, print_markdown, processor, ratio
 from loadtests.bench.triton_load import Caller, served
 from loadtests.bench.workloads import WORKLOADS, Workload
-from serving.engine import Engine
+from serving.scoring.engine import Engine
 
 ROWS, REQUESTS = 256, 2000
 

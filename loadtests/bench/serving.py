@@ -20,9 +20,9 @@ from loadtests.bench.rounds import Seconds, interleave, print_markdown, processo
 from loadtests.bench.triton_load import Burst, Caller, served
 from loadtests.bench.workloads import SHARED, TABLES, WORKLOADS, Workload
 from serving.convert.graph import Builder, matrix
-from serving.dense import CPU_PROVIDER, open_session
 from serving.protocol.metrics_page import Scraper
 from serving.protocol.settings import Settings
+from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 
 CLIENTS, ROUNDS, BURST_SECONDS = 4, 9, 0.4
 LABELS = {

@@ -8,7 +8,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Floats
 from loadtests.metrics_cost import BOARD, ENABLED, FLUSHING, RECORD_SECONDS, THREAD_SECONDS
-from serving.engine import Engine
+from serving.scoring.engine import Engine
 from serving.server import metrics, model
 from serving.server.metrics import Metrics
 from serving.server.model import TritonPythonModel

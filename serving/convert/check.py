@@ -13,7 +13,7 @@ from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk
 from serving.convert.reference import torch_model, transformed
 from serving.convert.source import Source
-from serving.engine import Engine
+from serving.scoring.engine import Engine
 
 TOLERANCE = 1e-5  # on a probability, beyond what float32 itself costs this model
 ROWS = 256

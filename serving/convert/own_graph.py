@@ -10,8 +10,8 @@ from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
-from serving.dense import CPU_PROVIDER, open_session
-from serving.graph_edits import nested_graphs
+from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
+from serving.scoring.onnx_edits import nested_graphs
 
 _MAX_BYTES = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the wrapping
 _PROBE_ROWS = 7

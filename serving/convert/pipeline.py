@@ -24,7 +24,6 @@ from serving.convert.shared_graph import shared_any, shared_dlrm
 from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
-from serving.engine import Engine
 from serving.repository.layout import (
     BACKEND_FILE,
     DENSE_GRAPH,
@@ -33,6 +32,7 @@ from serving.repository.layout import (
     model_info,
     versions,
 )
+from serving.scoring.engine import Engine
 from serving.training.log_columns import LogColumns, from_parameters
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
 from serving.convert.weights import DenseWeights, Linear
-from serving.graph_edits import nested_graphs
 from serving.repository.layout import ModelInfo
+from serving.scoring.onnx_edits import nested_graphs
 
 # Operators that treat each row of a matrix alone when their other inputs are constants.
 _ROW_WISE = frozenset(

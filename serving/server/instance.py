@@ -7,9 +7,9 @@ from pathlib import Path
 
 from embedding_backend.base.resources import cpu_limit
 from embedding_backend.remote.client.url import STORE
-from serving.engine import Engine
 from serving.protocol.settings import MAX_IDS_PER_ROW
 from serving.repository.parameters import parse_parameters
+from serving.scoring.engine import Engine
 
 log = logging.getLogger(__name__)
 

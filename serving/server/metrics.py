@@ -15,7 +15,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Floats
 from embedding_backend.cache import counters
-from serving.engine import Engine
+from serving.scoring.engine import Engine
 from serving.server.series import Family, Histogram
 
 FLUSH_SECONDS = 1.0

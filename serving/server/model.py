@@ -15,9 +15,9 @@ from embedding_backend.base.errors import Error, InputError, StoreError
 from serving.protocol.environment import status_folder
 from serving.protocol.heartbeat import Heartbeat
 from serving.protocol.settings import DEFAULTED, LOG_PREFIX, instance_count
+from serving.scoring.shared_inputs import Request
 from serving.server.instance import Instance
 from serving.server.metrics import Metrics
-from serving.sharing import Request
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from loadtests.models import write_tables
 from loadtests.traces import raw_ids, zipf_rows
 from serving import Engine
 from serving.convert.pipeline import describe, write_version
-from serving.dense import CPU_PROVIDER, CpuDense, open_session
-from serving.engine import DENSE_MODES, FP16_TOLERANCE, TOLERANCE
-from serving.gpu_dense import CUDA_PROVIDER, OnnxOnDevice
-from serving.gpu_scorer import GpuScorer
-from serving.graph_edits import with_fp16_products
 from serving.repository.layout import model_info
+from serving.scoring.engine import DENSE_MODES, FP16_TOLERANCE, TOLERANCE
+from serving.scoring.gpu import GpuScorer
+from serving.scoring.onnx_cpu import CPU_PROVIDER, CpuDense, open_session
+from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxOnDevice
+from serving.scoring.onnx_edits import with_fp16_products
 from tests.support.devices import ON_CARD, needs_card, open_on
 from tests.support.dlrm import Dlrm
 from tests.support.models import assert_same_bits
@@ -102,7 +102,7 @@ def test_a_lookup_that_goes_wrong_is_refused_at_load(model, monkeypatch, lost):
 
 
 def test_a_dense_part_that_returns_stale_scores_is_refused_at_load(model, tables, monkeypatch):
-    monkeypatch.setattr("serving.engine._WARM_UP", ((4, False), (4, False)))
+    monkeypatch.setattr("serving.scoring.engine._WARM_UP", ((4, False), (4, False)))
     dense, seen = CpuDense(model[1] / "dense.onnx", 1), []
 
     def stale(rows, values, embeddings, scores):

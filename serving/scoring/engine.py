@@ -15,7 +15,6 @@ from embedding_backend.base.errors import DeviceError, Error, FormatError, Input
 from embedding_backend.store.losses import LostRows
 from embedding_backend.store.sample import sample_request
 from embedding_backend.tables import Tables, open_tables
-from serving.dense import CpuDense, checked_dense
 from serving.repository.layout import (
     DENSE_GRAPH,
     SHARED_GRAPH,
@@ -24,8 +23,9 @@ from serving.repository.layout import (
     find_version,
     model_info,
 )
-from serving.scorer import HostScorer, Scorer, SharedScorer
-from serving.sharing import INPUTS, Request, Sharing
+from serving.scoring.onnx_cpu import CpuDense, checked_dense
+from serving.scoring.scorer import HostScorer, Scorer, SharedScorer
+from serving.scoring.shared_inputs import INPUTS, Request, Sharing
 
 DENSE_MODES = ("synchronised", "stream", "graph")
 TOLERANCE, FP16_TOLERANCE = 2e-5, 5e-3  # between a GPU's probabilities and the CPU's
@@ -87,7 +87,7 @@ class Engine:
                 engine._load_shared_graph(folder / SHARED_GRAPH, threads)
             return engine
 
-        from serving.gpu_scorer import gpu_scorer
+        from serving.scoring.gpu import gpu_scorer
 
         engine = cls(tables, info, gpu_scorer(tables, dense_mode, fp16=dense_fp16))
         engine.check_against(dense, FP16_TOLERANCE if dense_fp16 else TOLERANCE)

@@ -12,10 +12,10 @@ from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.workspace import bucket
 from embedding_backend.tables import Tables
-from serving.gpu_dense import OnnxOnDevice, cuda_session
-from serving.graph_edits import with_fp16_products
 from serving.repository.layout import DENSE_GRAPH
-from serving.scorer import StageSeconds
+from serving.scoring.onnx_cuda import OnnxOnDevice, cuda_session
+from serving.scoring.onnx_edits import with_fp16_products
+from serving.scoring.scorer import StageSeconds
 
 
 class DevicePart(Protocol):

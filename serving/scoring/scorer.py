@@ -7,8 +7,8 @@ from typing import Protocol
 from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.tables import Tables
-from serving.dense import CpuDense
-from serving.sharing import Request, Sharing
+from serving.scoring.onnx_cpu import CpuDense
+from serving.scoring.shared_inputs import Request, Sharing
 
 
 @dataclass(slots=True)

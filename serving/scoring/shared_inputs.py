@@ -14,8 +14,8 @@ from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_floats, as_integers, one_row
 from embedding_backend.store.schema import Schema
-from serving.dense import checked_dense
 from serving.repository.layout import ModelInfo
+from serving.scoring.onnx_cpu import checked_dense
 
 INPUTS = ("shared_dense", "shared_ids", "shared_lengths")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.device import Card
-from serving.dense import open_session
+from serving.scoring.onnx_cpu import open_session
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
