@@ -39,7 +39,7 @@ from serving.convert.spec import Spec
 from serving.protocol import access
 from serving.repository.layout import DENSE_GRAPH, versions
 from serving.scoring.onnx_cpu import CpuDense
-from serving.server.ports import free_ports
+from serving.supervisor.ports import free_ports
 
 NAME = "soak"
 TABLE_ROWS, WIDTH, FEATURES, DENSE = 500_000, 16, 26, 13

@@ -17,7 +17,7 @@ from embedding_backend.base.arrays import Array, Floats
 from loadtests.bench.rounds import Seconds
 from serving.protocol.settings import Settings
 from serving.repository.layout import CONFIG
-from serving.server.launcher import Server, free_ports
+from serving.supervisor.server import Server, free_ports
 
 _PATIENT = "dynamic_batching { default_queue_policy { } }"  # no limit, and no load shedding
 

@@ -22,7 +22,7 @@ def rollback(
 ) -> None:
     """Pin an earlier version. Running servers switch to it, and stay on it until --release."""
     from serving.repository.layout import PIN, find_version, versions
-    from serving.server.plan import check_complete
+    from serving.supervisor.version_choice import check_complete
 
     if not (found := versions(model)):
         find_version(model)  # says what else it is

@@ -78,7 +78,7 @@ def serve(
     To require a key, set CTRSERVE_API_KEY or CTRSERVE_API_KEY_FILE.
     """
     from embedding_backend.options import Options
-    from serving.server.launcher import Server
+    from serving.supervisor.server import Server
 
     given = {"cache": cache, "host_cache": host_cache, "threads": threads, "on_outage": on_outage}
     parameters = _assigned(assignments or [])

@@ -1,1 +1,1 @@
-"""The Triton model class, its config, its metrics and the launcher."""
+"""The backend: what runs inside Triton, in one process for each model instance."""

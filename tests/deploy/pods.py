@@ -13,8 +13,8 @@ import sys
 import urllib.request
 from pathlib import Path
 
-from serving.server.binary import find_triton
-from serving.server.launcher import free_ports
+from serving.supervisor.binary import find_triton
+from serving.supervisor.server import free_ports
 from tests.deploy.chart import dockerfile, pod_spec
 from tests.support.servers import eventually, interrupt
 

@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from serving.server.launcher import DRAIN_SECONDS, INTERRUPT_SECONDS
+from serving.supervisor.server import DRAIN_SECONDS, INTERRUPT_SECONDS
 from tests.deploy.chart import CHART, IMAGE, PVC, STORE, helm, only, pod_spec, render
 
 EVERYTHING = IMAGE | {

@@ -28,7 +28,7 @@ from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
 from serving.protocol.environment import served_versions
-from serving.server.launcher import INTERRUPT_SECONDS, free_ports
+from serving.supervisor.server import INTERRUPT_SECONDS, free_ports
 from tests.deploy.chart import CHART, IMAGE, helm, render
 from tests.deploy.pods import Release
 from tests.resilience.certificates import tls_files

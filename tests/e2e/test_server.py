@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from serving import Client, ServerError
 from serving.protocol.metrics_page import lookup_totals
-from serving.server.launcher import free_ports
+from serving.supervisor.server import free_ports
 from tests.e2e.plain import plain_infer
 from tests.support.dlrm import Dlrm, shared_call
 from tests.support.servers import ctrserve, eventually, port_flags, serve

@@ -12,7 +12,7 @@ import pytest
 
 import loadtests
 from serving.protocol.metrics_page import samples
-from serving.server.launcher import free_ports
+from serving.supervisor.server import free_ports
 from tests.support.dlrm import Dlrm
 from tests.support.servers import eventually, serve
 

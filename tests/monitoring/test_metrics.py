@@ -17,9 +17,9 @@ from embedding_backend.base.errors import Error, InputError
 from serving import Client, ServerError
 from serving.protocol.environment import METRICS_ADDRESS
 from serving.protocol.metrics_page import lookup_totals, samples
-from serving.server import mirror
-from serving.server.binary import find_triton
-from serving.server.launcher import free_ports
+from serving.supervisor import triton_repository
+from serving.supervisor.binary import find_triton
+from serving.supervisor.server import free_ports
 from tests.monitoring.prometheus import ALERTS, DASHBOARD, DOCS, STORE, documented_metrics, scraping
 from tests.support.dlrm import Dlrm
 from tests.support.models import Twin
@@ -88,9 +88,11 @@ def triton(tmp_path_factory):
         with (server.repository / name / "config.pbtxt").open("a") as config:
             config.write(SETTINGS % settings)
     # `pair` sheds load as under `ctrserve serve`; `other` is the folder as convert left it.
-    (server.repository / "pair/1" / mirror._SHEDDING_FILE).write_text(mirror._SHEDDING_SOURCE)
+    (server.repository / "pair/1" / triton_repository._SHEDDING_FILE).write_text(
+        triton_repository._SHEDDING_SOURCE
+    )
     with (server.repository / "pair/config.pbtxt").open("a") as config:
-        config.write(f'default_model_filename: "{mirror._SHEDDING_FILE}"\n')
+        config.write(f'default_model_filename: "{triton_repository._SHEDDING_FILE}"\n')
     found = find_triton(folder / "backends")
     command = [
         *found.command,

@@ -12,7 +12,7 @@ from embedding_backend.base.errors import InputError
 from serving import Client, ServerError
 from serving.protocol import access
 from serving.protocol.settings import Settings
-from serving.server.launcher import Server
+from serving.supervisor.server import Server
 from tests.resilience.certificates import tls_files
 from tests.support.dlrm import Dlrm
 from tests.support.servers import serve

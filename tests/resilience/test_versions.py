@@ -13,8 +13,8 @@ from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.writer import sealed
 from serving import Client, Engine, ServerError
 from serving.cli.rollback import rollback
-from serving.server.launcher import free_ports
-from serving.server.plan import choose
+from serving.supervisor.server import free_ports
+from serving.supervisor.version_choice import choose
 from tests.support.dlrm import Dlrm
 from tests.support.servers import ctrserve, eventually, port_flags, serve
 

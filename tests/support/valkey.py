@@ -12,7 +12,7 @@ from urllib.parse import quote
 import valkey
 import valkey.crc
 
-from serving.server.ports import free_ports
+from serving.supervisor.ports import free_ports
 from tests.resilience.certificates import tls_files
 from tests.support.servers import eventually
 from tests.support.tools import conda_bin

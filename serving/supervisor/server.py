@@ -17,13 +17,13 @@ from embedding_backend.base.files import written_aside
 from embedding_backend.remote.client.url import STORE
 from serving.protocol import access, environment, heartbeat
 from serving.protocol.settings import Settings
-from serving.server import ports, sweeper
-from serving.server.binary import find_triton
-from serving.server.control import Control
-from serving.server.follower import Follower
-from serving.server.mirror import Mirror
-from serving.server.ports import free_ports
-from serving.server.process import LoadError, Process
+from serving.supervisor import cleanup, ports
+from serving.supervisor.binary import find_triton
+from serving.supervisor.control import Control
+from serving.supervisor.ports import free_ports
+from serving.supervisor.process import LoadError, Process
+from serving.supervisor.triton_repository import Mirror
+from serving.supervisor.watcher import Follower
 
 __all__ = ["Server", "free_ports"]
 
@@ -64,7 +64,7 @@ class Server:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self._configure(stack.enter_context(sweeper.scratch_folder()))
+            self._configure(stack.enter_context(cleanup.scratch_folder()))
             stack.callback(self._close)
             self._start(first=True)
             self._supervisor.start()
@@ -102,7 +102,7 @@ class Server:
         self._store_wait = environment.seconds(environment.STORE_WAIT_SECONDS) or 0
         store = None
         if settings.store is not None:
-            from serving.server.pushed import Pushed
+            from serving.supervisor.store_check import Pushed
 
             store = Pushed(settings.store)
         self._follower = Follower(self._repository, mirror, store)
@@ -116,7 +116,7 @@ class Server:
             "--load-model=*",
             "--strict-readiness=false",  # or one failed load would leave it unready for good
             f"--exit-timeout-secs={DRAIN_SECONDS}",
-            f"--backend-config=python,shm-region-prefix-name={sweeper.region_prefix(scratch)}",
+            f"--backend-config=python,shm-region-prefix-name={cleanup.region_prefix(scratch)}",
             "--disable-auto-complete-config",  # which would start each backend twice
             "--log-info=false",
         ]

@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from embedding_backend.base.errors import Error
 from serving.protocol.access import ADMIN_HEADER, key_headers
 from serving.protocol.settings import Settings
-from serving.server.process import LoadError
+from serving.supervisor.process import LoadError
 
 _CAUSE = re.compile(r"version (\d+) is at UNAVAILABLE state: (?:\w+: )*(?!unloaded)([^\n]+)")
 

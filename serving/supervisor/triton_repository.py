@@ -13,7 +13,7 @@ from tritonclient.grpc import model_config_pb2
 from serving.protocol.settings import DEFAULTED, Settings
 from serving.repository.config import parse_config
 from serving.repository.layout import CONFIG
-from serving.server.plan import Plan, Version
+from serving.supervisor.version_choice import Plan, Version
 
 _SHEDDING_FILE = "with_shedding.py"
 _SHEDDING_SOURCE = """\

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 
 from embedding_backend.base.errors import Error, FormatError, InputError, NotPushed, StoreError
 from serving.repository.layout import BACKEND_FILE, CONFIG, models
-from serving.server.control import Control, Interrupted
-from serving.server.mirror import Mirror
-from serving.server.plan import Plan, Version, check_complete, choose
-from serving.server.process import LoadError
+from serving.supervisor.control import Control, Interrupted
+from serving.supervisor.process import LoadError
+from serving.supervisor.triton_repository import Mirror
+from serving.supervisor.version_choice import Plan, Version, check_complete, choose
 
 if TYPE_CHECKING:
-    from serving.server.pushed import Pushed
+    from serving.supervisor.store_check import Pushed
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from embedding_backend.base.errors import Error
 from serving.protocol import heartbeat
 from serving.protocol.settings import LOG_PREFIX
-from serving.server import sweeper
+from serving.supervisor import cleanup
 
 # Triton waits for ever on a stub that cannot start, so these lines end the start instead.
 _FATAL = re.compile(r"error while loading shared libraries|Fatal Python error|stub: .*not found")
@@ -45,7 +45,7 @@ class Process:
         self._seen_running = time.monotonic()
         # A group of their own, so that Ctrl-C reaches only us and one signal reaches every stub.
         self._sweeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", sweeper.__file__, scratch],
+            [sys.executable, "-I", "-S", cleanup.__file__, scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -104,7 +104,7 @@ class Process:
             with contextlib.suppress(ChildProcessError):
                 while True:  # a container's first process inherits the stubs
                     os.waitpid(-self._sweeper.pid, 0)
-            sweeper.remove_regions(self._scratch)
+            cleanup.remove_regions(self._scratch)
 
     def _kill_group(self) -> None:
         if self._sweeper.returncode is None:  # until it is reaped, the number is ours
