@@ -22,7 +22,7 @@ from embedding_backend.remote.layout.planner import Demand, NoRoom, plan_shards
 from embedding_backend.remote.layout.sidecars import extra_bytes
 from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
 from embedding_backend.store.reader import Store
-from serving.version_log import read_bags
+from serving.logs.for_version import read_bags
 
 log = logging.getLogger(__name__)
 

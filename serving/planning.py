@@ -17,7 +17,7 @@ from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.size import parse_size
 from embedding_backend.options import Options
 from embedding_backend.tiers import open_tiers
-from serving.version_log import read_bags
+from serving.logs.for_version import read_bags
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 from embedding_backend.base.arrays import Floats
 from embedding_backend.base.errors import InputError
 from serving.client import Client, ServerError
-from serving.training.criteo import Log
+from serving.logs.criteo import Log
 
 REQUEST_ROWS = 1024
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import InputError
+from serving.logs.for_version import read_for_version
+from serving.logs.tabular import Sheet
 from serving.scoring.engine import Engine
-from serving.training.sheet import Sheet
-from serving.version_log import read_for_version
 
 SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
 _OUT_OF_RANGE = "is not a probability from 0 to 1 (a logit needs a sigmoid first)"

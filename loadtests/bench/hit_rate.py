@@ -14,7 +14,7 @@ from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk, seal, write_table
 from loadtests import traces
 from loadtests.bench.rounds import print_markdown
-from serving.training.criteo import read_log
+from serving.logs.criteo import read_log
 
 IDS, LOOKUPS, BATCH, SEED = 1_000_000, 3_000_000, 1000, 0
 DRIFT_PERIOD, SCAN_RUN = 500_000, 100_000

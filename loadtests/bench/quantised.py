@@ -16,10 +16,10 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.store.codecs import CODECS
 from serving.convert.pipeline import convert, read_source
 from serving.convert.spec import Spec
+from serving.logs.criteo import Log, read_log
 from serving.quality import auc, log_loss
 from serving.scoring.engine import Engine
 from serving.training.checkpoint import save_checkpoint
-from serving.training.criteo import Log, read_log
 from serving.training.trainer import train
 
 FOLDS = 5

@@ -12,8 +12,8 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.store.reader import MappedTable, Store
 from loadtests.generator.signature import Signature
 from loadtests.generator.workload import Workload
+from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks
 from serving.repository.layout import find_version
-from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks
 
 MADE_UP_IDS = 1_000_000  # per table, when there is no repository to say
 LOG_ROWS = 2_000_000  # 500 MB in each worker

@@ -29,10 +29,10 @@ def predict(
     import numpy as np
 
     from serving.client import Client
+    from serving.logs.columns import from_parameters
+    from serving.logs.for_model import read_for_model
     from serving.quality import auc, log_loss
     from serving.replay import score_log
-    from serving.training.log_columns import from_parameters
-    from serving.training.model_log import read_for_model
 
     if out is not None and out.exists() and log.exists() and out.samefile(log):
         raise InputError(f"--out {out} is the log, which it would overwrite")

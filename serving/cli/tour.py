@@ -18,13 +18,13 @@ from serving.cli.train import train_with_progress
 from serving.client import Client
 from serving.convert.pipeline import convert, read_source
 from serving.convert.spec import Spec
+from serving.logs.criteo import Log, read_log
 from serving.protocol.metrics_page import lookup_totals
 from serving.protocol.settings import Settings
 from serving.quality import auc, log_loss
 from serving.replay import score_log
 from serving.supervisor.server import Server, free_ports
 from serving.training.checkpoint import save_checkpoint
-from serving.training.criteo import Log, read_log
 from serving.training.synthetic import write_synthetic_log
 
 NAME = "demo"

@@ -14,7 +14,7 @@ from serving.cli.console import progress_bar
 from serving.training.defaults import MIN_COUNT
 
 if TYPE_CHECKING:
-    from serving.training.criteo import Log
+    from serving.logs.criteo import Log
     from serving.training.trainer import Trained
 
 
@@ -31,7 +31,7 @@ def train(
     ] = 0,
 ) -> None:
     """Train a small DLRM on click logs."""
-    from serving.training.criteo import read_log
+    from serving.logs.criteo import read_log
 
     with progress_bar() as bar:
         bar.add_task("Reading", total=None)

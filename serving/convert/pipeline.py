@@ -24,6 +24,7 @@ from serving.convert.shared_graph import shared_any, shared_dlrm
 from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
+from serving.logs.columns import LogColumns, from_parameters
 from serving.repository.layout import (
     BACKEND_FILE,
     DENSE_GRAPH,
@@ -33,11 +34,10 @@ from serving.repository.layout import (
     versions,
 )
 from serving.scoring.engine import Engine
-from serving.training.log_columns import LogColumns, from_parameters
 
 if TYPE_CHECKING:
     from serving.convert.quantise import Quantised
-    from serving.training.criteo import Log
+    from serving.logs.criteo import Log
 
 __all__ = ["Converted", "convert", "describe", "read_source", "write_version"]
 
@@ -156,7 +156,7 @@ def _write_graphs(
 
 def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -> Iterator["Log"]:
     """The first chunk is read now, so that a bad log fails before the tables are written."""
-    from serving.training.model_log import read_for_model
+    from serving.logs.for_model import read_for_model
 
     if info.output != "score":
         raise InputError("--dense-dtype needs a dense part, and this source has only tables")

@@ -16,11 +16,11 @@ from onnxruntime import quantization
 
 from embedding_backend.base.arrays import Floats
 from embedding_backend.base.errors import InputError
+from serving.logs.criteo import Log
 from serving.quality import auc
 from serving.scoring.engine import Engine
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 from serving.scoring.onnx_edits import compute_in
-from serving.training.criteo import Log
 
 MAX_ROWS = 16_384  # of the log; ranges settle long before
 MIN_ROWS = 100

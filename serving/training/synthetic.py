@@ -6,7 +6,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.files import written_aside
-from serving.training.log_layout import DENSE_COLUMNS, ID_COLUMNS
+from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 
 # Clicks follow one fixed rule, so a model trained on one seed's log can score another's.
 _RULE_SEED = 2014

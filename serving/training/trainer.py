@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from embedding_backend.base.errors import InputError
+from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, Log
 from serving.quality import auc, log_loss
 from serving.training.checkpoint import Checkpoint
-from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, Log
 from serving.training.defaults import MIN_COUNT
 from serving.training.dlrm import DenseNet, log1p_transform
 from serving.training.growing_tables import GrowingTables

@@ -9,7 +9,7 @@ import numpy as np
 from embedding_backend.base.arrays import Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.named import ID_NAMES
-from serving.training.log_text import read_blocks
+from serving.logs.text import read_blocks
 
 # No leading zeros: 00012345 is more likely hexadecimal, as Criteo's ids are.
 _ID = re.compile(r"0|[-+]?[1-9][0-9]{0,19}|0[xX][0-9a-fA-F]{1,16}")

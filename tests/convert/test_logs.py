@@ -9,11 +9,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from embedding_backend.base.errors import InputError
+from serving.logs import for_model, parquet
+from serving.logs.columns import LogColumns, from_parameters
+from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_log
+from serving.logs.for_model import read_for_model
 from serving.repository.config import parse_config
-from serving.training import log_parquet, model_log
-from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, read_log
-from serving.training.log_columns import LogColumns, from_parameters
-from serving.training.model_log import read_for_model
 
 RAW = ["12e45678", "00000123", "ffffffff", *["68fd1e64"] * 22, None]
 VALUES = [int(key or "0", 16) for key in RAW]
@@ -41,7 +41,7 @@ PARQUET = {
 
 @pytest.mark.parametrize("form", PARQUET)
 def test_a_parquet_log_reads_as_the_text_does(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(log_parquet, "BATCH_ROWS", 2)
+    monkeypatch.setattr(parquet, "BATCH_ROWS", 2)
     pq.write_table(PARQUET[form], tmp_path / "log")
     log = read_log(tmp_path / "log")
     assert log.labels.tolist() == [1] * 3
@@ -148,7 +148,7 @@ def test_unnamed_dense_values_are_the_columns_left_over(read):
 
 
 def test_chunks_keep_every_row_in_order(read, monkeypatch):
-    monkeypatch.setattr(model_log, "CHUNK_ROWS", 100)
+    monkeypatch.setattr(for_model, "CHUNK_ROWS", 100)
     chunks = read("user\n" + "".join(f"{n}\n" for n in range(450)), LogColumns(("user",)), dense=0)
     assert np.concatenate([chunk.ids[:, 0] for chunk in chunks]).tolist() == list(range(450))
 

@@ -14,8 +14,8 @@ from embedding_backend.store.schema import Feature
 from serving import Engine
 from serving.convert import pipeline
 from serving.convert.spec import read_spec
+from serving.logs.criteo import read_log
 from serving.training.checkpoint import save_checkpoint
-from serving.training.criteo import read_log
 from serving.training.synthetic import write_synthetic_log
 from serving.training.trainer import train
 from tests.convert.states import saved, torchrec_state

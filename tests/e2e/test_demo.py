@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from serving import Engine
-from serving.training.criteo import read_log
+from serving.logs.criteo import read_log
 from serving.training.synthetic import write_synthetic_log
 from tests.support.servers import ctrserve, serve
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from serving.logs.criteo import read_log
 from serving.quality import auc
 from serving.training.checkpoint import load_checkpoint
-from serving.training.criteo import read_log
 from tests.e2e.plain import plain_infer
 from tests.support.servers import ctrserve, serve
 

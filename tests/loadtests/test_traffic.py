@@ -8,7 +8,7 @@ from loadtests.generator.schedule import Plan, arrivals
 from loadtests.generator.signature import Reply, Signature, WrongReply
 from loadtests.generator.traffic import open_traffic
 from loadtests.generator.workload import Workload
-from serving.training.criteo import read_log
+from serving.logs.criteo import read_log
 from serving.training.synthetic import write_synthetic_log
 from tests.support.dlrm import Dlrm
 

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from embedding_backend.base.errors import InputError
-from serving.training import log_text
-from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks, read_log
+from serving.logs import text
+from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks, read_log
 
 HEADER = ["label", *DENSE_COLUMNS, *ID_COLUMNS]
 ROWS = [
@@ -169,7 +169,7 @@ def test_a_missing_file_is_refused_by_name(tmp_path):
 
 
 def test_chunks_keep_order_and_line_numbers(saved, monkeypatch):
-    monkeypatch.setattr(log_text, "BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 1000)
     chunks = list(read_chunks(saved(text([HEADER, *ROWS * 20]))))
     assert len(chunks) > 5
     assert np.concatenate([chunk.ids for chunk in chunks]).tolist() == IDS * 20
@@ -184,9 +184,7 @@ def test_several_logs_are_joined_in_order(saved):
 
 
 def test_reading_does_not_import_torch():
-    code = (
-        "import sys, serving.training.criteo, serving.cli.train; assert 'torch' not in sys.modules"
-    )
+    code = "import sys, serving.logs.criteo, serving.cli.train; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

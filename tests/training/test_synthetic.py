@@ -1,6 +1,6 @@
 import numpy as np
 
-from serving.training.criteo import read_log
+from serving.logs.criteo import read_log
 from serving.training.synthetic import write_synthetic_log
 
 

@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from embedding_backend.base.errors import InputError
+from serving.logs.criteo import ID_COLUMNS, Log, read_log
 from serving.quality import auc, log_loss
 from serving.training.checkpoint import save_checkpoint
-from serving.training.criteo import ID_COLUMNS, Log, read_log
 from serving.training.synthetic import write_synthetic_log
 from serving.training.trainer import train
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
+from serving.logs.layout import ID_COLUMNS
 from serving.repository.parameters import LOG_COLUMNS
-from serving.training.log_layout import ID_COLUMNS
 
 
 @dataclass(frozen=True)

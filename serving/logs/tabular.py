@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from embedding_backend.base.errors import InputError
-from serving.training.log_layout import DELIMITERS, MISSING, TOTALS
-from serving.training.log_text import is_parquet, read_blocks
+from serving.logs.layout import DELIMITERS, MISSING, TOTALS
+from serving.logs.text import is_parquet, read_blocks
 
 Row = tuple[int, list[str]]  # a line number, and the cells
 
@@ -98,7 +98,7 @@ def _text_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
-    from serving.training.log_parquet import batches  # slow to import, and rarely needed
+    from serving.logs.parquet import batches  # slow to import, and rarely needed
 
     number = 0
     for batch in batches(path):

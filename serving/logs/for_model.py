@@ -11,11 +11,11 @@ import numpy as np
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import natural, some
+from serving.logs import layout
+from serving.logs.columns import LogColumns
+from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
+from serving.logs.tabular import Row, Sheet
 from serving.repository.parameters import LOG_COLUMNS
-from serving.training import log_layout
-from serving.training.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
-from serving.training.log_columns import LogColumns
-from serving.training.sheet import Row, Sheet
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _has_raw_ids(sheet: Sheet, named: Sequence[LogColumns]) -> bool:
         for position, cell in enumerate(row)
         if cell and (position in wanted if wanted else position >= len(row) - half)
     ]
-    return sum(bool(log_layout.SURELY_AN_ID.fullmatch(cell)) for cell in cells) > len(cells) / 3
+    return sum(bool(layout.SURELY_AN_ID.fullmatch(cell)) for cell in cells) > len(cells) / 3
 
 
 def _layout(sheet: Sheet, columns: LogColumns, dense: int) -> _Layout:
@@ -113,11 +113,11 @@ def _layout(sheet: Sheet, columns: LogColumns, dense: int) -> _Layout:
     if len({name.strip().lower() for name in columns.features}) < len(features):
         raise InputError("the model has features whose names differ only in case")
     rest = [name for name in header if name not in (*features, *values)]
-    label = next((name for name in log_layout.LABEL_NAMES if name in rest), None)
+    label = next((name for name in layout.LABEL_NAMES if name in rest), None)
     if absent := [name for name in values if name not in header]:
         raise InputError(f"{sheet.path}: the header lacks {some(absent, 30)}")
     if dense and not values:
-        values = [name for name in rest if name not in (label, *log_layout.ROW_NUMBER_NAMES)]
+        values = [name for name in rest if name not in (label, *layout.ROW_NUMBER_NAMES)]
         if len(values) != dense:
             raise InputError(
                 f"{sheet.path}: the model takes {dense} dense values, and the columns that are "
@@ -174,7 +174,7 @@ def _parse(sheet: Sheet, layout: _Layout, rows: Sequence[Row], hexadecimal: bool
 
 def _bag(cell: str, hexadecimal: bool) -> list[int]:
     """Unsigned ids. In Criteo's own form an empty cell is the id 0; otherwise an empty bag."""
-    if cell in log_layout.MISSING:
+    if cell in layout.MISSING:
         return [0] if hexadecimal else []
     if cell[0] + cell[-1] in ("[]", "()"):
         cell = cell[1:-1].replace(",", " ")

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from embedding_backend.bags import Bags, Layout
 from embedding_backend.store.manifest import read_manifest
+from serving.logs.columns import LogColumns, from_parameters
+from serving.logs.criteo import Log
+from serving.logs.for_model import read_for_model
 from serving.repository.config import parse_config, read_config
 from serving.repository.layout import CONFIG, model_info
-from serving.training.criteo import Log
-from serving.training.log_columns import LogColumns, from_parameters
-from serving.training.model_log import read_for_model
 
 MAX_IDS = 50_000_000  # replayed from the start of a log; they are held in memory
 

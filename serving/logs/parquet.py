@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.parquet import open_parquet
-from serving.training.log_layout import DENSE_COLUMNS, find_layout
+from serving.logs.layout import DENSE_COLUMNS, find_layout
 
 BATCH_ROWS = 16384
 _PANDAS_INDEX = "__index_level_"

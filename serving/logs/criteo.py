@@ -1,0 +1,241 @@
+"""Read Criteo-format click logs: an optional label, 13 counts and 26 hexadecimal ids a row.
+
+Lines are split with Arrow's string kernels, not its CSV reader, which can only drop or refuse
+a row whose trailing empty fields were stripped, and would read an id like 12e45678 as a number.
+"""
+
+import binascii
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
+from embedding_backend.base.errors import InputError
+from serving.logs.layout import (
+    DENSE_COLUMNS,
+    ID_COLUMNS,
+    MISSING,
+    TOTALS,
+    Layout,
+    find_layout,
+)
+from serving.logs.text import is_parquet, read_blocks
+
+__all__ = ["DENSE_COLUMNS", "ID_COLUMNS", "Log", "read_chunks", "read_log"]
+
+_ID_DIGITS = 16
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Log:
+    """Rows of a click log, in the file's order."""
+
+    labels: Floats | None  # [n], 0 or 1; None if the log has no label column
+    dense: Floats  # [n, 13] raw counts, NaN where missing
+    ids: Int64s  # [n, 26] bit patterns, 0 where empty
+    lengths: Int32s | None = None  # [n, features]; only in other models' logs, which have bags
+
+    def batches(self, rows: int) -> "Iterator[Log]":
+        for start in range(0, len(self), rows):
+            part = slice(start, start + rows)
+            labels = None if self.labels is None else self.labels[part]
+            lengths = None if self.lengths is None else self.lengths[part]
+            yield Log(labels, self.dense[part], self.ids[part], lengths)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def read_chunks(path: Path) -> Iterator[Log]:
+    """Yield a log a few megabytes at a time. No chunk is empty, and a log of no rows is refused."""
+    parser = None
+    rows = 0
+    for number, lines in _blocks(path):
+        if parser is None:
+            parser = _Parser(path, find_layout(path, lines))
+            number, lines = number + parser.layout.skip, lines[parser.layout.skip :]
+        if chunk := parser.parse(number, lines):
+            rows += len(chunk)
+            yield chunk
+    if not rows:
+        raise InputError(f"{path} has no rows")
+
+
+def _blocks(path: Path) -> Iterator[tuple[int, list[str]]]:
+    if not is_parquet(path):
+        return read_blocks(path)
+    from serving.logs.parquet import as_lines  # slow to import, and rarely needed
+
+    return as_lines(path)
+
+
+def read_log(*paths: Path) -> Log:
+    """Read logs into memory, one after another. All of them have labels, or none."""
+    if not paths:
+        raise InputError("no click log was given")
+    chunks: list[Log] = []
+    for path in paths:
+        for chunk in read_chunks(path):
+            if chunks and (chunk.labels is None) != (chunks[0].labels is None):
+                without, other = (path, paths[0]) if chunk.labels is None else (paths[0], path)
+                raise InputError(f"{without} has no label column, but {other} has one")
+            chunks.append(chunk)
+    labels = [chunk.labels for chunk in chunks if chunk.labels is not None]
+    return Log(
+        np.concatenate(labels) if labels else None,
+        np.concatenate([chunk.dense for chunk in chunks]),
+        np.concatenate([chunk.ids for chunk in chunks]),
+    )
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """The text of some columns, row by row, and what it takes to say where a cell came from."""
+
+    text: pa.Array  # [rows * columns]
+    path: Path
+    lines: Int64s  # [rows]
+    columns: Sequence[str]
+
+    def refuse(self, bad: Array, reason: str) -> None:
+        """Raise for the first cell, if any, that `bad` [rows * columns] marks."""
+        if bad.any():
+            cell = int(bad.argmax())
+            row, column = divmod(cell, len(self.columns))
+            raise InputError(
+                f"{self.path}, line {self.lines[row]}, column {self.columns[column]}: "
+                f"{self.text[cell].as_py()[:40]!r} {reason}"
+            )
+
+    def matching(self, pattern: str) -> Array:
+        return _mask(pc.match_substring_regex(self.text, f"^(?i:{pattern})$"))
+
+    def filled(self, pattern: str, missing: str, reason: str) -> pa.Array:
+        """The text with `missing` for absent values; every other cell must match `pattern`."""
+        absent = _mask(pc.is_in(pc.ascii_lower(self.text), pa.array(MISSING)))
+        self.refuse(~(absent | self.matching(pattern)), reason)
+        return pc.if_else(absent, missing, self.text)
+
+
+class _Parser:
+    """Turns the blocks of one file into rows."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path = path
+        self.layout = layout
+        self._strips_empty_fields = False
+        self._keeps_empty_fields = False
+
+    def parse(self, first_number: int, lines: list[str]) -> Log | None:
+        layout = self.layout
+        # Files joined with `cat` repeat their byte-order mark and their header.
+        text = pc.utf8_trim(pa.array(lines, pa.string()), "\n\ufeff\x1a")
+        skipped = _mask(pc.equal(pc.utf8_trim(text, f' "\t{layout.delimiter}'), ""))
+        if layout.width == len(layout.features):
+            # With no label or row number, a full line of empty fields may be a row of missing
+            # values, and dropping it would shift every later score.
+            full = pc.count_substring(text, layout.delimiter).to_numpy() >= layout.width - 1
+            if (empty := np.flatnonzero(skipped & full)).size:
+                logger.warning(
+                    "%s: %d row(s) from line %d on have only empty fields, read as missing values",
+                    self.path,
+                    empty.size,
+                    first_number + empty[0],
+                )
+            skipped &= ~full
+        if layout.header is not None:
+            skipped |= _mask(pc.equal(text, layout.header))
+        if skipped.all():
+            return None
+        numbers = first_number + np.flatnonzero(~skipped)
+
+        rows = pc.split_pattern(text.filter(~skipped), layout.delimiter)
+        fields = _unquoted(rows.flatten())
+        offsets = rows.offsets.to_numpy()
+        self._check_widths(fields, offsets, numbers, ended=skipped[-1] or lines[-1][-1] == "\n")
+
+        totals = _mask(pc.match_substring_regex(fields.take(offsets[:-1]), TOTALS))
+        if totals.any():
+            raise InputError(f"{self.path}, line {numbers[totals][0]}: remove this row of totals")
+
+        def cells(positions: Sequence[int], names: Sequence[str]) -> _Cells:
+            index = offsets[:-1, None] + np.array(positions)
+            present = pa.array(index.ravel(), mask=(index >= offsets[1:, None]).ravel())
+            return _Cells(fields.take(present).fill_null(""), self.path, numbers, names)
+
+        split = len(DENSE_COLUMNS)
+        return Log(
+            None if layout.label is None else _labels(cells([layout.label], ["label"])),
+            _counts(cells(layout.features[:split], DENSE_COLUMNS), layout.delimiter),
+            _ids(cells(layout.features[split:], ID_COLUMNS)),
+        )
+
+    def _check_widths(self, fields: pa.Array, offsets: Array, numbers: Int64s, ended: bool) -> None:
+        """A row may gain or lose empty fields at its end, and differ in no other way."""
+        layout = self.layout
+        widths = np.diff(offsets)
+        filled = pc.binary_length(fields).to_numpy() > 0
+        ends_empty = ~filled[offsets[1:] - 1]
+        filled_before = np.concatenate([[0], np.cumsum(filled)])
+        row_ends = np.minimum(offsets[:-1] + layout.width, offsets[1:])
+        overflows = filled_before[offsets[1:]] > filled_before[row_ends]
+        short = widths <= max(*layout.features, layout.label or 0)
+        has_no_id = widths <= min(layout.features[len(DENSE_COLUMNS) :])
+        bad = overflows | (short & (ends_empty | has_no_id))
+
+        self._strips_empty_fields |= bool(short[: None if ended else -1].any())
+        self._keeps_empty_fields |= bool(ends_empty.any())
+        cut_off = short[-1] and self._keeps_empty_fields and not self._strips_empty_fields
+        if bad.any() or cut_off:
+            row = int(bad.argmax()) if bad.any() else len(bad) - 1
+            hint = "; the file looks truncated" if row == len(bad) - 1 and not ended else ""
+            raise InputError(
+                f"{self.path}, line {numbers[row]}: expected {layout.width} fields but found "
+                f"{widths[row]}, starting {fields[offsets[row]].as_py()[:40]!r}{hint}"
+            )
+
+
+def _mask(flags: pa.Array) -> Array:
+    return np.asarray(flags.to_numpy(zero_copy_only=False))
+
+
+def _unquoted(fields: pa.Array) -> pa.Array:
+    fields = pc.utf8_trim_whitespace(fields)
+    # Quotes go only in pairs: a lone one means a quoted delimiter, and must fail its field's check.
+    quoted = pc.and_(pc.starts_with(fields, '"'), pc.ends_with(fields, '"'))
+    if not pc.any(quoted).as_py():
+        return fields
+    return pc.if_else(quoted, pc.utf8_trim(fields, '" '), fields)
+
+
+def _labels(cells: _Cells) -> Floats:
+    clicked = cells.matching(r"1([.,]0+)?(e[-+]?0+)?|true")
+    cells.refuse(~(clicked | cells.matching(r"0([.,]0+)?(e[-+]?0+)?|false")), "is not 0 or 1")
+    return clicked.astype(np.float32)
+
+
+def _counts(cells: _Cells, delimiter: str) -> Floats:
+    # A decimal comma is safe before one or two digits; before three it may group thousands.
+    number = r"[-+]?(\d+\.?\d*|\.\d+|\d+,\d\d?)(e[-+]?\d+)?"
+    text = cells.filled(number, "nan", "is not a plain number")
+    if delimiter != ",":
+        grouped = cells.matching(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+        cells.refuse(grouped, "may be a fraction or thousands; write counts as plain integers")
+    values: Floats = pc.replace_substring(text, ",", ".").cast(pa.float32()).to_numpy().copy()
+    cells.refuse(np.isinf(values), "is too large")
+    return values.reshape(-1, len(DENSE_COLUMNS))
+
+
+def _ids(cells: _Cells) -> Int64s:
+    reason = f"is not an id of up to {_ID_DIGITS} hexadecimal digits"
+    text = pc.ascii_lpad(cells.filled(f"[0-9a-f]{{1,{_ID_DIGITS}}}", "0", reason), _ID_DIGITS, "0")
+    # Padded to one length, the strings lie back to back in the array's data buffer.
+    packed = binascii.unhexlify(text.buffers()[2][: len(text) * _ID_DIGITS])
+    return np.frombuffer(packed, ">i8").astype(np.int64).reshape(-1, len(ID_COLUMNS))
