@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from embedding_backend.base.errors import Error, FormatError, InputError
 from serving.cli.main import app
 from serving.convert.pipeline import convert
-from serving.verify import read_scores
+from serving.tools.verify import read_scores
 from tests.support.dlrm import Dlrm
 
 LABELS = np.arange(60) % 3 == 0

@@ -27,7 +27,7 @@ from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import interleave, print_markdown, processor, rate, ratio
 from loadtests.models import write_tables
 from loadtests.traces import raw_ids, zipf_rows
-from serving.placing import Workload, cluster_nodes, plan_version
+from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
 
 ROWS, WIDTH = 1_000_000, 64
 ROUNDS, IDS_A_ROUND = 15, 50_000

@@ -13,7 +13,7 @@ from serving.cli.console import out, print_table
 if TYPE_CHECKING:
     from embedding_backend.remote.layout.placement import Placement
     from embedding_backend.store.schema import Schema
-    from serving.placing import Burden, Nodes
+    from serving.tools.store_sizing import Burden, Nodes
 
 STORE_OPTION = typer.Option(
     envvar=STORE, metavar="URL", help="Valkey or Redis: valkey://HOST:PORT, or valkeys:// for TLS."

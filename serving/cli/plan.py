@@ -15,7 +15,7 @@ from serving.cli import placement
 from serving.cli.console import out, print_table, progress_bar
 
 if TYPE_CHECKING:
-    from serving.placing import Workload
+    from serving.tools.store_sizing import Workload
 
 
 def plan(
@@ -60,7 +60,7 @@ def plan(
         raise InputError("--cache and --eviction size a cache; a plan of shards takes --host-cache")
     else:
         memory = placement.node_bytes(node_memory)
-        from serving.placing import Workload
+        from serving.tools.store_sizing import Workload
 
         workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())
         small = parse_size(replicate, "--replicate")
@@ -75,21 +75,21 @@ def _plan_shards(
     from embedding_backend.remote.client.keys import version_of
     from embedding_backend.remote.layout.catalog import earlier_plan
     from embedding_backend.tiers import open_store
-    from serving import placing
+    from serving.tools import store_sizing
 
     tables, record = open_store(folder), None
     if isinstance(target, int):
-        nodes = placing.imagined_nodes(target, memory)
+        nodes = store_sizing.imagined_nodes(target, memory)
     else:
         cluster = Cluster(parse_url(target))
-        nodes = placing.cluster_nodes(cluster, memory)
+        nodes = store_sizing.cluster_nodes(cluster, memory)
         record = earlier_plan(cluster, version_of(folder))
     if record is None:
-        record, burden = placing.plan_version(tables, nodes, workload, small)
+        record, burden = store_sizing.plan_version(tables, nodes, workload, small)
         out.print(f"The plan for {record.version}, {workload.basis(tables)}:")
     else:
         demands = workload.demands(tables, record.placement.buckets)
-        burden = placing.burden(tables, record.placement, demands, nodes)
+        burden = store_sizing.burden(tables, record.placement, demands, nodes)
         nodes = replace(nodes, room=None)  # what is left of it says nothing of this version
         out.print(f"{record.version} as it lies in the store now, {workload.basis(tables)}:")
     placement.show_plan(tables.schema, record.placement, nodes, burden)
@@ -98,7 +98,7 @@ def _plan_shards(
 def _plan_cache(
     folder: Path, log: Path, cache: list[str] | None, batch: int, eviction: str | None, plot: Path
 ) -> None:
-    from serving.planning import SIZES, draw, plan_cache
+    from serving.tools.cache_sizing import SIZES, draw, plan_cache
 
     if plot.suffix.lower() != ".png":
         raise InputError(f"--plot {plot} must end in .png")

@@ -32,7 +32,7 @@ def predict(
     from serving.logs.columns import from_parameters
     from serving.logs.for_model import read_for_model
     from serving.quality import auc, log_loss
-    from serving.replay import score_log
+    from serving.tools.score_log import score_log
 
     if out is not None and out.exists() and log.exists() and out.samefile(log):
         raise InputError(f"--out {out} is the log, which it would overwrite")

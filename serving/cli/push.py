@@ -41,8 +41,8 @@ def push(
     from embedding_backend.remote.layout.deltas import check_follows
     from embedding_backend.remote.push import push as push_version
     from embedding_backend.tiers import open_store
-    from serving.placing import Workload, cluster_nodes, plan_version
     from serving.repository.layout import find_version
+    from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
 
     memory, small = placement.node_bytes(node_memory), parse_size(replicate, "--replicate")
     workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())

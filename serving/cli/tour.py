@@ -22,8 +22,8 @@ from serving.logs.criteo import Log, read_log
 from serving.protocol.metrics_page import lookup_totals
 from serving.protocol.settings import Settings
 from serving.quality import auc, log_loss
-from serving.replay import score_log
 from serving.supervisor.server import Server, free_ports
+from serving.tools.score_log import score_log
 from serving.training.checkpoint import save_checkpoint
 from serving.training.synthetic import write_synthetic_log
 

@@ -71,7 +71,7 @@ def _compare(
 
     from serving.quality import auc, log_loss
     from serving.repository.layout import find_version
-    from serving.verify import read_scores, score
+    from serving.tools.verify import read_scores, score
 
     other = find_version(against) if against else None
     if other and other.samefile(folder):

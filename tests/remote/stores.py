@@ -13,7 +13,7 @@ from embedding_backend.remote.layout import catalog
 from embedding_backend.remote.layout.partitions import routes
 from embedding_backend.remote.push import push as push_version
 from embedding_backend.store.reader import Store
-from serving.placing import Workload, cluster_nodes, plan_version
+from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
 
 PATIENT = {"store_timeout_ms": 2000}  # where no fault is meant to happen, on a busy machine
 

@@ -18,7 +18,7 @@ from embedding_backend.remote.layout.partitions import stored_row_bytes
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Feature
 from loadtests.traces import zipf_ranks
-from serving.placing import Workload, cluster_nodes, plan_version
+from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
 from tests.remote.stores import PATIENT, connect, locate, push, replica_of
 from tests.support import valkey
 from tests.support.models import Twin, assert_same_bits, random_table
