@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.remote.client.url import STORE, parse_url
-from serving.cli import placement
+from serving.cli import store_options
 from serving.cli.console import out, print_table, progress_bar
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def plan(
             metavar="SIZE", help="A size to try; may be repeated. [default: 0.1% to 100%]"
         ),
     ] = None,
-    batch: placement.Batch = 256,
+    batch: store_options.Batch = 256,
     eviction: Annotated[
         str | None, typer.Option(metavar="STRATEGY", help="[default: as when serving]")
     ] = None,
@@ -41,9 +41,9 @@ def plan(
     store: Annotated[
         str | None, typer.Option(metavar="URL", help="Plan shards for this store's primaries.")
     ] = None,
-    node_memory: placement.NodeMemory = None,
-    replicate: placement.Replicate = None,
-    host_cache: placement.HostCache = "0",
+    node_memory: store_options.NodeMemory = None,
+    replicate: store_options.Replicate = None,
+    host_cache: store_options.HostCache = "0",
 ) -> None:
     """Size a cache by replaying a log; or, with --nodes or --store, place the tables on nodes."""
     from serving.repository.layout import find_version
@@ -59,7 +59,7 @@ def plan(
     elif cache or eviction:
         raise InputError("--cache and --eviction size a cache; a plan of shards takes --host-cache")
     else:
-        memory = placement.node_bytes(node_memory)
+        memory = store_options.node_bytes(node_memory)
         from serving.tools.store_sizing import Workload
 
         workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())
@@ -92,7 +92,7 @@ def _plan_shards(
         burden = store_sizing.burden(tables, record.placement, demands, nodes)
         nodes = replace(nodes, room=None)  # what is left of it says nothing of this version
         out.print(f"{record.version} as it lies in the store now, {workload.basis(tables)}:")
-    placement.show_plan(tables.schema, record.placement, nodes, burden)
+    store_options.show_plan(tables.schema, record.placement, nodes, burden)
 
 
 def _plan_cache(

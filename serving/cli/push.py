@@ -10,7 +10,7 @@ import typer
 
 from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.remote.client.url import parse_url
-from serving.cli import placement
+from serving.cli import store_options
 from serving.cli.console import err, out, progress_bar
 from serving.cli.inspect import models_at
 
@@ -21,15 +21,15 @@ def push(
     path: Annotated[
         Path, typer.Argument(metavar="REPO/NAME", help="A model, a version, or a whole repository.")
     ],
-    store: Annotated[str, placement.STORE_OPTION],
+    store: Annotated[str, store_options.STORE_OPTION],
     log: Annotated[
         Path | None,
         typer.Option("--log", metavar="LOG", help="Traffic to plan by. [default: training counts]"),
     ] = None,
-    node_memory: placement.NodeMemory = None,
-    replicate: placement.Replicate = None,
-    host_cache: placement.HostCache = "0",
-    batch: placement.Batch = 256,
+    node_memory: store_options.NodeMemory = None,
+    replicate: store_options.Replicate = None,
+    host_cache: store_options.HostCache = "0",
+    batch: store_options.Batch = 256,
     quick: Annotated[
         bool, typer.Option("--quick", help="Of a complete version, only replace what is missing.")
     ] = False,
@@ -44,7 +44,7 @@ def push(
     from serving.repository.layout import find_version
     from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
 
-    memory, small = placement.node_bytes(node_memory), parse_size(replicate, "--replicate")
+    memory, small = store_options.node_bytes(node_memory), parse_size(replicate, "--replicate")
     workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())
     folders = [find_version(model) for model in models_at(path)]
     cluster = Cluster(parse_url(store))
@@ -56,7 +56,7 @@ def push(
             nodes = cluster_nodes(cluster, memory)
             record, burden = plan_version(tables, nodes, workload, small)
             out.print(f"The plan for {version}, {workload.basis(tables)}:")
-            placement.show_plan(tables.schema, record.placement, nodes, burden)
+            store_options.show_plan(tables.schema, record.placement, nodes, burden)
         else:
             state = "is there already" if record.complete else "was begun"
             out.print(f"{version} {state}, and keeps its plan.")

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from embedding_backend.base.errors import InputError
 from embedding_backend.remote.client.url import parse_url
 from serving.cli.console import out, print_table
-from serving.cli.placement import STORE_OPTION
+from serving.cli.store_options import STORE_OPTION
 
 
 def pushed(store: Annotated[str, STORE_OPTION]) -> None:

@@ -9,7 +9,7 @@ import typer
 from embedding_backend.base.errors import InputError
 from embedding_backend.cache.size import parse_size
 from serving.cli.console import out
-from serving.cli.placement import STORE_OPTION
+from serving.cli.store_options import STORE_OPTION
 from serving.protocol import access
 from serving.protocol.settings import Settings
 from serving.repository.parameters import parse_parameters

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from embedding_backend.base.errors import FormatError, InputError
 from serving.cli.console import err, out
 from serving.cli.convert import parse_options
-from serving.cli.placement import STORE_OPTION
+from serving.cli.store_options import STORE_OPTION
 
 if TYPE_CHECKING:
     from embedding_backend.base.arrays import Int64s
@@ -73,7 +73,7 @@ def update(
     schema = read_manifest(version).schema
     relay = None
     if store is not None:
-        from serving.updates.relay import Relay
+        from serving.updates.to_store import Relay
 
         relay = Relay(store, version)
     if table is not None:

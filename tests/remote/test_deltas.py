@@ -8,7 +8,7 @@ from embedding_backend import InputError, StoreError, open_tables
 from embedding_backend.remote.client.cluster import Cluster
 from embedding_backend.remote.layout import deltas
 from embedding_backend.store.manifest import read_manifest
-from serving.updates.relay import Relay
+from serving.updates.to_store import Relay
 from tests.remote.stores import PATIENT, connect, push, replica_of
 from tests.updates.deltas import Model, varied
 
