@@ -31,8 +31,8 @@ from embedding_backend.base.errors import Error
 from embedding_backend.store.history import DELTAS
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk
-from loadtests.models import random_weights
-from loadtests.traces import raw_ids, zipf_rows
+from loadtests.fixtures.models import random_weights
+from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec

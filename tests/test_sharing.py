@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from embedding_backend import InputError
-from loadtests.models import random_weights
+from loadtests.fixtures.models import random_weights
 from serving import Engine
 from serving.convert.graph import build_graph
 from serving.convert.own_graph import OwnGraph

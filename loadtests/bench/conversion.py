@@ -17,7 +17,7 @@ from pathlib import Path
 
 from embedding_backend.base.files import sync
 from embedding_backend.store.schema import Table
-from loadtests.models import random_chunks
+from loadtests.fixtures.models import random_chunks
 
 SAMPLE_SECONDS = 0.01
 

@@ -20,8 +20,8 @@ from embedding_backend.store.schema import Table
 from embedding_backend.tables import Tables
 from loadtests.bench.gpu_latency import latency
 from loadtests.bench.rounds import interleave, print_markdown, rate, ratio
-from loadtests.models import write_tables
-from loadtests.traces import raw_ids, zipf_rows
+from loadtests.fixtures.models import write_tables
+from loadtests.fixtures.traces import raw_ids, zipf_rows
 
 TABLES, ROWS, WIDTH = 26, 400_000, 128
 BATCH = 8192  # rows, so 212,992 ids

@@ -14,7 +14,7 @@ from embedding_backend.base.arrays import Int64s
 from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.tables import Tables
-from loadtests.models import random_weights
+from loadtests.fixtures.models import random_weights
 from serving.convert.graph import build_graph
 from serving.convert.reference import transformed
 from serving.convert.weights import DenseWeights

@@ -12,8 +12,8 @@ from embedding_backend import Tables, open_tables
 from embedding_backend.base.arrays import Int64s
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk, seal, write_table
-from loadtests import traces
 from loadtests.bench.rounds import print_markdown
+from loadtests.fixtures import traces
 from serving.logs.criteo import read_log
 
 IDS, LOOKUPS, BATCH, SEED = 1_000_000, 3_000_000, 1000, 0

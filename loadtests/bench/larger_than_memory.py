@@ -20,7 +20,7 @@ from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk, chunk_rows, seal, write_table
 from loadtests.bench.rounds import print_markdown, processor
-from loadtests.traces import raw_ids, zipf_rows
+from loadtests.fixtures.traces import raw_ids, zipf_rows
 
 LIMIT = 1 << 30
 WIDTH = 64

@@ -18,8 +18,8 @@ from embedding_backend.base.arrays import Int64s
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
-from loadtests.models import MLPERF_BAGS, write_tables
-from loadtests.traces import raw_ids, zipf_rows
+from loadtests.fixtures.models import MLPERF_BAGS, write_tables
+from loadtests.fixtures.traces import raw_ids, zipf_rows
 
 TABLES, ROWS = 26, 200_000
 IDS_PER_ROUND, ROUNDS = 500_000, 15

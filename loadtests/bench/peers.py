@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.store.schema import Table
 from loadtests.bench.workloads import DENSE, NAMES, TABLES, WORKLOADS, Workload
-from loadtests.models import random_chunks
+from loadtests.fixtures.models import random_chunks
 from serving.convert.graph import OPSET
 from serving.convert.reference import torch_model
 from serving.convert.weights import Linear

@@ -17,7 +17,7 @@ from embedding_backend.remote.layout.planner import (
 )
 from embedding_backend.store.schema import Feature, Schema, Table
 from loadtests.bench.rounds import print_markdown
-from loadtests.models import MLPERF_BAGS, MLPERF_ROWS
+from loadtests.fixtures.models import MLPERF_BAGS, MLPERF_ROWS
 
 WIDTH = 128
 ROOM, SMALL_ROOM = 128 * 10**9, 10 * 10**9  # bytes on a node

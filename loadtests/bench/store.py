@@ -25,8 +25,8 @@ from embedding_backend.remote.push import push
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import interleave, print_markdown, processor, rate, ratio
-from loadtests.models import write_tables
-from loadtests.traces import raw_ids, zipf_rows
+from loadtests.fixtures.models import write_tables
+from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
 
 ROWS, WIDTH = 1_000_000, 64

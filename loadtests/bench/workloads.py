@@ -7,8 +7,8 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.store.schema import Feature, Table
-from loadtests.models import MLPERF_BAGS, random_chunks, random_weights
-from loadtests.traces import zipf_rows
+from loadtests.fixtures.models import MLPERF_BAGS, random_chunks, random_weights
+from loadtests.fixtures.traces import zipf_rows
 from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec

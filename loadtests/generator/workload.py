@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Self, TypeVar
 
 from embedding_backend.base.errors import InputError
-from loadtests.traces import ZIPF
+from loadtests.fixtures.traces import ZIPF
 
 Number = TypeVar("Number", int, float)
 

@@ -13,10 +13,10 @@ import psutil
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.store.schema import Table
+from loadtests.fixtures.models import random_chunks, random_weights
+from loadtests.fixtures.traces import zipf_rows
 from loadtests.generator.workload import add_option, between
 from loadtests.metrics_cost import BOARD, ENABLED, FLUSHING, RECORD_SECONDS, SLOTS, THREAD_SECONDS
-from loadtests.models import random_chunks, random_weights
-from loadtests.traces import zipf_rows
 from serving.client import Client
 from serving.convert import pipeline
 from serving.convert.source import Source, SourceTable

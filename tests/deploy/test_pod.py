@@ -22,7 +22,7 @@ from embedding_backend.store.delta_file import Changes
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.schema import Feature
-from loadtests.models import random_weights
+from loadtests.fixtures.models import random_weights
 from serving import Client, ServerError
 from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable

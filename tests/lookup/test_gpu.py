@@ -8,8 +8,8 @@ from embedding_backend import DeviceError, open_tables
 from embedding_backend.gpu.launches import Launches
 from embedding_backend.store.schema import Table
 from loadtests.bench.gpu_latency import TorchCopy
-from loadtests.models import write_tables
-from loadtests.traces import raw_ids, zipf_rows
+from loadtests.fixtures.models import write_tables
+from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving import Engine
 from serving.convert.pipeline import describe, write_version
 from serving.repository.layout import model_info

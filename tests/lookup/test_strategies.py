@@ -9,7 +9,7 @@ import pytest
 from embedding_backend import InputError, open_tables
 from embedding_backend.cache.counters import ADMISSIONS, CACHED_ROWS, EVICTIONS
 from embedding_backend.cache.geometry import BIDS, WAYS
-from loadtests.traces import zipf_ranks
+from loadtests.fixtures.traces import zipf_ranks
 from tests.support.devices import ON_CARD, open_on
 from tests.support.models import Twin, random_table
 

@@ -13,7 +13,7 @@ from embedding_backend.cache.geometry import POLICY_BYTES_PER_SET, WAYS, plan_ge
 from embedding_backend.cache.size import parse_size
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.store.schema import Feature, Schema, Table
-from loadtests.traces import zipf_ranks
+from loadtests.fixtures.traces import zipf_ranks
 from tests.support.devices import ON_CARD, open_on
 from tests.support.models import Twin, assert_same_bits, random_table
 

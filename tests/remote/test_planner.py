@@ -17,7 +17,7 @@ from embedding_backend.remote.layout.planner import Demand, NoRoom, node_totals,
 from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
 from embedding_backend.store.reader import Store
 from loadtests.bench.placement import contenders, mlperf_schema
-from loadtests.traces import zipf_ranks
+from loadtests.fixtures.traces import zipf_ranks
 from tests.support.models import Data, Twin, random_table
 
 LOADS = st.lists(st.sampled_from([0, 0, 0.001, 1, 1, 3, 500]), max_size=40)

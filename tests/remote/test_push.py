@@ -17,7 +17,7 @@ from embedding_backend.remote.layout import catalog
 from embedding_backend.remote.layout.partitions import stored_row_bytes
 from embedding_backend.store.reader import Store
 from embedding_backend.store.schema import Feature
-from loadtests.traces import zipf_ranks
+from loadtests.fixtures.traces import zipf_ranks
 from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
 from tests.remote.stores import PATIENT, connect, locate, push, replica_of
 from tests.support import valkey

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from embedding_backend.store.schema import Feature
-from loadtests.models import random_weights
+from loadtests.fixtures.models import random_weights
 from serving.convert.reference import torch_model
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
