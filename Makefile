@@ -14,9 +14,11 @@ test: lint
 
 # From the source tree, with the venv's Python if there is one and otherwise the machine's own.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
+GPU_TESTS := tests/embedding_backend tests/serving/scoring/test_gpu.py \
+	--ignore=tests/embedding_backend/formats --ignore=tests/embedding_backend/remote
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a CUDA GPU that torch can use")'
-	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/lookup
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 $(GPU_TESTS)
 	$(GPU_PYTHON) -m loadtests.bench.gpu
 
 # Set CTRSERVE_REFERENCE_DATA to add the real Criteo ids to the hit-rate table.

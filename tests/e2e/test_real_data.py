@@ -6,7 +6,7 @@ import pytest
 from serving.logs.criteo import read_log
 from serving.quality import auc
 from serving.training.checkpoint import load_checkpoint
-from tests.e2e.plain import plain_infer
+from tests.support.plain import plain_infer
 from tests.support.servers import ctrserve, serve
 
 TORCHREC = ("dlrm_criteo_onehot", "dlrm_multihot_shared", "dcn_onehot")

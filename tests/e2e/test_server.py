@@ -17,8 +17,8 @@ from tritonclient.utils import InferenceServerException
 from serving import Client, ServerError
 from serving.protocol.metrics_page import lookup_totals
 from serving.supervisor.server import free_ports
-from tests.e2e.plain import plain_infer
 from tests.support.dlrm import Dlrm, shared_call
+from tests.support.plain import plain_infer
 from tests.support.servers import ctrserve, eventually, port_flags, serve
 
 DLRM, SHARING = Dlrm(), Dlrm(seed=1)

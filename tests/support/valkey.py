@@ -13,7 +13,7 @@ import valkey
 import valkey.crc
 
 from serving.supervisor.ports import free_ports
-from tests.resilience.certificates import tls_files
+from tests.support.certificates import tls_files
 from tests.support.servers import eventually
 from tests.support.tools import conda_bin
 
