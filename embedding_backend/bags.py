@@ -40,7 +40,7 @@ class Bags:
         return np.diff(before[self.offsets[::features]]).astype(np.int32)
 
 
-class Layout:
+class FeatureLayout:
     """The features of one lookup: how its ids are arranged, and where the pooled vectors go."""
 
     def __init__(self, schema: Schema) -> None:
@@ -60,9 +60,9 @@ class Layout:
         # Features of one width and row type are pooled by one launch.
         self.groups = {form: self.features[numbers] for form, numbers in members.items()}
         self.defaults = np.concatenate(defaults)  # float32 [width], laid out as an output row
-        self.usual = np.array([feature.bag for feature in schema.features], np.int64)
-        self.ids_per_row = int(self.usual.sum())
-        self.one_hot = len(self.groups) == 1 and bool((self.usual == 1).all())
+        self.default_sizes = np.array([feature.bag for feature in schema.features], np.int64)
+        self.ids_per_row = int(self.default_sizes.sum())
+        self.one_hot = len(self.groups) == 1 and bool((self.default_sizes == 1).all())
         self._rewrites = bool(self.features["wrap"].any() or self.features["padded"].any())
         self._regular = (0, np.empty(0, np.int32), np.zeros(1, np.int32))
 
@@ -82,7 +82,7 @@ class Layout:
                 f"{self.ids_per_row}"
             )
         if self._rewrites:
-            rewritten = self._ragged(ids, np.tile(self.usual, (rows, 1)))
+            rewritten = self._ragged(ids, np.tile(self.default_sizes, (rows, 1)))
             if len(rewritten.ids) < ids.size:
                 return rewritten
             ids = rewritten.ids
@@ -93,9 +93,11 @@ class Layout:
         capacity, tables, offsets = self._regular
         if rows > capacity:
             capacity = max(rows, min(2 * capacity, MAX_IDS // max(1, self.ids_per_row)))
-            tables = np.tile(self.features["table"].astype(np.int32).repeat(self.usual), capacity)
+            tables = np.tile(
+                self.features["table"].astype(np.int32).repeat(self.default_sizes), capacity
+            )
             offsets = np.zeros(capacity * len(self.names) + 1, np.int32)
-            offsets[1:] = np.tile(self.usual, capacity).cumsum()
+            offsets[1:] = np.tile(self.default_sizes, capacity).cumsum()
             self._regular = (capacity, tables, offsets)
         return Bags(rows, ids, tables[: len(ids)], offsets[: rows * len(self.names) + 1], True)
 

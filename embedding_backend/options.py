@@ -12,7 +12,7 @@ LONGEST_STORE_TIMEOUT_MS = 2000  # a server takes a batch that sleeps for 3 s to
 
 
 @dataclass(frozen=True)
-class Options:
+class TableOptions:
     """The keyword arguments of `open_tables`; docs/cache.md describes each."""
 
     cache: str | int | None = None

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.bags import Bags, Layout
+from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import InputError
@@ -18,9 +18,9 @@ from embedding_backend.base.inputs import as_ids
 from embedding_backend.cache import counters
 from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
-from embedding_backend.options import Options
+from embedding_backend.options import TableOptions
 from embedding_backend.store.base import BaseStore
-from embedding_backend.store.delta_poller import Follower
+from embedding_backend.store.delta_poller import DeltaPoller
 from embedding_backend.store.losses import tolerated
 from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.sample import sample_overlay
@@ -35,7 +35,7 @@ class Lookup(Protocol):
 
     cache_bytes: int
 
-    def pool(self, layout: Layout, bags: Bags, *, record: bool = True) -> Floats:
+    def pool(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Floats:
         """float32 [rows, width]. Unless `record` is set, no cache or counter changes."""
 
     def counters(self) -> Int64s:
@@ -57,14 +57,14 @@ class Tables:
 
     def __init__(self, store: BaseStore, lookup: Lookup, device: str) -> None:
         self.store, self.lookup, self.device = store, lookup, device
-        self.layout = Layout(store.schema)
+        self.layout = FeatureLayout(store.schema)
         self.lock = threading.Lock()
         self.delta = 0  # the last live update applied; changes only under `lock`
         self.overlay = Overlay(store.schema)  # likewise
         self.defaulted = np.zeros(len(store.schema.tables), np.int64)  # occurrences, per table
         self._counting = threading.Lock()  # taken before `lock`
-        self._single: dict[str, Layout] = {}
-        self._follower, self._refreshing = Follower(store), threading.Lock()
+        self._single: dict[str, FeatureLayout] = {}
+        self._poller, self._refreshing = DeltaPoller(store), threading.Lock()
         self.refresh()
 
     @property
@@ -74,7 +74,7 @@ class Tables:
     @property
     def delta_fault(self) -> str | None:
         """Why the last `refresh` stopped short, if it did."""
-        return self._follower.fault
+        return self._poller.fault
 
     def refresh(self) -> int:
         """Apply the deltas published since the last call, while lookups go on; returns `delta`.
@@ -82,7 +82,7 @@ class Tables:
         A damaged or missing delta is logged and named in `delta_fault`; the last good state stays.
         """
         with self._refreshing:
-            self._follower.poll(self._apply)
+            self._poller.poll(self._apply)
             return self.delta
 
     def expect_deltas(self) -> None:
@@ -98,7 +98,7 @@ class Tables:
             schema = self.store.schema
             if table not in self.names:
                 raise InputError(f"there is no table {table!r}; the tables are {schema.listing}")
-            self._single[table] = Layout(Schema(schema.tables, (Feature(table, table),)))
+            self._single[table] = FeatureLayout(Schema(schema.tables, (Feature(table, table),)))
         checked = as_ids(ids)
         if checked.ndim != 1:
             raise InputError(f"ids: expected shape [n], got {list(checked.shape)}")
@@ -141,7 +141,7 @@ class Tables:
         if hot is not None and len(hot.ids):
             save_hot_set(Path(path), self.store, hot)
 
-    def reference(self, layout: Layout, bags: Bags) -> Floats:
+    def reference(self, layout: FeatureLayout, bags: Bags) -> Floats:
         """The vectors that a lookup must give, from the CPU and past every cache."""
         overlay = self.overlay  # held, since the locations point into it
         return pool(layout, bags, overlay.locate(bags.tables, bags.ids, self.store.locate))
@@ -152,7 +152,7 @@ class Tables:
             swap()
             self.overlay, self.delta = overlay, delta
 
-    def _pool(self, layout: Layout, ids: ArrayLike, lengths: ArrayLike | None) -> Floats:
+    def _pool(self, layout: FeatureLayout, ids: ArrayLike, lengths: ArrayLike | None) -> Floats:
         bags = layout.bags(ids, lengths)
         with self.lock:
             return self.lookup.pool(layout, bags)
@@ -164,8 +164,8 @@ def open_tables(
     cache: str | int | None = None,
     **options: Any,
 ) -> Tables:
-    """Open the tables in a version folder, REPO/NAME/<number>. `options` are those of `Options`."""
-    checked = Options(cache, **options)
+    """Open the tables in a version folder, REPO/NAME/<number>. `options` are those of `TableOptions`."""
+    checked = TableOptions(cache, **options)
     device = choose_device(device)
     tiers = open_tiers(Path(folder), checked)
     if device == "cpu":

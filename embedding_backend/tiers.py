@@ -12,10 +12,10 @@ from embedding_backend.cache.policy import Policy, choose_policy
 from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.cache.warm import HotSet, load_hot_set
 from embedding_backend.cpu.lookup import CpuLookup
-from embedding_backend.options import Options
+from embedding_backend.options import TableOptions
 from embedding_backend.remote.client.url import parse_url
 from embedding_backend.store.base import BaseStore, RowSource
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Tiers:
     """What both devices need to build their first tier."""
 
     store: BaseStore
-    options: Options
+    options: TableOptions
     policy: Policy
     saved: HotSet | None
 
@@ -67,8 +67,8 @@ class Tiers:
         return HostCache(self.store, source, geometry, policy, self.saved)
 
 
-def open_store(folder: Path) -> Store:
-    store = Store(folder)
+def open_store(folder: Path) -> LocalStore:
+    store = LocalStore(folder)
     size, limit = sum(map(whole_bytes, store.schema.tables)), resources.memory_limit()
     if size > limit:
         log.info("the tables (%s) exceed memory (%s): reading from disk", _mib(size), _mib(limit))
@@ -76,7 +76,7 @@ def open_store(folder: Path) -> Store:
     return store
 
 
-def open_tiers(folder: Path, options: Options) -> Tiers:
+def open_tiers(folder: Path, options: TableOptions) -> Tiers:
     store: BaseStore
     if options.store is None:
         store = open_store(folder)

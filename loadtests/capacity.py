@@ -18,7 +18,7 @@ from loadtests.generator.fleet import local_fleet
 from loadtests.generator.lookups import Lookups
 from loadtests.generator.outcome import Verdict
 from loadtests.generator.report import EXIT_ERROR, HEADINGS, PLOT, Report, Step, write_report
-from loadtests.generator.schedule import Plan
+from loadtests.generator.schedule import Schedule
 from loadtests.generator.search import search
 from loadtests.generator.workload import Workload, add_option, add_workload_options, between
 from serving.protocol.metrics_page import Scraper
@@ -61,7 +61,7 @@ def _measure(workload: Workload, options: argparse.Namespace) -> Report:
         driver = stack.enter_context(local_fleet(workload, options.workers))
 
         def run(rate: float, seconds: float) -> Step:
-            outcome = driver.run(Plan(rate, seconds, options.p99_ms))
+            outcome = driver.run(Schedule(rate, seconds, options.p99_ms))
             return lookups.step(outcome) if lookups else Step(outcome)
 
         def attempt(rate: float) -> Verdict:

@@ -14,7 +14,7 @@ from locust.runners import MasterRunner, WorkerRunner
 from embedding_backend.base.errors import Error
 from loadtests.generator.driver import Driver
 from loadtests.generator.report import EXIT_ERROR, EXIT_STATUS
-from loadtests.generator.schedule import SHAPES, Plan
+from loadtests.generator.schedule import SHAPES, Schedule
 from loadtests.generator.users import USERS, GrpcUser, HttpUser, accept_orders
 from loadtests.generator.workload import Workload, add_option, add_workload_options, between
 
@@ -44,7 +44,7 @@ class OpenLoop(LoadTestShape):
                 environment.process_exit_code = EXIT_ERROR  # until the run has ended
                 return workers, workers, [USERS[workload.protocol]]
             self.driver.prepare(workload)
-            plan = Plan(options.rate, options.seconds, options.p99_ms, options.shape)
+            plan = Schedule(options.rate, options.seconds, options.p99_ms, options.shape)
             outcome = self.driver.run(plan)
         except Error as error:
             log.error("%s", error)

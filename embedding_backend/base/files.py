@@ -17,7 +17,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def written_aside(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path to write, which replaces `path` only if the block ends without an error."""
     aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from embedding_backend.cache import policy
 from embedding_backend.cache.geometry import Geometry, Group
 from embedding_backend.cache.host_kernels import copy_rows, seat
@@ -56,7 +56,7 @@ def hot_set(slots: Slots, rules: Policy, now: int) -> HotSet:
 def save_hot_set(path: Path, store: BaseStore, hot: HotSet) -> None:
     names = np.array([table.name for table in store.schema.tables])
     path.parent.mkdir(parents=True, exist_ok=True)
-    with written_aside(path) as aside, aside.open("wb") as file:
+    with atomic_write(path) as aside, aside.open("wb") as file:
         np.savez(file, format_version=HOT_SET_VERSION, names=names, **vars(hot))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from embedding_backend.bags import Bags, Layout
+from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.base.arrays import Floats, Int32s, Int64s
 from embedding_backend.cache import counters
 from embedding_backend.cache.counters import HITS, MISSES, UNKNOWNS
@@ -29,7 +29,7 @@ class CpuLookup:
         )
         self._overlay: Overlay | None = None
 
-    def pool(self, layout: Layout, bags: Bags, *, record: bool = True) -> Floats:
+    def pool(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Floats:
         probed = None
         if self._overlay is None:
             locations = self.source.locate(bags.tables, bags.ids)

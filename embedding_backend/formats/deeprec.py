@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from embedding_backend.formats.admission import SAVED_FLAG
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found, Rule, SourceTable, in_order
 from embedding_backend.formats.stored import Part, table_of
 from embedding_backend.formats.tf_checkpoint import Checkpoint, indexes, is_slot
@@ -21,7 +21,7 @@ def _recognises(files: Sequence[Path]) -> bool:
     return any(name.endswith(("-freqs", "-versions", "-partition_offset")) for name in names)
 
 
-def _find(files: Sequence[Path], _: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], _: FormatOptions) -> Iterator[Found]:
     if not indexes(files):
         return
     checkpoint = Checkpoint(files)

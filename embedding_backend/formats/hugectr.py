@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found, SourceTable
 from embedding_backend.formats.stored import DType, Part, file_size, headerless, raw, table_of
 from embedding_backend.store.schema import MAX_WIDTH
@@ -29,7 +29,7 @@ def _collections(files: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(file.parent for file in members))
 
 
-def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     for folder in _models(files):
         name = re.sub(r"(?<=.)(_sparse_\d+)?\.model$", "", folder.absolute().name)
         yield Found(name, partial(_sparse_model, name, folder, options))
@@ -38,7 +38,7 @@ def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
         yield from _collection(folder, f"{folder.name}." if len(collections) > 1 else "")
 
 
-def _sparse_model(name: str, folder: Path, options: Options) -> SourceTable:
+def _sparse_model(name: str, folder: Path, options: FormatOptions) -> SourceTable:
     keys = np.dtype(options.choice("key_dtype", ("int64", "uint32")) or "int64")
     width = options.whole("dim", 1, MAX_WIDTH)
     part = headerless(folder / "key", folder / "emb_vector", (keys, _VALUES), width)

@@ -13,7 +13,7 @@ import numpy as np
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import admit
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found, Rule, SourceTable, some
 from embedding_backend.formats.stored import BFLOAT16, Part, Span, Stored, chunks, raw, table_of
 from embedding_backend.formats.wire import WireError, message
@@ -51,7 +51,7 @@ def _recognises(files: Sequence[Path]) -> bool:
     return False
 
 
-def _find(files: Sequence[Path], _: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], _: FormatOptions) -> Iterator[Found]:
     paths = files if len(files) == 1 else _checkpoints(files)
     if len(paths) > 1:
         raise InputError(

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Found, SourceTable, some
 from embedding_backend.formats.stored import Part, Stored, table_of
 
@@ -29,7 +29,9 @@ def stem(name: str, roles: tuple[str, ...]) -> str | None:
     return match and (match[1] or "")
 
 
-def find(arrays: Mapping[str, Stored], default_name: str, options: Options) -> Iterator[Found]:
+def find(
+    arrays: Mapping[str, Stored], default_name: str, options: FormatOptions
+) -> Iterator[Found]:
     matrices = [name for name, array in arrays.items() if array.is_matrix]
     stems = {name: name if (found := stem(name, ROW_NAMES)) is None else found for name in matrices}
     others = [name for name in arrays if name not in stems]

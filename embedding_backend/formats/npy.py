@@ -14,14 +14,14 @@ from numpy.lib import format as npy_format
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found
 from embedding_backend.formats.stored import DType, Stored, file_size, raw, sliced
 
 _DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 
 
-def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     folders: dict[Path, dict[str, Stored]] = {}
     for path in files:
         if path.suffix == ".npz":
@@ -36,7 +36,7 @@ def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
         yield from named.find(arrays, folder.absolute().name, options)
 
 
-def _beside(path: Path, rows: Stored, options: Options) -> dict[str, Stored]:
+def _beside(path: Path, rows: Stored, options: FormatOptions) -> dict[str, Stored]:
     """The ids and counts that go with a file: without them its ids would be row numbers."""
     owner = named.stem(path.stem, named.ROW_NAMES)
     found = {

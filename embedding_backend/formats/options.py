@@ -9,7 +9,7 @@ from embedding_backend.base.errors import InputError
 TABLES = "tables"  # every format takes it: the tables to read, in order
 
 
-class Options:
+class FormatOptions:
     """Typed access to the options. A key that the format does not take is an error."""
 
     def __init__(self, given: Mapping[str, object], keys: Collection[str], kind: str) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import paddle_old
 from embedding_backend.formats.admission import admit
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.paddle_text import Lines, ShardWatch, read_lines
 from embedding_backend.formats.source import Format, Found, Rule, SourceTable, in_order, some
 from embedding_backend.formats.stored import finite
@@ -38,7 +38,7 @@ _ROW_OPTIONS = ("accessor", "embedx_dim", "rule", "embedx_rule")
 class _Rows:
     """Turns lines into the vectors that Paddle's lookup returns."""
 
-    def __init__(self, folder: Path, options: Options) -> None:
+    def __init__(self, folder: Path, options: FormatOptions) -> None:
         accessor = options.choice("accessor", ("ctr", "sparse"))
         dim, rule = options.whole("embedx_dim", 0, MAX_WIDTH - 3), options.choice("rule", _STATE)
         if accessor is None or dim is None or rule is None:
@@ -98,7 +98,7 @@ def _recognises(files: Sequence[Path]) -> bool:
     return any(_PART.fullmatch(f.name) or paddle_old.BLOCK.fullmatch(f.name) for f in files)
 
 
-def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     folders: dict[Path, dict[int, Path]] = defaultdict(dict)
     for file in files:
         match = _PART.fullmatch(file.name)
@@ -112,7 +112,7 @@ def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
     yield from old
 
 
-def _table(folder: Path, shards: dict[int, Path], options: Options) -> SourceTable:
+def _table(folder: Path, shards: dict[int, Path], options: FormatOptions) -> SourceTable:
     rows = _Rows(folder, options)
     numbers = in_order(shards, folder, "shard")
     watch = ShardWatch(folder, len(numbers), options.whole("shards", 1, 1 << 30))

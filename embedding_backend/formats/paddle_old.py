@@ -14,7 +14,7 @@ import numpy as np
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import SAVED_FLAG, admit
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.paddle_text import Lines, ShardWatch, read_lines
 from embedding_backend.formats.source import Found, Rule, SourceTable, in_order, some
 from embedding_backend.formats.stored import file_size, finite
@@ -34,7 +34,7 @@ class _Meta:
     rows: int | None
 
 
-def find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     variables: dict[Path, dict[int, Path]] = defaultdict(dict)
     for file in files:
         if match := BLOCK.fullmatch(file.name):
@@ -44,7 +44,7 @@ def find(files: Sequence[Path], options: Options) -> Iterator[Found]:
         yield Found(variable.name, partial(_table, variable, stems, options))
 
 
-def _table(variable: Path, stems: dict[int, Path], options: Options) -> SourceTable:
+def _table(variable: Path, stems: dict[int, Path], options: FormatOptions) -> SourceTable:
     numbers = in_order(stems, variable, "block")
     metas = [_meta(Path(f"{stems[number]}.meta")) for number in numbers]
     paths = [_rows_file(stems[number]) for number in numbers]

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found, SourceTable, natural, some
 from embedding_backend.formats.stored import bit_patterns, finite, floats
 from embedding_backend.store.schema import Table
@@ -46,7 +46,7 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is truncated, or not a Parquet file: {cause}") from error
 
 
-def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     """Numbered files in a folder, as Spark and Dask write them, are one table."""
     tables: dict[Path, list[Path]] = defaultdict(list)
     for path in files:
@@ -66,7 +66,7 @@ def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
         yield Found(place.stem, partial(_table, place.stem, paths, options))
 
 
-def _table(name: str, paths: Sequence[Path], options: Options) -> SourceTable:
+def _table(name: str, paths: Sequence[Path], options: FormatOptions) -> SourceTable:
     rows, width = 0, 0
     with open_parquet(paths[0]) as file:
         columns = _columns(paths[0], file.schema_arrow, options)
@@ -86,7 +86,7 @@ def _table(name: str, paths: Sequence[Path], options: Options) -> SourceTable:
     return SourceTable(table, chunks, some(paths))
 
 
-def _columns(path: Path, schema: pa.Schema, options: Options) -> _Columns:
+def _columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _Columns:
     def pick(option: str, candidates: list[str]) -> str | None:
         given = options.text(option)
         if given not in (None, named.NONE, *schema.names):

@@ -18,7 +18,7 @@ from embedding_backend.formats import (
     sok,
     tfra,
 )
-from embedding_backend.formats.options import TABLES, Options
+from embedding_backend.formats.options import TABLES, FormatOptions
 from embedding_backend.formats.source import Found, SourceTable, natural, some
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def read_tables(
     if kind not in FORMATS:
         cause = f"{kind!r} is not a table format" if kind else f"{path} is in no known format"
         raise InputError(f"{cause}; --from takes {', '.join(FORMATS)}")
-    parsed = Options(options or {}, FORMATS[kind].options, kind)
+    parsed = FormatOptions(options or {}, FORMATS[kind].options, kind)
     found = sorted(FORMATS[kind].find(_files(path), parsed), key=lambda item: natural(item.name))
     spare = [item.name for item in found if item.spare and item.name not in also]
     names = parsed.names(TABLES) or [item.name for item in found if item.name not in spare]

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found
 from embedding_backend.formats.stored import BFLOAT16, Stored, file_size, raw
 
@@ -41,7 +41,7 @@ def read_arrays(path: Path) -> dict[str, Stored]:
     return arrays
 
 
-def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     groups: dict[Path, dict[str, Stored]] = {}
     for path in files:
         if shard := _SHARD.fullmatch(path.name):  # one model's tensors, spread over files

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found, SourceTable
 from embedding_backend.formats.stored import DType, file_size, headerless, table_of
 from embedding_backend.store.schema import MAX_WIDTH
@@ -24,7 +24,7 @@ def _stems(files: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(f.with_name(m[1]) for f in files if (m := _FILE.fullmatch(f.name))))
 
 
-def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     for stem in _stems(files):
         yield Found(stem.name, partial(_table, stem, options.whole("dim", 1, MAX_WIDTH)))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.store.schema import Table
 from embedding_backend.store.writer import Chunk
 
@@ -44,7 +44,7 @@ class Format:
     title: str
     expects: str  # what to tell a user whose files hold no such table
     recognises: Callable[[Sequence[Path]], bool]
-    find: Callable[[Sequence[Path], Options], Iterable[Found]]
+    find: Callable[[Sequence[Path], FormatOptions], Iterable[Found]]
     options: tuple[str, ...] = ()
 
 

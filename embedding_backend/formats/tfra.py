@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.options import Options
+from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, Found, SourceTable, in_order
 from embedding_backend.formats.stored import BFLOAT16, Part, headerless, table_of
 from embedding_backend.formats.tf_checkpoint import Checkpoint, indexes, is_slot
@@ -31,7 +31,7 @@ def _recognises(files: Sequence[Path]) -> bool:
     return any(_TF1.fullmatch(name) or _TF2.fullmatch(name) for name in names)
 
 
-def _find(files: Sequence[Path], options: Options) -> Iterator[Found]:
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
     # A SavedModel may have both. Its checkpoint then holds one worker's rows at most.
     saves = {(f.parent, m[1], m[2], m[3]): None for f in files if (m := _FILE.fullmatch(f.name))}
     if saves and not (options.text("key_dtype") and options.text("value_dtype")):
@@ -53,7 +53,7 @@ def _plain(name: str) -> str:
     return name.replace(".S", "/").removesuffix("-parameter")
 
 
-def _saved(folder: Path, name: str, shards: int, ranks: int, options: Options) -> SourceTable:
+def _saved(folder: Path, name: str, shards: int, ranks: int, options: FormatOptions) -> SourceTable:
     values = options.choice("value_dtype", ("float32", "float16", "bfloat16", "float64"))
     types = (
         np.dtype(options.choice("key_dtype", ("int64", "int32")) or "int64"),

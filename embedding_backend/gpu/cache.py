@@ -17,7 +17,7 @@ from embedding_backend.gpu.common import NOW
 from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.upkeep_kernels import STRIPES
 from embedding_backend.store.base import BaseStore
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 
 VECTOR_BYTES = 16  # the widest load
 _UPLOAD_BYTES = 64 << 20
@@ -46,7 +46,7 @@ class DeviceCache:
                 len(words),
             )
         if zero_copy:
-            assert isinstance(store, Store)
+            assert isinstance(store, LocalStore)
             extents[geometry.partial] = store.copied(geometry.partial, self._pin)[geometry.partial]
             for number in geometry.partial if policy.strategy == CUSTOM else ():
                 if (scores := store.tables[number].scores) is not None:

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from embedding_backend.bags import Layout
+from embedding_backend.bags import FeatureLayout
 from embedding_backend.cache.policy import CUSTOM, use_scale
 from embedding_backend.gpu import fetch_kernels, lookup_kernels, upkeep_kernels
 from embedding_backend.gpu.cache import VECTOR_BYTES, DeviceCache
@@ -42,9 +42,9 @@ class Launches:
         # Unknown ids that pass the filter take a number too, hence the spare room.
         self._staged_rows = min(STAGING_BYTES // cache.longest_row, 2 * partial_rows) * zero_copy
         self._staging = card.zeros(self._staged_rows * cache.longest_row, torch.uint8)
-        self._layouts: dict[Layout, tuple[Tensor, list[Tensor]]] = {}
+        self._layouts: dict[FeatureLayout, tuple[Tensor, list[Tensor]]] = {}
 
-    def prepare(self, layout: Layout) -> None:
+    def prepare(self, layout: FeatureLayout) -> None:
         """Upload a layout, which cannot be done while a graph is recorded."""
         if layout not in self._layouts:
             upload = self._cache.upload
@@ -85,7 +85,7 @@ class Launches:
             **self._copy,
         )
 
-    def pool(self, space: Workspace, layout: Layout, rows: int) -> None:
+    def pool(self, space: Workspace, layout: FeatureLayout, rows: int) -> None:
         defaults, groups = self._layouts[layout]
         for ((width, dtype), features), members in zip(layout.groups.items(), groups, strict=True):
             columns = min(WIDEST_TILE, triton.next_power_of_2(width))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedding_backend.bags import Bags, Layout
+from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.cache.warm import HotSet
 from embedding_backend.gpu.cache import DeviceCache
@@ -41,7 +41,7 @@ class GpuLookup:
         self.space = Workspace(card, (SMALLEST_BUCKET, 0, 0), staged=staged is not None)
 
     @contextmanager
-    def pooled(self, layout: Layout, bags: Bags, *, record: bool = True) -> Iterator[Tensor]:
+    def pooled(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Iterator[Tensor]:
         """Yield float32 [bucket(rows), width] on the device; rows past the batch hold anything.
 
         What the block puts on the stream has finished when it ends.
@@ -58,7 +58,7 @@ class GpuLookup:
                 self.card.synchronize()  # the next batch will overwrite the pinned buffers
                 raise
 
-    def pool(self, layout: Layout, bags: Bags, *, record: bool = True) -> Floats:
+    def pool(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Floats:
         if not bags.rows:
             return np.empty((0, layout.width), np.float32)
         with self.pooled(layout, bags, record=record) as pooled:
@@ -75,7 +75,7 @@ class GpuLookup:
     def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
         return self._overlay.stage(overlay, lock)
 
-    def upload(self, layout: Layout, bags: Bags) -> None:
+    def upload(self, layout: FeatureLayout, bags: Bags) -> None:
         room = tuple(map(max, self.space.room, needs(layout, bags)))
         if room != self.space.room:
             self.card.synchronize()
@@ -84,7 +84,7 @@ class GpuLookup:
         self._launches.prepare(layout)
         self.space.upload(layout, bags)
 
-    def look_up(self, layout: Layout, bags: Bags) -> Tensor:
+    def look_up(self, layout: FeatureLayout, bags: Bags) -> Tensor:
         space, launches = self.space, self._launches
         ids, rows = bucket(len(bags.ids), SMALLEST_BUCKET), bucket(bags.rows)
 

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import torch
 
-from embedding_backend.bags import Layout
+from embedding_backend.bags import FeatureLayout
 from embedding_backend.base.errors import DeviceError
 from embedding_backend.cache.geometry import Geometry, plan_geometry, whole_bytes
 from embedding_backend.cache.policy import CUSTOM
@@ -58,7 +58,7 @@ def gpu_lookup(tiers: Tiers, card: Card) -> GpuLookup:
 
 def check_lookup(lookup: GpuLookup, store: BaseStore) -> None:
     """Refuse a GPU whose vectors are not the CPU's."""
-    layout = Layout(store.schema)
+    layout = FeatureLayout(store.schema)
     for turn, (seed, ragged) in enumerate(_CHECKS):
         bags = layout.bags(*sample_request(store, _CHECKED_ROWS, seed, ragged=ragged))
         overlay = Overlay(store.schema)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from embedding_backend.bags import Bags, Layout
+from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.gpu.common import HEADER_WORDS
 from embedding_backend.gpu.device import Card
 from embedding_backend.gpu.fetch_kernels import REGIONS
@@ -18,7 +18,7 @@ def bucket(count: int, smallest: int = 1) -> int:
     return max(smallest, 1 << (count - 1).bit_length())
 
 
-def needs(layout: Layout, bags: Bags) -> tuple[int, int, int]:
+def needs(layout: FeatureLayout, bags: Bags) -> tuple[int, int, int]:
     """Room for ids, bags and output values."""
     rows = bucket(bags.rows)
     return bucket(len(bags.ids), SMALLEST_BUCKET), rows * len(layout.names), rows * layout.width
@@ -36,7 +36,7 @@ class Workspace:
             card.pinned(len(t), t.dtype) for t in (self.request, self.tables, self.offsets)
         ]
         self._host_arrays = [tensor.numpy() for tensor in self._host]
-        self._regular: tuple[Layout | None, int] = (None, 0)  # what tables and offsets hold
+        self._regular: tuple[FeatureLayout | None, int] = (None, 0)  # what tables and offsets hold
 
         self.locations = card.zeros(ids, torch.int64)
         self.held = card.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
@@ -61,7 +61,7 @@ class Workspace:
             self._outputs[rows, width] = self.out[: rows * width].view(rows, width)
         return self._outputs[rows, width]
 
-    def upload(self, layout: Layout, bags: Bags) -> None:
+    def upload(self, layout: FeatureLayout, bags: Bags) -> None:
         """Start copying a batch in. The last batch's copies must have finished."""
         count = len(bags.ids)
         request, tables, offsets = self._host_arrays

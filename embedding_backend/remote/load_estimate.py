@@ -13,13 +13,13 @@ from embedding_backend.cache.warm import warm_slots
 from embedding_backend.remote.client.resp import buckets_of
 from embedding_backend.remote.layout.partitions import routes
 from embedding_backend.store.base import UNKNOWN
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 
 
 class _Tally:
     """A `RowSource` that counts what a remote store would be asked for."""
 
-    def __init__(self, store: Store, counts: Sequence[int]) -> None:
+    def __init__(self, store: LocalStore, counts: Sequence[int]) -> None:
         self._store, self._counts = store, counts
         self._routes = routes(store.schema, counts)
         self.loads = np.zeros(sum(counts))
@@ -41,7 +41,7 @@ class _Tally:
 
 
 def replayed_loads(
-    store: Store, counts: Sequence[int], cache: Geometry, batches: Sequence[Bags]
+    store: LocalStore, counts: Sequence[int], cache: Geometry, batches: Sequence[Bags]
 ) -> list[Array]:
     """By table and bucket. If there is a cache, the first third of the batches only warms it."""
     tally = _Tally(store, counts)
@@ -56,7 +56,9 @@ def replayed_loads(
     return tally.by_table()
 
 
-def expected_loads(store: Store, counts: Sequence[int], cache: Geometry, batch: int) -> list[Array]:
+def expected_loads(
+    store: LocalStore, counts: Sequence[int], cache: Geometry, batch: int
+) -> list[Array]:
     """From the training counts. A table without any has equally hot rows, and its features' bags.
 
     An id that a batch holds x times on average is in it at all with the chance 1 - exp(-x).

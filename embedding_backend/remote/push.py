@@ -22,7 +22,7 @@ from embedding_backend.remote.layout.placement import sentinel_value
 from embedding_backend.remote.layout.replication import wait_for_replicas
 from embedding_backend.remote.layout.sidecars import extras
 from embedding_backend.store.manifest import check_files
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 
 log = logging.getLogger(__name__)
 
@@ -33,20 +33,20 @@ Report = Callable[[str, int, int], None]  # a step, how much of it is done, and 
 
 
 @dataclass(frozen=True)
-class Pushed:
+class PushResult:
     written: int  # rows, of sharded tables
     kept: int
     deltas: int
 
 
 def push(
-    store: Store,
+    store: LocalStore,
     cluster: Cluster,
     record: catalog.Record,
     *,
     quick: bool = False,
     report: Report = lambda *_: None,
-) -> Pushed:
+) -> PushResult:
     """Carry out a record's plan, or that of an earlier push, and then mark the version complete.
 
     Every row is read back, unless `quick` is set and its bucket belongs to a complete version.
@@ -70,12 +70,12 @@ def push(
         raise StoreError(cluster.describe(cause))
     catalog.write_record(cluster, replace(record, complete=True, files=files))
     wait_for_replicas(cluster, record.version)
-    return Pushed(buckets.written, buckets.rows - buckets.written, deltas)
+    return PushResult(buckets.written, buckets.rows - buckets.written, deltas)
 
 
 class _Buckets:
     def __init__(
-        self, store: Store, cluster: Cluster, record: catalog.Record, report: Report
+        self, store: LocalStore, cluster: Cluster, record: catalog.Record, report: Report
     ) -> None:
         self._store, self._cluster, self._report = store, cluster, report
         self._placement, counts = record.placement, record.placement.buckets

@@ -25,7 +25,7 @@ from embedding_backend.remote.layout.deltas import RemoteHistory
 from embedding_backend.remote.layout.partitions import routes
 from embedding_backend.remote.layout.sidecars import HEAT
 from embedding_backend.store import index
-from embedding_backend.store.base import UNKNOWN, BaseStore, Traffic, Whole
+from embedding_backend.store.base import UNKNOWN, BaseStore, FetchTotals, Whole
 from embedding_backend.store.history import History
 from embedding_backend.store.losses import LostRows
 from embedding_backend.store.manifest import read_manifest, table_file
@@ -57,7 +57,7 @@ class RemoteStore(BaseStore):
         self._fetcher = Fetcher(self._cluster, links, timeout_ms / 1000)
         self._fetcher.compile(self._directory)
         resp.buckets_of(self._directory.routes, np.empty(0, np.int32), np.empty(0, np.int64))
-        self.traffic: Traffic = Traffic(lambda: len(links.open_breakers))
+        self.fetch_totals: FetchTotals = FetchTotals(lambda: len(links.open_breakers))
         own = weakref.WeakMethod(self._follow_record)  # or the links' thread would keep it alive
         links.start(lambda: (own() or (lambda: None))())
         weakref.finalize(self, links.close).atexit = False
@@ -112,9 +112,9 @@ class RemoteStore(BaseStore):
         targets = self._fetched.ctypes.data + ends - sizes
         buckets = resp.buckets_of(directory.routes, tables, ids)
         outcomes = self._fetcher.fetch(directory, buckets, ids, sizes, targets)
-        self.traffic.rows += len(ids)
-        self.traffic.fetches += 1
-        self.traffic.seconds += time.perf_counter() - started
+        self.fetch_totals.rows += len(ids)
+        self.fetch_totals.fetches += 1
+        self.fetch_totals.seconds += time.perf_counter() - started
         if len(without := (outcomes != resp.FOUND).nonzero()[0]):
             targets[without] = UNKNOWN
             # A direct table has a row for every id that is asked for.

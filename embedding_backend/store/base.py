@@ -34,7 +34,7 @@ class RowSource(Protocol):
 
 
 @dataclass(slots=True)
-class Traffic:
+class FetchTotals:
     """A remote store's running totals."""
 
     open_breakers: Callable[[], int]
@@ -49,7 +49,7 @@ class BaseStore(ABC):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest, self.schema = folder, manifest, manifest.schema
         self.on_disk = False
-        self.traffic: Traffic | None = None
+        self.fetch_totals: FetchTotals | None = None
         # A table that is not in this process's memory has no addresses here.
         self.extents: Array = np.zeros(len(self.schema.tables), EXTENT)
         self.extents["rows"] = [table.rows for table in self.schema.tables]
@@ -59,7 +59,7 @@ class BaseStore(ABC):
     @property
     def slow(self) -> bool:
         """Whether a row costs more than a read of memory."""
-        return self.on_disk or self.traffic is not None
+        return self.on_disk or self.fetch_totals is not None
 
     def has(self, table: int, kind: str) -> bool:
         """Whether a table was converted with `counts`, or with `scores`."""

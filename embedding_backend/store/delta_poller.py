@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 10  # a fault may pass with no change to the files: a lack of memory, for one
 
 
-class Follower:
+class DeltaPoller:
     """One `poll` at a time; it calls `apply(overlay, delta)` if there is a new good state."""
 
     def __init__(self, store: BaseStore) -> None:

@@ -19,12 +19,12 @@ from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.index import build_index
 from embedding_backend.store.manifest import table_file
 from embedding_backend.store.overlay import UNCHANGED, Overlay
-from embedding_backend.store.reader import MappedTable, Store
+from embedding_backend.store.reader import LocalStore, MappedTable
 from embedding_backend.store.schema import Table
 from embedding_backend.store.writer import CHUNK_BYTES, chunk_rows
 
 
-def fold_table(folder: Path, store: Store, overlay: Overlay, number: int) -> Table:
+def fold_table(folder: Path, store: LocalStore, overlay: Overlay, number: int) -> Table:
     """Write a changed table's files under `folder`. A direct table that gets gaps becomes hashed.
 
     A changed id keeps its count and its custom score; a new id has 0 for both.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from embedding_backend.base.errors import FormatError
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from embedding_backend.store.schema import Feature, Schema, Table
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         **asdict(manifest.schema),
         "files": {name: asdict(entry) for name, entry in manifest.files.items()},
     }
-    with written_aside(folder / MANIFEST) as aside:
+    with atomic_write(folder / MANIFEST) as aside:
         aside.write_text(json.dumps(content, indent=1) + "\n")
 
 

@@ -43,7 +43,7 @@ class MappedTable:
                 yield index.entries(self.index[start : start + step])
 
 
-class Store(BaseStore):
+class LocalStore(BaseStore):
     """Read-only: the files are mapped without write access."""
 
     def __init__(self, folder: Path) -> None:

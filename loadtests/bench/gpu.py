@@ -15,7 +15,7 @@ from embedding_backend.base.arrays import Int64s
 from embedding_backend.cache.counters import HITS, MISSES
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.gpu.lookup import GpuLookup
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Table
 from embedding_backend.tables import Tables
 from loadtests.bench.gpu_latency import latency
@@ -29,7 +29,7 @@ WARM_BATCHES, BATCHES, ROUNDS = 60, 8, 9
 ROW_BYTES = 4 * WIDTH
 
 
-class Workload:
+class GpuBenchmark:
     """Fresh Zipf batches for every call, since a repeated batch would flatter a cache."""
 
     def __init__(self, folder: Path) -> None:
@@ -42,7 +42,7 @@ class Workload:
         shape = (WARM_BATCHES + BATCHES * (ROUNDS + 1), BATCH, TABLES)
         batches = zipf_rows(np.random.default_rng(0), ROWS, shape)
         self.warm, self.batches = batches[:WARM_BATCHES], batches[WARM_BATCHES:]
-        store = Store(self.direct)
+        store = LocalStore(self.direct)
         rows = np.concatenate([table.rows.view(np.float32) for table in store.tables])
         self.joined = torch.from_numpy(rows)  # the peers' one table, on the host
         self.joined_ids = torch.from_numpy(self.batches + ROWS * np.arange(TABLES)).flatten(1)
@@ -98,7 +98,7 @@ def bandwidth(target: Tensor, source: Tensor) -> float:
     return source.nbytes / float(np.median(interleave(copy, 4, 5, torch.cuda.synchronize)["copy"]))
 
 
-def all_cached(work: Workload, copy_rate: float) -> Iterator[Sequence[object]]:
+def all_cached(work: GpuBenchmark, copy_rate: float) -> Iterator[Sequence[object]]:
     table, ids = work.joined.cuda(), work.joined_ids.cuda()
     offsets = torch.arange(BATCH * TABLES, device="cuda")
     for hashed in (False, True):
@@ -120,7 +120,7 @@ def all_cached(work: Workload, copy_rate: float) -> Iterator[Sequence[object]]:
         )
 
 
-def tenth_cached(work: Workload, bus_rate: float) -> Iterator[Sequence[object]]:
+def tenth_cached(work: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[object]]:
     pinned = torch.empty(BATCH * TABLES, WIDTH, pin_memory=True)
     target = torch.empty_like(pinned, device="cuda")
 
@@ -172,7 +172,7 @@ def main() -> None:
         f"{TABLES} tables x {ROWS:,} x {WIDTH}, Zipf 1.05, {BATCH * TABLES:,} ids a call."
     )
     with tempfile.TemporaryDirectory() as folder:
-        work = Workload(Path(folder))
+        work = GpuBenchmark(Path(folder))
         print_markdown(
             ("all rows cached", "ids/s", "embedding_bag", "ratio", "of the copy rate"),
             all_cached(work, copy_rate),

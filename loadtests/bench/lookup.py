@@ -15,7 +15,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 
 from embedding_backend import Tables, open_tables
 from embedding_backend.base.arrays import Int64s
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
 from loadtests.fixtures.models import MLPERF_BAGS, write_tables
@@ -36,7 +36,7 @@ CASES = (
 )
 
 
-def fbgemm(store: Store) -> Any:
+def fbgemm(store: LocalStore) -> Any:
     """The same rows in FBGEMM's op. It keeps an int8 row's scale and offset as float16."""
     operator = IntNBitTableBatchedEmbeddingBagsCodegen(
         [
@@ -62,7 +62,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         schema = [Table(f"t{n}", width, hashed, ROWS, dtype) for n in range(TABLES)]
         tables = open_tables(write_tables(Path(folder), schema, bags.tolist()))
-        peer = fbgemm(Store(tables.store.folder))
+        peer = fbgemm(LocalStore(tables.store.folder))
         for rows in sizes:
             seconds = _race(tables, peer, bags, rows)
             yield (

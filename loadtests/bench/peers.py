@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.store.schema import Table
-from loadtests.bench.workloads import DENSE, NAMES, TABLES, WORKLOADS, Workload
+from loadtests.bench.workloads import DENSE, NAMES, TABLES, WORKLOADS, BenchModel
 from loadtests.fixtures.models import random_chunks
 from serving.convert.graph import OPSET
 from serving.convert.reference import torch_model
@@ -76,7 +76,7 @@ def _rows(number: int, table: Table) -> Tensor:
     return torch.from_numpy(np.concatenate([chunk.rows for chunk in random_chunks(table, number)]))
 
 
-def _torchrec(workload: Workload) -> Score:
+def _torchrec(workload: BenchModel) -> Score:
     import torchrec
     from torchrec.models import dlrm
 
@@ -137,7 +137,7 @@ def _torchrec(workload: Workload) -> Score:
 class _Whole(nn.Module):
     """All tables as one, so that the graph has a single Gather for them."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: BenchModel) -> None:
         super().__init__()
         self.rows = nn.Parameter(torch.cat([_rows(*pair) for pair in enumerate(workload.tables)]))
         self.starts = torch.from_numpy(np.arange(TABLES).repeat(workload.bags) * workload.rows)
@@ -152,7 +152,7 @@ class _Whole(nn.Module):
         return self.rest(dense.clamp(min=0).log1p(), vectors.flatten(1))
 
 
-def _export(workload: Workload, path: Path) -> None:
+def _export(workload: BenchModel, path: Path) -> None:
     example = tuple(map(torch.from_numpy, workload.requests(1, 3)[0].values()))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(

@@ -14,7 +14,7 @@ import psutil
 from embedding_backend.base.arrays import Array
 from loadtests.bench.rounds import interleave, print_markdown, processor, ratio
 from loadtests.bench.triton_load import Caller, served
-from loadtests.bench.workloads import WORKLOADS, Workload
+from loadtests.bench.workloads import WORKLOADS, BenchModel
 from serving.scoring.engine import Engine
 
 ROWS, REQUESTS = 256, 2000
@@ -29,7 +29,7 @@ def mib(size: int) -> str:
     return f"{size / (1 << 20):,.0f} MiB"
 
 
-def growth(models: dict[str, tuple[Workload, Path]]) -> Iterator[Sequence[object]]:
+def growth(models: dict[str, tuple[BenchModel, Path]]) -> Iterator[Sequence[object]]:
     def score(engine: Engine, requests: list[dict[str, Array]], number: int) -> None:
         engine.predict(requests[number]["dense"], requests[number]["ids"])
 
@@ -55,7 +55,7 @@ def growth(models: dict[str, tuple[Workload, Path]]) -> Iterator[Sequence[object
         )
 
 
-def sharing(workload: Workload, folder: Path) -> Iterator[Sequence[object]]:
+def sharing(workload: BenchModel, folder: Path) -> Iterator[Sequence[object]]:
     for instances in (1, 2):
         with served(folder.parents[1], instances) as (_, channel):
             Caller(channel, "model", workload.requests(REQUESTS, ROWS)).burst(4, 10)

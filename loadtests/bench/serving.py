@@ -18,7 +18,7 @@ from embedding_backend.base.inputs import folded
 from loadtests.bench.peers import publish_peers
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
 from loadtests.bench.triton_load import Burst, Caller, served
-from loadtests.bench.workloads import SHARED, TABLES, WORKLOADS, Workload
+from loadtests.bench.workloads import SHARED, TABLES, WORKLOADS, BenchModel
 from serving.convert.graph import Builder, matrix
 from serving.protocol.metrics_page import Scraper
 from serving.protocol.settings import Settings
@@ -51,7 +51,7 @@ def per_request(bursts: Sequence[Burst]) -> Seconds:
     return np.array([burst.seconds_per_request for burst in bursts])
 
 
-def checked_callers(channel: grpc.Channel, workload: Workload, rows: int) -> dict[str, Caller]:
+def checked_callers(channel: grpc.Channel, workload: BenchModel, rows: int) -> dict[str, Caller]:
     requests = workload.requests(max(8, min(4000, 50_000 // rows)), rows)
     callers = {name: Caller(channel, name, requests) for name in LABELS}
     expected = callers["torchrec"].first_scores()
@@ -63,7 +63,7 @@ def checked_callers(channel: grpc.Channel, workload: Workload, rows: int) -> dic
     return callers
 
 
-def throughput(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[object]]:
+def throughput(channel: grpc.Channel, workload: BenchModel) -> Iterator[Sequence[object]]:
     for rows in (1, 256, 2048):
         slow = rows == 2048 and workload.bottom[-1] > 16  # a burst then takes seconds
         bursts = race(checked_callers(channel, workload, rows), CLIENTS, 3 if slow else ROUNDS)
@@ -76,7 +76,7 @@ def throughput(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[o
         )
 
 
-def arithmetic_limit(workload: Workload) -> str:
+def arithmetic_limit(workload: BenchModel) -> str:
     """Rows a second if the layers alone ran at this core's best measured float32 rate."""
     weights, side = workload.weights(), 768
     layers = [*weights.bottom, *weights.top, *(cross.up for cross in weights.cross)]
@@ -92,7 +92,7 @@ def arithmetic_limit(workload: Workload) -> str:
     )
 
 
-def one_row(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[object]]:
+def one_row(channel: grpc.Channel, workload: BenchModel) -> Iterator[Sequence[object]]:
     requests = workload.requests(4000, 1)
     bursts = race({name: Caller(channel, name, requests) for name in ("empty", *LABELS)}, 1, 15)
     medians = {
@@ -103,7 +103,7 @@ def one_row(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[obje
         yield label, f"{np.median(own) * 1e6:,.0f} µs", ratio(medians["empty"], own)
 
 
-def shared_calls(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence[object]]:
+def shared_calls(channel: grpc.Channel, workload: BenchModel) -> Iterator[Sequence[object]]:
     rows, once = 256, []
     spelled = workload.requests(200, rows)
     for request in spelled:
@@ -123,7 +123,7 @@ def shared_calls(channel: grpc.Channel, workload: Workload) -> Iterator[Sequence
 
 
 def stages(
-    settings: Settings, channel: grpc.Channel, workload: Workload
+    settings: Settings, channel: grpc.Channel, workload: BenchModel
 ) -> Iterator[Sequence[object]]:
     def totals() -> dict[str, float]:
         time.sleep(3)  # metrics are sent on a timer
@@ -140,7 +140,7 @@ def stages(
         yield f"{rows:,}", *(f"{seconds * 1e6:,.0f}" for seconds in times)
 
 
-def plot(channel: grpc.Channel, workload: Workload) -> None:
+def plot(channel: grpc.Channel, workload: BenchModel) -> None:
     rows, counts = 256, (1, 2, 4, 8, 16)
     races = [race(checked_callers(channel, workload, rows), clients, 3) for clients in counts]
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")

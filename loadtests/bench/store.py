@@ -22,12 +22,12 @@ from embedding_backend.remote.client.resp import buckets_of
 from embedding_backend.remote.client.url import STORE, parse_url
 from embedding_backend.remote.layout import catalog, partitions
 from embedding_backend.remote.push import push
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import interleave, print_markdown, processor, rate, ratio
 from loadtests.fixtures.models import write_tables
 from loadtests.fixtures.traces import raw_ids, zipf_rows
-from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
+from serving.tools.store_sizing import ExpectedTraffic, cluster_nodes, plan_version
 
 ROWS, WIDTH = 1_000_000, 64
 ROUNDS, IDS_A_ROUND = 15, 50_000
@@ -41,8 +41,8 @@ Row = tuple[object, ...]
 
 @contextlib.contextmanager
 def pushed(folder: Path, cluster: Cluster) -> Iterator[catalog.Record]:
-    store, nodes = Store(folder), cluster_nodes(cluster, None)
-    record = plan_version(store, nodes, Workload(None, 256, Size()), None)[0]
+    store, nodes = LocalStore(folder), cluster_nodes(cluster, None)
+    record = plan_version(store, nodes, ExpectedTraffic(None, 256, Size()), None)[0]
     try:
         memory, start = _total(cluster, "memory", "used_memory"), time.perf_counter()
         push(store, cluster, record)
@@ -61,7 +61,7 @@ def pushed(folder: Path, cluster: Cluster) -> Iterator[catalog.Record]:
 def valkey_py(folder: Path, cluster: Cluster, record: catalog.Record) -> Callable[[Int64s], Floats]:
     """The same keys through valkey-py and libvalkey: a pipeline of HMGETs to every node at once."""
     placement, prefix = record.placement, record.placement.prefix(record.version)
-    routes = partitions.routes(Store(folder).schema, placement.buckets)
+    routes = partitions.routes(LocalStore(folder).schema, placement.buckets)
     keys = [placement.key(prefix, number) for number in range(len(placement.slots))]
     owners = cluster.owners[placement.slots].tolist()
     links = {node: cluster.connect(node) for node in cluster.primaries}
@@ -126,7 +126,7 @@ def by_hit_rate(folder: Path, url: str) -> Iterator[Row]:
         results = set()
         for name, tables in contenders.items():
             if number == WARMING:
-                traffic = tables.store.traffic
+                traffic = tables.store.fetch_totals
                 before[name] = (tables.stats()["t"]["hits"], traffic.rows if traffic else 0)
             start = time.perf_counter()
             rows = tables.rows("t", ids)
@@ -134,7 +134,7 @@ def by_hit_rate(folder: Path, url: str) -> Iterator[Row]:
             results.add(hash(rows.tobytes()))
         assert len(results) == 1
     for name, tables in contenders.items():
-        own, traffic = seconds[name][WARMING:], tables.store.traffic
+        own, traffic = seconds[name][WARMING:], tables.store.fetch_totals
         hits = (tables.stats()["t"]["hits"] - before[name][0]) / MEASURED / BATCH_IDS
         fetched = f"{(traffic.rows - before[name][1]) / MEASURED:,.0f}" if traffic else ""
         yield (

@@ -20,7 +20,7 @@ SHARED = TABLES // 2
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchModel:
     rows: int  # in each table
     bottom: tuple[int, ...]
     top: tuple[int, ...]
@@ -65,7 +65,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "Kaggle": Workload(200_000, (512, 256, 64, 16), (512, 256, 1)),
-    "Terabyte": Workload(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1)),
-    "DCNv2": Workload(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1), MLPERF_BAGS, 512),
+    "Kaggle": BenchModel(200_000, (512, 256, 64, 16), (512, 256, 1)),
+    "Terabyte": BenchModel(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1)),
+    "DCNv2": BenchModel(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1), MLPERF_BAGS, 512),
 }

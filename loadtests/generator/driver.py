@@ -10,7 +10,7 @@ from locust.runners import MasterRunner, Runner
 
 from embedding_backend.base.errors import Error
 from loadtests.generator.outcome import Outcome, Tally, combine
-from loadtests.generator.schedule import Plan
+from loadtests.generator.schedule import Schedule
 from loadtests.generator.users import ANSWER, ORDER
 from loadtests.generator.workload import Workload
 
@@ -42,7 +42,7 @@ class Driver:
         shared = {"workload": asdict(workload), "workers": len(self._workers)}
         self._order([{**shared, "worker": n} for n in range(len(self._workers))], _PREPARE_SECONDS)
 
-    def run(self, plan: Plan) -> Outcome:
+    def run(self, plan: Schedule) -> Outcome:
         share = asdict(replace(plan, rate=plan.rate / len(self._workers)))
         limit = plan.seconds + plan.patience + plan.timeout + _SLACK_SECONDS
         answers = self._order([share] * len(self._workers), limit)

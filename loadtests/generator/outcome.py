@@ -8,7 +8,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from loadtests.generator.schedule import Plan
+from loadtests.generator.schedule import Schedule
 
 BUSY_CPU = 0.9  # of a core: a worker this busy also reads its replies late
 
@@ -39,7 +39,7 @@ class Verdict(StrEnum):
 class Outcome:
     """All workers together. A request with no right reply has an infinite latency."""
 
-    plan: Plan
+    plan: Schedule
     requests: int  # that were due
     answered: int
     skipped: int
@@ -83,7 +83,7 @@ class Outcome:
         return latency
 
 
-def combine(plan: Plan, tallies: Sequence[Tally]) -> Outcome:
+def combine(plan: Schedule, tallies: Sequence[Tally]) -> Outcome:
     errors = sum((Counter(tally.errors) for tally in tallies), Counter[str]())
     skipped = sum(tally.skipped for tally in tallies)
     answered = [latency for tally in tallies for latency in tally.latencies]

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from loadtests.generator.outcome import Verdict
 from loadtests.generator.report import Report
 
@@ -19,7 +19,7 @@ def write_plot(report: Report, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     _latency(figure.add_subplot(1, 2, 1), report)
     _hit_rate(figure.add_subplot(1, 2, 2), report)
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         figure.savefig(aside, format="png", dpi=110)
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from loadtests.generator.outcome import Outcome, Verdict
 from loadtests.generator.workload import Workload
 
@@ -102,7 +102,7 @@ def write_report(report: Report, folder: Path) -> Path:
         (folder / "report.json", json.dumps(figures, indent=2)),
         (page, _page(report)),
     ):
-        with written_aside(path) as aside:
+        with atomic_write(path) as aside:
             aside.write_text(text + "\n", encoding="utf-8", errors="replace")
     return page
 

@@ -24,7 +24,7 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """One run of load, and the latency that it should hold."""
 
     rate: float  # requests a second, at the peak
@@ -43,7 +43,7 @@ class Plan:
         return max(1.0, self.p99_ms / 1000)
 
 
-def arrivals(plan: Plan, rng: np.random.Generator) -> Iterator[float]:
+def arrivals(plan: Schedule, rng: np.random.Generator) -> Iterator[float]:
     """Poisson arrivals in seconds from the start, but of an exact number: no run is lucky."""
     shape, unsent = SHAPES[plan.shape], 1.0
     for left in range(round(plan.rate * plan.seconds * shape.mean), 0, -1):

@@ -10,7 +10,7 @@ from gevent.pool import Pool
 from embedding_backend.base.errors import Error
 from loadtests.generator.links import MAX_IN_FLIGHT, Link
 from loadtests.generator.outcome import Tally
-from loadtests.generator.schedule import Plan, arrivals
+from loadtests.generator.schedule import Schedule, arrivals
 from loadtests.generator.signature import Signature, WrongReply
 from loadtests.generator.traffic import Tensors, open_traffic
 from loadtests.generator.workload import Workload
@@ -34,7 +34,7 @@ class Sender:
         # Traffic that the model refuses is a mistake in the options, not a finding.
         self._ask(self._traffic(workload.row_range[1], time.time()), timeout=60)
 
-    def run(self, plan: Plan) -> Tally:
+    def run(self, plan: Schedule) -> Tally:
         tally, in_flight = Tally(), Pool()
         start, cpu = time.perf_counter(), time.process_time()
         least, most = self._workload.row_range

@@ -9,7 +9,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
-from embedding_backend.store.reader import MappedTable, Store
+from embedding_backend.store.reader import LocalStore, MappedTable
 from loadtests.generator.signature import Signature
 from loadtests.generator.workload import Workload
 from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks
@@ -39,7 +39,7 @@ def open_traffic(workload: Workload, signature: Signature, worker: int, workers:
         columns = [_Ids(workload.ids or MADE_UP_IDS, None)] * signature.features
         return _Zipf(workload, signature, columns, rng)
     folder = find_version(Path(workload.repository, workload.model))
-    store = Store(folder)
+    store = LocalStore(folder)
     if len(store.schema.features) != signature.features:
         raise InputError(
             f"{folder} has {len(store.schema.features)} features, "

@@ -10,7 +10,7 @@ from locust.env import Environment
 
 from embedding_backend.base.errors import Error
 from loadtests.generator.links import GrpcLink, HttpLink, Link
-from loadtests.generator.schedule import Plan
+from loadtests.generator.schedule import Schedule
 from loadtests.generator.sender import Sender
 from loadtests.generator.workload import Workload
 
@@ -39,7 +39,7 @@ class _OpenLoopUser(User):
                 sender = Sender(link, workload, order["worker"], order["workers"], event)
                 self._answer({})
                 for plan in _orders:
-                    self._answer(asdict(sender.run(Plan(**plan))))
+                    self._answer(asdict(sender.run(Schedule(**plan))))
         except (Error, OSError) as error:
             self._answer({"error": str(error)})
         except Exception as error:  # a bug: the master must not wait, and locust logs the rest

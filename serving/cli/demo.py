@@ -16,6 +16,6 @@ def demo(
     ] = Path("model_repo"),
 ) -> None:
     """Train a DLRM, serve it on Triton with a cache, and query it."""
-    from serving.cli.demo_steps import run_tour
+    from serving.cli.demo_steps import run_demo
 
-    run_tour(data, out)
+    run_demo(data, out)

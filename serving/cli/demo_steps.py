@@ -35,7 +35,7 @@ TIMED_REQUESTS = 200
 TOLERANCE = 1e-5
 
 
-def run_tour(data: Path | None, repository: Path) -> None:
+def run_demo(data: Path | None, repository: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="ctrserve-demo-") as name:
         scratch = Path(name)
         train, held_out = _split(data, scratch)

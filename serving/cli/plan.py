@@ -15,7 +15,7 @@ from serving.cli import store_options
 from serving.cli.console import out, print_table, progress_bar
 
 if TYPE_CHECKING:
-    from serving.tools.store_sizing import Workload
+    from serving.tools.store_sizing import ExpectedTraffic
 
 
 def plan(
@@ -60,15 +60,19 @@ def plan(
         raise InputError("--cache and --eviction size a cache; a plan of shards takes --host-cache")
     else:
         memory = store_options.node_bytes(node_memory)
-        from serving.tools.store_sizing import Workload
+        from serving.tools.store_sizing import ExpectedTraffic
 
-        workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())
+        traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size())
         small = parse_size(replicate, "--replicate")
-        _plan_shards(find_version(model), nodes or store or "", memory, workload, small)
+        _plan_shards(find_version(model), nodes or store or "", memory, traffic, small)
 
 
 def _plan_shards(
-    folder: Path, target: int | str, memory: int | None, workload: "Workload", small: Size | None
+    folder: Path,
+    target: int | str,
+    memory: int | None,
+    traffic: "ExpectedTraffic",
+    small: Size | None,
 ) -> None:
     """`target` is a number of nodes, or a store's URL."""
     from embedding_backend.remote.client.cluster import Cluster
@@ -79,19 +83,19 @@ def _plan_shards(
 
     tables, record = open_store(folder), None
     if isinstance(target, int):
-        nodes = store_sizing.imagined_nodes(target, memory)
+        nodes = store_sizing.hypothetical_nodes(target, memory)
     else:
         cluster = Cluster(parse_url(target))
         nodes = store_sizing.cluster_nodes(cluster, memory)
         record = earlier_plan(cluster, version_of(folder))
     if record is None:
-        record, burden = store_sizing.plan_version(tables, nodes, workload, small)
-        out.print(f"The plan for {record.version}, {workload.basis(tables)}:")
+        record, burden = store_sizing.plan_version(tables, nodes, traffic, small)
+        out.print(f"The plan for {record.version}, {traffic.basis(tables)}:")
     else:
-        demands = workload.demands(tables, record.placement.buckets)
+        demands = traffic.demands(tables, record.placement.buckets)
         burden = store_sizing.burden(tables, record.placement, demands, nodes)
         nodes = replace(nodes, room=None)  # what is left of it says nothing of this version
-        out.print(f"{record.version} as it lies in the store now, {workload.basis(tables)}:")
+        out.print(f"{record.version} as it lies in the store now, {traffic.basis(tables)}:")
     store_options.show_plan(tables.schema, record.placement, nodes, burden)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, TextIO
 import typer
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from serving.cli.console import err, progress_bar
 from serving.cli.console import out as console
 
@@ -65,5 +65,5 @@ def _output(path: Path | None) -> Iterator[TextIO]:
             yield file
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with written_aside(path.resolve()) as aside, aside.open("w") as file:
+        with atomic_write(path.resolve()) as aside, aside.open("w") as file:
             yield file

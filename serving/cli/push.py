@@ -42,10 +42,10 @@ def push(
     from embedding_backend.remote.push import push as push_version
     from embedding_backend.tiers import open_store
     from serving.repository.layout import find_version
-    from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
+    from serving.tools.store_sizing import ExpectedTraffic, cluster_nodes, plan_version
 
     memory, small = store_options.node_bytes(node_memory), parse_size(replicate, "--replicate")
-    workload = Workload(log, batch, parse_size(host_cache, "--host-cache") or Size())
+    traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size())
     folders = [find_version(model) for model in models_at(path)]
     cluster = Cluster(parse_url(store))
     for folder in folders:
@@ -54,8 +54,8 @@ def push(
         record = catalog.earlier_plan(cluster, version)
         if record is None:
             nodes = cluster_nodes(cluster, memory)
-            record, burden = plan_version(tables, nodes, workload, small)
-            out.print(f"The plan for {version}, {workload.basis(tables)}:")
+            record, burden = plan_version(tables, nodes, traffic, small)
+            out.print(f"The plan for {version}, {traffic.basis(tables)}:")
             store_options.show_plan(tables.schema, record.placement, nodes, burden)
         else:
             state = "is there already" if record.complete else "was begun"

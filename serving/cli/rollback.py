@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.base.files import sync, written_aside
+from embedding_backend.base.files import atomic_write, sync
 from serving.cli.console import out
 
 
@@ -45,7 +45,7 @@ def rollback(
         numbers = ", ".join(version.name for version in found)
         raise InputError(f"{model} has no version {to}; it has {numbers}")
     check_complete(target)
-    with written_aside(model / PIN) as aside:
+    with atomic_write(model / PIN) as aside:
         aside.write_text(f"{target.name}\n")
     out.print(f"Pinned {model} to version {target.name}.")
     out.print("No newer version is served until you run this command with --release.")

@@ -77,7 +77,7 @@ def serve(
 
     To require a key, set CTRSERVE_API_KEY or CTRSERVE_API_KEY_FILE.
     """
-    from embedding_backend.options import Options
+    from embedding_backend.options import TableOptions
     from serving.supervisor.server import Server
 
     given = {"cache": cache, "host_cache": host_cache, "threads": threads, "on_outage": on_outage}
@@ -86,7 +86,7 @@ def serve(
     parsed = parse_parameters(parameters)
     if store is None and (needless := parsed.keys() & {"on_outage", "store_timeout_ms"}):
         raise InputError(f"{min(needless)} is for a server with --store")
-    Options(**{key: parsed[key] for key in parsed.keys() & {"store_timeout_ms"}})
+    TableOptions(**{key: parsed[key] for key in parsed.keys() & {"store_timeout_ms"}})
     for key in ("cache", "host_cache"):
         parse_size(parameters.get(key), "--" + key.replace("_", "-"))
     if (tls_cert is None) != (tls_key is None):

@@ -13,7 +13,7 @@ from serving.cli.console import out, print_table
 if TYPE_CHECKING:
     from embedding_backend.remote.layout.placement import Placement
     from embedding_backend.store.schema import Schema
-    from serving.tools.store_sizing import Burden, Nodes
+    from serving.tools.store_sizing import NodeLoads, Nodes
 
 STORE_OPTION = typer.Option(
     envvar=STORE, metavar="URL", help="Valkey or Redis: valkey://HOST:PORT, or valkeys:// for TLS."
@@ -46,7 +46,9 @@ def node_bytes(text: str | None) -> int | None:
     return None if size is None else size.bytes
 
 
-def show_plan(schema: "Schema", placement: "Placement", nodes: "Nodes", burden: "Burden") -> None:
+def show_plan(
+    schema: "Schema", placement: "Placement", nodes: "Nodes", burden: "NodeLoads"
+) -> None:
     total = burden.loads.sum() or 1
     rows = [
         [name, str(tables), decimal(size), f"{load:,.0f}", f"{load / total:.1%}"]

@@ -71,11 +71,11 @@ def update(
             "served with `ctrserve rollback`"
         ) from error
     schema = read_manifest(version).schema
-    relay = None
+    publisher = None
     if store is not None:
-        from serving.updates.to_store import Relay
+        from serving.updates.to_store import StorePublisher
 
-        relay = Relay(store, version)
+        publisher = StorePublisher(store, version)
     if table is not None:
         table_number(schema, table)
     sources = {}
@@ -96,9 +96,9 @@ def update(
         f"Its deltas take up to {decimal(done.overlay_bytes)} in each model instance, "
         f"{done.overlay_bytes / size.bytes:.0%} of the limit."
     )
-    if relay:
-        relay.send(done.version, done.number)
-        out.print(f"It is in {relay.url}, from where the servers take it.")
+    if publisher:
+        publisher.send(done.version, done.number)
+        out.print(f"It is in {publisher.url}, from where the servers take it.")
     if newer := [v for v in versions(done.version.parent)[-1:] if not v.samefile(done.version)]:
         err.print(f"warning: the newest version, {newer[0]}, may not have this update.")
 

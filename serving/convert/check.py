@@ -21,7 +21,7 @@ _KEPT_PER_CHUNK = 16
 _MOST_KEPT = 1024
 
 
-class Witness:
+class RowSample:
     """Keeps a few of a table's rows as they stream past, so the check does not trust the files."""
 
     def __init__(self, table: Table) -> None:
@@ -49,7 +49,7 @@ class Witness:
 
 
 def check_against_source(
-    folder: Path, witnesses: Sequence[Witness], features: Sequence[Feature], source: Source
+    folder: Path, witnesses: Sequence[RowSample], features: Sequence[Feature], source: Source
 ) -> float:
     """The largest difference from the source's output; too large is an error."""
     engine = Engine.load(folder, device="cpu", cache=0)
@@ -88,7 +88,7 @@ def _expected(
 
 
 def _request(
-    witnesses: Sequence[Witness], features: Sequence[Feature], rng: np.random.Generator
+    witnesses: Sequence[RowSample], features: Sequence[Feature], rng: np.random.Generator
 ) -> tuple[Int64s, Int32s, torch.Tensor]:
     """Bags of 0 to 2 witnessed ids, and their pooled vectors according to torch."""
     by_name = {witness.table.name: witness for witness in witnesses}

@@ -17,7 +17,7 @@ from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
 from embedding_backend.store.writer import Chunk, RowError, seal, sealed, write_table
-from serving.convert.check import Witness, check_against_source
+from serving.convert.check import RowSample, check_against_source
 from serving.convert.describe import describe
 from serving.convert.graph import build_graph
 from serving.convert.shared_graph import shared_any, shared_dlrm
@@ -111,7 +111,7 @@ def write_version(
     elif source.graph is not None:
         _write_graphs(folder, source.graph.wrapped(info.transform), schema, info)
     (folder / BACKEND_FILE).write_text(BACKEND_SOURCE)
-    witnesses = [Witness(table) for table in schema.tables]
+    witnesses = [RowSample(table) for table in schema.tables]
     written = []
     for number, (witness, item) in enumerate(zip(witnesses, source.tables, strict=True)):
         chunks = witness.watch(_reported(witness.table, item.chunks, report))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import registry
-from embedding_backend.formats.options import TABLES, Options
+from embedding_backend.formats.options import TABLES, FormatOptions
 from embedding_backend.formats.safetensors import read_arrays
 from embedding_backend.formats.source import SourceTable, some
 from serving.convert import dcp, facebook, torchrec
@@ -81,7 +81,7 @@ def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if kind == "ctrserve":
-        return _reordered(read_trained(path), Options(options, (), kind))
+        return _reordered(read_trained(path), FormatOptions(options, (), kind))
     if path.is_dir():
         state = dcp.load_folder(path)
         ordered = torchrec.in_module_order(state) and not any(path.glob("__[1-9]*.distcp"))
@@ -93,7 +93,7 @@ def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
         raise unsupported(state, path, "a TorchRec DLRM or DLRM_DCN, or a facebookresearch/dlrm")
     if kind not in (found, _EITHER_DLRM):
         raise InputError(f"{path} has the tensors of --from {found}, not of --from {kind}")
-    parsed = Options(options, ("interaction",) if found == "dlrm" else (), found)
+    parsed = FormatOptions(options, ("interaction",) if found == "dlrm" else (), found)
     interaction = parsed.choice("interaction", facebook.INTERACTIONS)
     try:
         if found == "dlrm":
@@ -105,7 +105,7 @@ def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
     return _reordered(source, parsed)
 
 
-def _reordered(source: Source, options: Options) -> Source:
+def _reordered(source: Source, options: FormatOptions) -> Source:
     if not (names := options.names(TABLES)):
         return source
     tables = {item.table.name: item for item in source.tables}

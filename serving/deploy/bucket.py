@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from embedding_backend.base.errors import Error, InputError
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Remote:
         """Download one file, whole or not at all, and return its SHA-256."""
         target, modified = folder / path, self.files[path].modified
         target.parent.mkdir(parents=True, exist_ok=True)
-        with written_aside(target) as aside:
+        with atomic_write(target) as aside:
             self.store.get_file(f"{self.url}/{path}", str(aside))
             os.utime(aside, (modified, modified))
         with target.open("rb") as file:

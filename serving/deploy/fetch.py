@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from embedding_backend.base.errors import Error, FormatError, InputError
-from embedding_backend.base.files import sync, written_aside
+from embedding_backend.base.files import atomic_write, sync
 from embedding_backend.store.history import DELTAS
 from embedding_backend.store.manifest import MANIFEST, TABLES, read_manifest
 from serving.deploy.bucket import Bucket, Remote, Stamp
@@ -246,7 +246,7 @@ def _update_deltas(version: Remote, target: Path) -> None:
 def _write(path: Path, content: bytes) -> None:
     """Only if it differs: the server takes a new config as a reason to retry a failed version."""
     if not path.is_file() or path.read_bytes() != content:
-        with written_aside(path) as aside:
+        with atomic_write(path) as aside:
             aside.write_bytes(content)
 
 

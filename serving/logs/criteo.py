@@ -21,7 +21,7 @@ from serving.logs.layout import (
     ID_COLUMNS,
     MISSING,
     TOTALS,
-    Layout,
+    LogLayout,
     find_layout,
 )
 from serving.logs.text import is_parquet, read_blocks
@@ -127,7 +127,7 @@ class _Cells:
 class _Parser:
     """Turns the blocks of one file into rows."""
 
-    def __init__(self, path: Path, layout: Layout) -> None:
+    def __init__(self, path: Path, layout: LogLayout) -> None:
         self.path = path
         self.layout = layout
         self._strips_empty_fields = False

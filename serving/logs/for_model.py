@@ -14,7 +14,7 @@ from embedding_backend.formats.source import natural, some
 from serving.logs import layout
 from serving.logs.columns import LogColumns
 from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
-from serving.logs.tabular import Row, Sheet
+from serving.logs.tabular import Row, TabularFile
 from serving.repository.parameters import LOG_COLUMNS
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ def read_for_model(path: Path, candidates: Sequence[LogColumns], dense: int) -> 
     if not candidates:
         yield from read_chunks(path)
         return
-    sheet = Sheet(path, lambda names: any(_are_named(columns, names) for columns in candidates))
+    sheet = TabularFile(
+        path, lambda names: any(_are_named(columns, names) for columns in candidates)
+    )
     named = [columns for columns in candidates if _are_named(columns, sheet.header or [])]
     shaped = dense == len(DENSE_COLUMNS) and len(candidates[0].features) == len(ID_COLUMNS)
     criteo = shaped or any({*columns.features} <= {*ID_COLUMNS} for columns in named)
@@ -77,7 +79,7 @@ def _are_named(columns: LogColumns, names: Sequence[str]) -> bool:
     return bool(names) and all(_column(feature, names) in names for feature in columns.features)
 
 
-def _no_header(sheet: Sheet, candidates: Sequence[LogColumns]) -> InputError:
+def _no_header(sheet: TabularFile, candidates: Sequence[LogColumns]) -> InputError:
     if not any(any(cells) for _, cells in sheet.head):
         return InputError(f"{sheet.path} has no rows")
     features = candidates[0].features
@@ -93,7 +95,7 @@ def _no_header(sheet: Sheet, candidates: Sequence[LogColumns]) -> InputError:
     )
 
 
-def _has_raw_ids(sheet: Sheet, named: Sequence[LogColumns]) -> bool:
+def _has_raw_ids(sheet: TabularFile, named: Sequence[LogColumns]) -> bool:
     """Whether ids are Criteo's hexadecimal ones, rather than decimal codes made from them."""
     header, half = sheet.header or [], len(ID_COLUMNS) // 2
     wanted = {header.index(_column(name, header)) for c in named for name in c.features}
@@ -106,7 +108,7 @@ def _has_raw_ids(sheet: Sheet, named: Sequence[LogColumns]) -> bool:
     return sum(bool(layout.SURELY_AN_ID.fullmatch(cell)) for cell in cells) > len(cells) / 3
 
 
-def _layout(sheet: Sheet, columns: LogColumns, dense: int) -> _Layout:
+def _layout(sheet: TabularFile, columns: LogColumns, dense: int) -> _Layout:
     header = sheet.header or []
     features = [_column(feature, header) for feature in columns.features]
     values = [name.strip().lower() for name in columns.dense]
@@ -133,7 +135,7 @@ def _layout(sheet: Sheet, columns: LogColumns, dense: int) -> _Layout:
     return _Layout(next(positions), next(positions), header.index(label) if label else None)
 
 
-def _filled(sheet: Sheet, only_inputs: bool) -> Iterator[Row]:
+def _filled(sheet: TabularFile, only_inputs: bool) -> Iterator[Row]:
     """If every column is an input, a line of empty fields is a row: to drop it shifts scores."""
     warned = False
     for number, cells in sheet.rows():
@@ -144,7 +146,7 @@ def _filled(sheet: Sheet, only_inputs: bool) -> Iterator[Row]:
             yield number, cells
 
 
-def _parse(sheet: Sheet, layout: _Layout, rows: Sequence[Row], hexadecimal: bool) -> Log:
+def _parse(sheet: TabularFile, layout: _Layout, rows: Sequence[Row], hexadecimal: bool) -> Log:
     labels, dense, lengths, ids = [], [], [], []
     for row in rows:
         cells, position = sheet.whole(row), 0

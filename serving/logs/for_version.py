@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from embedding_backend.bags import Bags, Layout
+from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.store.manifest import read_manifest
 from serving.logs.columns import LogColumns, from_parameters
 from serving.logs.criteo import Log
@@ -27,7 +27,7 @@ def read_for_version(log: Path, folder: Path) -> Iterator[Log]:
 
 def read_bags(path: Path, folder: Path, rows: int) -> list[Bags]:
     """The start of a log, in batches of so many rows."""
-    layout, batches, ids = Layout(read_manifest(folder).schema), [], 0
+    layout, batches, ids = FeatureLayout(read_manifest(folder).schema), [], 0
     for chunk in read_for_version(path, folder):
         batches += [layout.bags(part.ids, part.lengths) for part in chunk.batches(rows)]
         if (ids := ids + chunk.ids.size) >= MAX_IDS:

@@ -23,7 +23,7 @@ _NAME = re.compile(r"(?![0-9a-f]{8,16}$)[a-z_].*")
 
 
 @dataclass(frozen=True)
-class Layout:
+class LogLayout:
     """Positions count fields from 0."""
 
     delimiter: str
@@ -34,7 +34,7 @@ class Layout:
     skip: int = 0  # lines before the first row
 
 
-def find_layout(path: Path, lines: Sequence[str]) -> Layout:
+def find_layout(path: Path, lines: Sequence[str]) -> LogLayout:
     """Go by the header's names where they are Criteo's, and otherwise by position."""
     lines = lines[:_SAMPLE_LINES]
     delimiter = max(DELIMITERS, key="".join(lines).count)
@@ -52,7 +52,7 @@ def find_layout(path: Path, lines: Sequence[str]) -> Layout:
         start += 1
     if any(name.upper() in DENSE_COLUMNS for name in names):
         label, features = _by_name(f"{path}, line {start}", names)
-        return Layout(delimiter, len(names), label, features, header, start)
+        return LogLayout(delimiter, len(names), label, features, header, start)
 
     body = [row for row in rows[start:] if any(row)]
     if not body:
@@ -65,7 +65,7 @@ def find_layout(path: Path, lines: Sequence[str]) -> Layout:
         raise _not_criteo(path, lines, start, delimiter)
     width = first + labelled + len(FEATURES)
     features = tuple(range(first + labelled, width))
-    return Layout(delimiter, width, first if labelled else None, features, header, start)
+    return LogLayout(delimiter, width, first if labelled else None, features, header, start)
 
 
 def _is_title(row: list[str]) -> bool:

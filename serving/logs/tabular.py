@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 
 
-class Sheet:
+class TabularFile:
     """Reads a file once, so it may be a pipe. `head` is its first rows."""
 
     def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:

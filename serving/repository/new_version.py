@@ -18,7 +18,7 @@ from types import TracebackType
 from typing import Self
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.base.files import sync, written_aside
+from embedding_backend.base.files import atomic_write, sync
 from serving.repository.config import parse_config, read_config, signature
 from serving.repository.layout import CONFIG, versions
 
@@ -105,7 +105,7 @@ class NewVersion:
             if key not in present
         ]
         if added or not path.exists():
-            with written_aside(path) as aside:
+            with atomic_write(path) as aside:
                 aside.write_text("".join([text.rstrip("\n"), "\n", *added]), encoding="utf-8")
 
     def _check_tensors(self) -> None:

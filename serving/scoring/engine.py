@@ -190,7 +190,7 @@ class Engine:
     def _joined(self, requests: Sequence[Request]) -> Request:
         """As one ordinary request."""
         if self.sharing:
-            requests = [self.sharing.spelled_out(request) for request in requests]
+            requests = [self.sharing.broadcast(request) for request in requests]
         if len(requests) == 1:
             return requests[0]
         bags = self.tables.layout.join([request.bags for request in requests])
@@ -217,7 +217,7 @@ class Engine:
             for rows in (5, 1, 20)
         ]
         joined = sharing.join(calls)
-        plain = sharing.spelled_out(joined)
+        plain = sharing.broadcast(joined)
         scores = self._shared_scorer(joined, record=False)
         error = np.abs(scores - self.scorer(plain.dense, plain.bags, record=False)).max()
         if not error <= SHARED_TOLERANCE:

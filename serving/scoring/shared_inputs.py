@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.bags import Bags, Layout
+from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_floats, as_integers, one_row
@@ -35,13 +35,13 @@ class Request:
 
 
 class Sharing:
-    def __init__(self, schema: Schema, info: ModelInfo, whole: Layout) -> None:
+    def __init__(self, schema: Schema, info: ModelInfo, whole: FeatureLayout) -> None:
         self._info, self._whole = info, whole
         self._is_shared = np.array([f.name in info.shared_features for f in schema.features])
 
-        def layout(chosen: Array) -> Layout:
+        def layout(chosen: Array) -> FeatureLayout:
             features = (f for f, keep in zip(schema.features, chosen, strict=True) if keep)
-            return Layout(Schema(schema.tables, tuple(features)))
+            return FeatureLayout(Schema(schema.tables, tuple(features)))
 
         self.own = layout(~self._is_shared)
         self.shared = layout(self._is_shared) if info.shared_features else None
@@ -108,7 +108,7 @@ class Sharing:
             np.arange(len(requests)).repeat([request.bags.rows for request in requests]),
         )
 
-    def spelled_out(self, request: Request) -> Request:
+    def broadcast(self, request: Request) -> Request:
         """The same rows as an ordinary request."""
         own, shared, owners = request.bags, request.shared, request.owners
         if owners is None:
@@ -132,7 +132,7 @@ class Sharing:
 
     def from_rows(self, dense: Array, ids: Int64s) -> Request:
         """A shared call made of ordinary rows with no lengths: the first row's user, for all."""
-        columns = self._is_shared.repeat(self._whole.usual)
+        columns = self._is_shared.repeat(self._whole.default_sizes)
         given = {"shared_ids": ids[0, columns]} if self.shared else {}
         if self._info.shared_dense:
             return self.prepare(None, ids[:, ~columns], None, {**given, "shared_dense": dense[0]})

@@ -88,7 +88,7 @@ class Metrics:
         self._of_a_store = [
             Family(name, meaning, [own], gauge=not name.endswith("_total"))
             for name, meaning in _OF_A_STORE.items()
-            if self._tables.store.traffic is not None
+            if self._tables.store.fetch_totals is not None
         ]
         self._requests = Family(
             "requests_total",
@@ -179,7 +179,7 @@ class Metrics:
             family.update([value])
 
     def _send_store(self) -> None:
-        if traffic := self._tables.store.traffic:
+        if traffic := self._tables.store.fetch_totals:
             lost = (self.unavailable, int(self._tables.defaulted.sum()), traffic.open_breakers())
             values = (traffic.rows, traffic.fetches, traffic.seconds, *lost)
             for family, value in zip(self._of_a_store, values, strict=True):

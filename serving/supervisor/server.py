@@ -13,7 +13,7 @@ from typing import Self
 
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import Error, StoreError
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from embedding_backend.remote.client.url import STORE
 from serving.protocol import access, environment, heartbeat
 from serving.protocol.settings import Settings
@@ -22,8 +22,8 @@ from serving.supervisor.binary import find_triton
 from serving.supervisor.control import Control
 from serving.supervisor.ports import free_ports
 from serving.supervisor.process import LoadError, Process
-from serving.supervisor.triton_repository import Mirror
-from serving.supervisor.watcher import Follower
+from serving.supervisor.triton_repository import TritonRepository
+from serving.supervisor.watcher import Watcher
 
 __all__ = ["Server", "free_ports"]
 
@@ -59,8 +59,8 @@ class Server:
     @property
     def models(self) -> dict[str, list[int]]:
         """The versions being served, by model."""
-        plans = self._follower.served.items()
-        return {name: [version.number for version in plan.versions] for name, plan in plans}
+        choices = self._watcher.served.items()
+        return {name: [version.number for version in choice.versions] for name, choice in choices}
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -98,20 +98,20 @@ class Server:
             environment.seconds(environment.STALL_SECONDS) or heartbeat.STALL_SECONDS
         )
         gpu = choose_device(settings.device) != "cpu"
-        mirror = Mirror(scratch / "models", settings, gpu=gpu)
+        triton_repository = TritonRepository(scratch / "models", settings, gpu=gpu)
         self._store_wait = environment.seconds(environment.STORE_WAIT_SECONDS) or 0
         store = None
         if settings.store is not None:
-            from serving.supervisor.store_check import Pushed
+            from serving.supervisor.store_check import StoreCheck
 
-            store = Pushed(settings.store)
-        self._follower = Follower(self._repository, mirror, store)
+            store = StoreCheck(settings.store)
+        self._watcher = Watcher(self._repository, triton_repository, store)
         triton = find_triton(scratch / "backends")
         self._command = [
             *triton.command,
             *ports.address_flags(settings),
             *access.triton_flags(settings, self._admin_key),
-            f"--model-repository={mirror.folder}",
+            f"--model-repository={triton_repository.folder}",
             "--model-control-mode=explicit",
             "--load-model=*",
             "--strict-readiness=false",  # or one failed load would leave it unready for good
@@ -149,7 +149,7 @@ class Server:
             while True:
                 self._stop()
                 try:
-                    self._follower.prepare(first=first)
+                    self._watcher.prepare(first=first)
                 except StoreError as error:
                     said = self._wait_for_store(error, deadline, said)
                     continue
@@ -158,7 +158,7 @@ class Server:
                 try:
                     self._wait_until_ready(self._process)
                 except LoadError as failure:
-                    self._follower.reject(failure)
+                    self._watcher.reject(failure)
                 else:
                     self._process.ready = True
                     return
@@ -171,7 +171,7 @@ class Server:
             log.info("waiting for another try: %s", error)
         if self._closing.wait(_STORE_PAUSE_SECONDS):
             raise error
-        self._follower.forgive(only_the_store=True)
+        self._watcher.forget_failures(only_the_store=True)
         return str(error)
 
     def _wait_until_ready(self, process: Process) -> None:
@@ -184,7 +184,7 @@ class Server:
 
     def _announce(self, models: dict[str, list[int]]) -> None:
         """For the probes and the copy from S3. The repository may be ahead of what is served."""
-        with written_aside(self._status / environment.SERVED_MODELS) as aside:
+        with atomic_write(self._status / environment.SERVED_MODELS) as aside:
             aside.write_text(json.dumps(models))
         self._announced = models
 
@@ -195,7 +195,7 @@ class Server:
                 process = self._process
                 try:
                     if process and process.ready:
-                        self._follower.follow(control)
+                        self._watcher.follow(control)
                 except Exception:  # serving goes on, and so must this thread
                     log.exception("the repository was not followed")
 
@@ -245,7 +245,7 @@ class Server:
                     return failures
                 cause = str(error)
                 with self._following:
-                    self._follower.forgive()
+                    self._watcher.forget_failures()
             else:
                 log.info("serving again: %s", ", ".join(self.models))
                 return failures

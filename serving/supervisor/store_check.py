@@ -9,7 +9,7 @@ from embedding_backend.remote.layout.catalog import complete_record
 _SECONDS = 2  # for one command
 
 
-class Pushed:
+class StoreCheck:
     def __init__(self, url: str) -> None:
         self.url = parse_url(url)
         self._cluster: Cluster | None = None

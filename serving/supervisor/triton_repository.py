@@ -13,7 +13,7 @@ from tritonclient.grpc import model_config_pb2
 from serving.protocol.settings import DEFAULTED, Settings
 from serving.repository.config import parse_config
 from serving.repository.layout import CONFIG
-from serving.supervisor.version_choice import Plan, Version
+from serving.supervisor.version_choice import VersionChoice, VersionFolder
 
 _SHEDDING_FILE = "with_shedding.py"
 _SHEDDING_SOURCE = """\
@@ -27,24 +27,24 @@ class TritonPythonModel(Shedding, model.TritonPythonModel):
 """
 
 
-class Mirror:
+class TritonRepository:
     def __init__(self, folder: Path, settings: Settings, *, gpu: bool) -> None:
         self.folder, self._settings, self._gpu = folder, settings, gpu
         folder.mkdir()
 
-    def write(self, plan: Plan, loaded: Collection[Version] = ()) -> None:
+    def write(self, choice: VersionChoice, loaded: Collection[VersionFolder] = ()) -> None:
         """The links of `loaded` versions are left alone, or Triton would load them again."""
-        target = self.folder / plan.model.name
-        if plan.config is None or target.is_symlink():
+        target = self.folder / choice.model.name
+        if choice.config is None or target.is_symlink():
             _remove(target)
-        if plan.config is None:
-            target.symlink_to(plan.model.resolve())
+        if choice.config is None:
+            target.symlink_to(choice.model.resolve())
             return
         target.mkdir(exist_ok=True)
-        numbers = [version.number for version in plan.versions]
-        config = overridden(plan.config, numbers, self._settings, gpu=self._gpu)
+        numbers = [version.number for version in choice.versions]
+        config = overridden(choice.config, numbers, self._settings, gpu=self._gpu)
         (target / CONFIG).write_text(config, encoding="utf-8")
-        for version in set(plan.versions) - set(loaded):
+        for version in set(choice.versions) - set(loaded):
             # A folder of links rather than a link, so that Python's __pycache__ lands here.
             links = target / str(version.number)
             _remove(links)
@@ -54,7 +54,7 @@ class Mirror:
                     (links / entry.name).symlink_to(entry.absolute())
             (links / _SHEDDING_FILE).write_text(_SHEDDING_SOURCE)
 
-    def prune(self, name: str, kept: Collection[Version]) -> None:
+    def prune(self, name: str, kept: Collection[VersionFolder]) -> None:
         """Remove a model's other versions, or with none kept, the model."""
         target = self.folder / name
         if not kept:

@@ -11,7 +11,7 @@ from serving.repository.layout import BACKEND_FILE, CONFIG, check_graphs, pinned
 
 
 @dataclass(frozen=True)
-class Version:
+class VersionFolder:
     """A version is its manifest: a number can be used again after its folder was deleted."""
 
     folder: Path
@@ -23,25 +23,27 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Plan:
+class VersionChoice:
     model: Path
     config: str | None  # None for another backend's model, which Triton gets as it is
-    versions: tuple[Version, ...]  # newest first
+    versions: tuple[VersionFolder, ...]  # newest first
 
 
-def choose(model: Path, vet: Callable[[Version, bool], None]) -> tuple[Plan, list[Error]]:
-    """The best plan whose versions pass `vet`, and why better ones were passed over.
+def choose(
+    model: Path, check: Callable[[VersionFolder, bool], None]
+) -> tuple[VersionChoice, list[Error]]:
+    """The best plan whose versions pass `check`, and why better ones were passed over.
 
     A pin allows one version only. Without one, the config's version_policy applies to the sound
     versions, and by default takes the newest. Raises the first reason if none is left.
-    `vet` is also told whether the model is one of ctrserve's.
+    `check` is also told whether the model is one of ctrserve's.
     """
     folders = versions(model)[::-1]
     if not any((folder / mark).exists() for folder in folders for mark in (MANIFEST, "tables")):
-        foreign = tuple(Version(folder, b"") for folder in folders)
+        foreign = tuple(VersionFolder(folder, b"") for folder in folders)
         for version in foreign[:1]:
-            vet(version, False)
-        return Plan(model, None, foreign), []
+            check(version, False)
+        return VersionChoice(model, None, foreign), []
     if not (model / CONFIG).is_file():
         raise FormatError(f"{model / CONFIG} is missing")
     config = read_config(model / CONFIG)
@@ -52,15 +54,15 @@ def choose(model: Path, vet: Callable[[Version, bool], None]) -> tuple[Plan, lis
         folders = [folder for folder in folders if int(folder.name) in policy.specific.versions]
     every = policy.HasField("all") or policy.HasField("specific")
     wanted = len(folders) if every else policy.latest.num_versions or 1
-    chosen: list[Version] = []
+    chosen: list[VersionFolder] = []
     reasons: list[Error] = []
     for folder in folders:
         if len(chosen) == wanted:
             break
         try:
             manifest = folder / MANIFEST
-            version = Version(folder, manifest.read_bytes() if manifest.is_file() else b"")
-            vet(version, True)
+            version = VersionFolder(folder, manifest.read_bytes() if manifest.is_file() else b"")
+            check(version, True)
             chosen.append(version)
         except Error as error:
             if isinstance(error, StoreError) and not isinstance(error, NotPushed):
@@ -71,7 +73,7 @@ def choose(model: Path, vet: Callable[[Version, bool], None]) -> tuple[Plan, lis
     if not chosen:
         reasons.append(FormatError(f"{model} has no version that its version_policy names"))
         raise reasons[0]
-    return Plan(model, config, tuple(chosen)), reasons
+    return VersionChoice(model, config, tuple(chosen)), reasons
 
 
 def check_complete(folder: Path, *, tables: bool = True) -> None:

@@ -15,11 +15,11 @@ from embedding_backend.base.errors import Error, FormatError, InputError, NotPus
 from serving.repository.layout import BACKEND_FILE, CONFIG, models
 from serving.supervisor.control import Control, Interrupted
 from serving.supervisor.process import LoadError
-from serving.supervisor.triton_repository import Mirror
-from serving.supervisor.version_choice import Plan, Version, check_complete, choose
+from serving.supervisor.triton_repository import TritonRepository
+from serving.supervisor.version_choice import VersionChoice, VersionFolder, check_complete, choose
 
 if TYPE_CHECKING:
-    from serving.supervisor.store_check import Pushed
+    from serving.supervisor.store_check import StoreCheck
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +27,26 @@ _INTERRUPTIONS = 2  # a version whose load ends Triton this often is probably th
 _STORE_PAUSES = (5, 60)  # the first and the longest, after a load fails for want of the store
 
 
-class Follower:
+class Watcher:
     """Not for two threads at once. `served` is replaced, never changed, so any may read it."""
 
-    def __init__(self, repository: Path, mirror: Mirror, store: "Pushed | None" = None) -> None:
-        self.served: dict[str, Plan] = {}
-        self._repository, self._mirror, self._store = repository, mirror, store
+    def __init__(
+        self,
+        repository: Path,
+        triton_repository: TritonRepository,
+        store: "StoreCheck | None" = None,
+    ) -> None:
+        self.served: dict[str, VersionChoice] = {}
+        self._repository, self._triton_repository, self._store = (
+            repository,
+            triton_repository,
+            store,
+        )
         self._failed: dict[Path, tuple[list[int], str]] = {}  # its files' times, and the reason
-        self._interrupted: collections.Counter[Version] = collections.Counter()
+        self._interrupted: collections.Counter[VersionFolder] = collections.Counter()
         self._retry_at, self._store_pause = 0.0, _STORE_PAUSES[0]
         self._missing: set[str] = set()
-        self._said: dict[str, set[str]] = {}
+        self._warned: dict[str, set[str]] = {}
 
     def prepare(self, *, first: bool) -> None:
         """Fill the mirror for a Triton that is about to start.
@@ -45,25 +54,29 @@ class Follower:
         A restart brings back what was served, where it still can. Anything newer comes afterwards.
         """
         found = self._first_models() if first else models(self._repository)
-        plans = {}
+        choices = {}
         for model in found:
-            plan = self.served.get(model.name)
-            if first or (plan and not self._is_sound(plan)):
-                plan = self._choose(model, loaded=())
-            if plan:
-                plans[model.name] = plan
-        self._mirror.clear()
-        for plan in plans.values():
-            self._mirror.write(plan)
-        self.served = plans
+            choice = self.served.get(model.name)
+            if first or (choice and not self._is_sound(choice)):
+                choice = self._choose(model, loaded=())
+            if choice:
+                choices[model.name] = choice
+        self._triton_repository.clear()
+        for choice in choices.values():
+            self._triton_repository.write(choice)
+        self.served = choices
 
     def reject(self, failure: LoadError) -> None:
         """Note what stopped Triton from starting. Raises it if no other version could help."""
-        plan = self.served.get(failure.model)
-        if plan is None or plan.config is None or not self._blame(plan, failure, loaded=()):
+        choice = self.served.get(failure.model)
+        if (
+            choice is None
+            or choice.config is None
+            or not self._note_failure(choice, failure, loaded=())
+        ):
             raise failure
 
-    def forgive(self, *, only_the_store: bool = False) -> None:
+    def forget_failures(self, *, only_the_store: bool = False) -> None:
         """Let versions have another try, since a load that failed may not be their fault."""
         for folder, (_, reason) in list(self._failed.items()):
             if not only_the_store or self._blames_the_store(reason):
@@ -74,11 +87,11 @@ class Follower:
         try:
             found = {model.name: model for model in models(self._repository)}
         except OSError as error:
-            self._say("", [f"the repository cannot be read, so nothing changes: {error}"])
+            self._warn_once("", [f"the repository cannot be read, so nothing changes: {error}"])
             return
-        self._say("", [])
+        self._warn_once("", [])
         if time.monotonic() > self._retry_at:
-            self.forgive(only_the_store=True)
+            self.forget_failures(only_the_store=True)
         # Twice, so that replacing a folder by two renames does not retire its model.
         missing = self.served.keys() - found.keys()
         retired, self._missing = missing & self._missing, missing
@@ -91,7 +104,7 @@ class Follower:
             except Interrupted:
                 return
             except (Error, OSError, UnicodeError) as error:
-                self._say(name, [f"{error}; {self._state(name)}"])
+                self._warn_once(name, [f"{error}; {self._state(name)}"])
 
     def _first_models(self) -> list[Path]:
         repository = self._repository
@@ -109,49 +122,51 @@ class Follower:
     def _update(self, model: Path, control: Control) -> None:
         old = self.served.get(model.name)
         loaded = old.versions if old else ()
-        plan = self._choose(model, loaded)
+        choice = self._choose(model, loaded)
         # While a model of ours is being deleted, it may look like another backend's.
-        if plan.versions in (loaded, ()) or (old and old.config and not plan.config):
+        if choice.versions in (loaded, ()) or (old and old.config and not choice.config):
             return
-        self._mirror.write(plan, loaded)
+        self._triton_repository.write(choice, loaded)
         try:
             control.load(model.name)
-            self.served = dict(sorted({**self.served, model.name: plan}.items()))
+            self.served = dict(sorted({**self.served, model.name: choice}.items()))
             self._store_pause = _STORE_PAUSES[0]
             log.info("%s", self._state(model.name))
         except LoadError as failure:
-            self._blame(plan, failure, loaded)
+            self._note_failure(choice, failure, loaded)
         except Interrupted:
-            self._interrupted[plan.versions[0]] += 1
-            if self._interrupted[plan.versions[0]] >= _INTERRUPTIONS:
+            self._interrupted[choice.versions[0]] += 1
+            if self._interrupted[choice.versions[0]] >= _INTERRUPTIONS:
                 cause = "Triton ended while loading it; is there memory for two versions?"
-                self._blame(plan, LoadError(model.name, plan.versions[0].number, cause), loaded)
+                self._note_failure(
+                    choice, LoadError(model.name, choice.versions[0].number, cause), loaded
+                )
             raise
         finally:
             now = self.served.get(model.name)
-            self._mirror.prune(model.name, now.versions if now else ())
+            self._triton_repository.prune(model.name, now.versions if now else ())
 
     def _retire(self, name: str, control: Control) -> None:
-        self.served = {other: plan for other, plan in self.served.items() if other != name}
+        self.served = {other: choice for other, choice in self.served.items() if other != name}
         control.unload(name)
-        self._mirror.prune(name, ())
+        self._triton_repository.prune(name, ())
         log.info("model %s is retired", name)
 
-    def _choose(self, model: Path, loaded: tuple[Version, ...]) -> Plan:
-        def vet(version: Version, ours: bool) -> None:
+    def _choose(self, model: Path, loaded: tuple[VersionFolder, ...]) -> VersionChoice:
+        def check(version: VersionFolder, ours: bool) -> None:
             try:
                 if version not in loaded:
-                    self._vet(version, ours)
+                    self._check(version, ours)
             except NotPushed as error:
                 if model.name in self.served and version in self.served[model.name].versions:
                     raise StoreError(error) from error  # it was there, so it has been lost
                 raise
 
-        plan, reasons = choose(model, vet)
-        self._say(model.name, [f"{reason}; passing over that version" for reason in reasons])
-        return plan
+        choice, reasons = choose(model, check)
+        self._warn_once(model.name, [f"{reason}; passing over that version" for reason in reasons])
+        return choice
 
-    def _vet(self, version: Version, ours: bool) -> None:
+    def _check(self, version: VersionFolder, ours: bool) -> None:
         times, reason = self._failed.get(version.folder, (None, ""))
         if times == (times_before := _change_times(version.folder)):
             raise StoreError(reason) if self._blames_the_store(reason) else Error(reason)
@@ -165,18 +180,20 @@ class Follower:
             self._failed[version.folder] = (times_before, str(error))
             raise
 
-    def _is_sound(self, plan: Plan) -> bool:
+    def _is_sound(self, choice: VersionChoice) -> bool:
         try:
-            for version in plan.versions:
-                self._vet(version, plan.config is not None)
+            for version in choice.versions:
+                self._check(version, choice.config is not None)
         except (Error, OSError):
             return False
         return True
 
-    def _blame(self, plan: Plan, failure: LoadError, loaded: tuple[Version, ...]) -> bool:
+    def _note_failure(
+        self, choice: VersionChoice, failure: LoadError, loaded: tuple[VersionFolder, ...]
+    ) -> bool:
         """False if the failure names none of the plan's new versions, so that all are blamed."""
-        new = [version for version in plan.versions if version not in loaded] or plan.versions
-        named = [v for v in new if v.number == failure.version and plan.config is not None]
+        new = [version for version in choice.versions if version not in loaded] or choice.versions
+        named = [v for v in new if v.number == failure.version and choice.config is not None]
         self._retry_at = time.monotonic() + self._store_pause
         self._store_pause = min(2 * self._store_pause, _STORE_PAUSES[1])
         for version in named or new:
@@ -193,11 +210,11 @@ class Follower:
         numbers = ", ".join(str(version.number) for version in self.served[name].versions)
         return f"model {name} serves version {numbers}"
 
-    def _say(self, subject: str, warnings: list[str]) -> None:
+    def _warn_once(self, subject: str, warnings: list[str]) -> None:
         for warning in warnings:
-            if warning not in self._said.get(subject, ()):
+            if warning not in self._warned.get(subject, ()):
                 log.warning("warning: %s", warning)
-        self._said[subject] = set(warnings)
+        self._warned[subject] = set(warnings)
 
 
 def _change_times(folder: Path) -> list[int]:

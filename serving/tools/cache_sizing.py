@@ -10,12 +10,12 @@ from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 
 from embedding_backend.base import resources
 from embedding_backend.base.errors import InputError
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from embedding_backend.cache.counters import HITS, MISSES, UNKNOWNS
 from embedding_backend.cache.geometry import SET_BYTES, plan_geometry
 from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.size import parse_size
-from embedding_backend.options import Options
+from embedding_backend.options import TableOptions
 from embedding_backend.tiers import open_tiers
 from serving.logs.for_version import read_bags
 
@@ -34,7 +34,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CacheSizing:
     points: list[Point]
     replayed_rows: int
     measured_rows: int
@@ -49,10 +49,10 @@ def plan_cache(
     batch: int,
     eviction: str | None,
     progress: Callable[[], None],
-) -> Plan:
+) -> CacheSizing:
     """The first third of the batches warms each cache, and the rest is measured."""
     parsed = [parse_size(size, "--cache") for size in sizes]
-    tiers = open_tiers(folder, Options(eviction=eviction))
+    tiers = open_tiers(folder, TableOptions(eviction=eviction))
     batches = read_bags(path, folder, batch)
     warming = len(batches) // 3
     measured = sum(bags.rows for bags in batches[warming:])
@@ -77,10 +77,12 @@ def plan_cache(
     if not points:
         raise InputError("no size is left to replay; give smaller ones with --cache")
     points.sort(key=lambda point: point.bytes)
-    return Plan(points, sum(b.rows for b in batches), measured, unknown / (known + unknown), known)
+    return CacheSizing(
+        points, sum(b.rows for b in batches), measured, unknown / (known + unknown), known
+    )
 
 
-def draw(plan: Plan, title: str, path: Path) -> None:
+def draw(plan: CacheSizing, title: str, path: Path) -> None:
     points = [point for point in plan.points if point.bytes] or plan.points
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.add_subplot()
@@ -97,5 +99,5 @@ def draw(plan: Plan, title: str, path: Path) -> None:
     axes.margins(x=0.12)
     axes.grid(alpha=0.3)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         figure.savefig(aside, format="png", dpi=110)

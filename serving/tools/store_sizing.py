@@ -21,7 +21,7 @@ from embedding_backend.remote.layout.placement import Placement, slot_ranges
 from embedding_backend.remote.layout.planner import Demand, NoRoom, plan_shards
 from embedding_backend.remote.layout.sidecars import extra_bytes
 from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from serving.logs.for_version import read_bags
 
 log = logging.getLogger(__name__)
@@ -41,20 +41,20 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class Workload:
+class ExpectedTraffic:
     """What the load on a store is measured from."""
 
     log: Path | None
     batch: int
     cache: Size  # in front of the store
 
-    def basis(self, store: Store) -> str:
+    def basis(self, store: LocalStore) -> str:
         if self.log is not None:
             return f"by the traffic in {self.log}"
         counted = any(table.counts is not None for table in store.tables)
         return "by its training counts" if counted else "taking a table's rows as equally hot"
 
-    def demands(self, store: Store, counts: Sequence[int]) -> list[Demand]:
+    def demands(self, store: LocalStore, counts: Sequence[int]) -> list[Demand]:
         cache = plan_geometry(store.schema, self.cache)
         if self.log is None:
             loads = expected_loads(store, counts, cache, self.batch)
@@ -66,7 +66,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Burden:
+class NodeLoads:
     """By node."""
 
     loads: Array  # rows asked for by one batch
@@ -74,7 +74,7 @@ class Burden:
     tables: list[int]  # how many have rows there
 
 
-def imagined_nodes(count: int, memory: int | None) -> Nodes:
+def hypothetical_nodes(count: int, memory: int | None) -> Nodes:
     names = [str(number + 1) for number in range(count)]
     return Nodes(
         names, None if memory is None else [memory] * count, np.arange(SLOTS) * count // SLOTS
@@ -105,11 +105,11 @@ def cluster_nodes(cluster: Cluster, memory: int | None) -> Nodes:
 
 
 def plan_version(
-    store: Store, nodes: Nodes, workload: Workload, replicate: Size | None
-) -> tuple[catalog.Record, Burden]:
+    store: LocalStore, nodes: Nodes, traffic: ExpectedTraffic, replicate: Size | None
+) -> tuple[catalog.Record, NodeLoads]:
     count = len(nodes.names)
     counts = bucket_counts(store.schema, count, replicate)
-    demands, extra = workload.demands(store, counts), extra_bytes(store, counts)
+    demands, extra = traffic.demands(store, counts), extra_bytes(store, counts)
     needed = extra + sum(len(demand.loads) * demand.bucket_bytes for demand in demands)
     room = nodes.room or [needed] * count
     try:
@@ -128,13 +128,15 @@ def plan_version(
     return record, burden(store, placement, demands, nodes)
 
 
-def burden(store: Store, placement: Placement, demands: Sequence[Demand], nodes: Nodes) -> Burden:
+def burden(
+    store: LocalStore, placement: Placement, demands: Sequence[Demand], nodes: Nodes
+) -> NodeLoads:
     """By the nodes' present slots, so it follows a resharding."""
     count, holders = len(nodes.names), nodes.owners[placement.slots]
     sizes = np.repeat([demand.bucket_bytes for demand in demands], placement.buckets)
     tables = np.arange(len(demands)).repeat(placement.buckets)
     spread = extra_bytes(store, placement.buckets) * np.bincount(nodes.owners) / SLOTS
-    return Burden(
+    return NodeLoads(
         np.bincount(holders, np.concatenate([demand.loads for demand in demands]), count),
         (np.bincount(holders, sizes, count) + spread).astype(np.int64),
         [len(np.unique(tables[holders == node])) for node in range(count)],

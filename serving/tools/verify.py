@@ -9,7 +9,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import InputError
 from serving.logs.for_version import read_for_version
-from serving.logs.tabular import Sheet
+from serving.logs.tabular import TabularFile
 from serving.scoring.engine import Engine
 
 SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
@@ -60,7 +60,7 @@ def read_scores(path: Path) -> Array:
 
 
 def _listed(path: Path) -> Iterator[float]:
-    sheet = Sheet(path, lambda names: any(name in SCORE_NAMES for name in names))
+    sheet = TabularFile(path, lambda names: any(name in SCORE_NAMES for name in names))
     name = next((name for name in SCORE_NAMES if name in (sheet.header or ())), None)
     if sheet.header and sheet.header.count(name or "") > 1:
         raise InputError(f"{path}: the header names {name} more than once")

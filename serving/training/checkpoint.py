@@ -12,7 +12,7 @@ import torch
 
 from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.errors import InputError
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from serving.training.dlrm import DenseNet, log1p_transform
 
 FORMAT = "ctrserve-dlrm"
@@ -80,7 +80,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         {key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()},
         {_METADATA_KEY: json.dumps(description)},
     )
-    with written_aside(path) as aside:
+    with atomic_write(path) as aside:
         aside.write_bytes(data)
 
 

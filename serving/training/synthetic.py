@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.arrays import Array
-from embedding_backend.base.files import written_aside
+from embedding_backend.base.files import atomic_write
 from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 
 # Clicks follow one fixed rule, so a model trained on one seed's log can score another's.
@@ -22,7 +22,7 @@ _CHUNK_ROWS = 20_000
 def write_synthetic_log(path: Path, rows: int, seed: int) -> None:
     """Write labelled tab-separated rows with Zipf-distributed ids; the seed fixes the bytes."""
     random = np.random.default_rng(seed)
-    with written_aside(path) as aside, aside.open("w", encoding="ascii", newline="\n") as file:
+    with atomic_write(path) as aside, aside.open("w", encoding="ascii", newline="\n") as file:
         for start in range(0, rows, _CHUNK_ROWS):
             columns = _columns(min(_CHUNK_ROWS, rows - start), random)
             file.writelines("\t".join(row) + "\n" for row in zip(*columns, strict=True))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.bags import Layout
+from embedding_backend.bags import FeatureLayout
 from embedding_backend.base.errors import Error, InputError
 from embedding_backend.base.files import sync
 from embedding_backend.cpu.pool import pool
@@ -18,7 +18,7 @@ from embedding_backend.store.fold import fold_table
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import check_files, table_file
 from embedding_backend.store.overlay import Overlay
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.sample import known_ids
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.store.writer import seal
@@ -47,7 +47,7 @@ def compact(path: Path, report: Callable[[str], None] = lambda _: None) -> Compa
         raise InputError(f"{pinned} is pinned; run `ctrserve rollback --release` first")
     if versions(model)[-1:] != [base] or not (model / CONFIG).is_file():
         raise InputError(f"{base} is not the newest version of a model; only that can be compacted")
-    store = Store(base)
+    store = LocalStore(base)
     history = History(base, store.schema)
     summaries = list(history.summaries())
     if not summaries:
@@ -73,7 +73,9 @@ def compact(path: Path, report: Callable[[str], None] = lambda _: None) -> Compa
     return Compacted(target, base, len(summaries), last.number - len(summaries), now_hashed)
 
 
-def _write(folder: Path, store: Store, overlay: Overlay, report: Callable[[str], None]) -> Store:
+def _write(
+    folder: Path, store: LocalStore, overlay: Overlay, report: Callable[[str], None]
+) -> LocalStore:
     rewritten = tuple(table_file(number, "") for number in overlay.patches)
     for name in store.manifest.files:
         if name != LINEAGE and not name.startswith(rewritten):
@@ -88,14 +90,14 @@ def _write(folder: Path, store: Store, overlay: Overlay, report: Callable[[str],
         tables[number] = fold_table(folder, store, overlay, number)
     report("Syncing and checksumming")
     seal(folder, tables, store.schema.features, store.manifest.model)
-    return Store(folder)
+    return LocalStore(folder)
 
 
-def _check(store: Store, overlay: Overlay, folded: Store) -> None:
+def _check(store: LocalStore, overlay: Overlay, folded: LocalStore) -> None:
     rng = np.random.default_rng(0)
     for number, patch in overlay.patches.items():
         name = store.schema.tables[number].name
-        layout = Layout(Schema(store.schema.tables, (Feature(name, name),)))
+        layout = FeatureLayout(Schema(store.schema.tables, (Feature(name, name),)))
         changed = rng.choice(patch.entries()[0], _CHECKED_IDS)
         ids = np.concatenate([changed, known_ids(store, number, _CHECKED_IDS, rng)])
         bags = layout.bags(ids.reshape(-1, 1))

@@ -10,7 +10,7 @@ from embedding_backend.remote.layout.deltas import check_follows, push_deltas
 from embedding_backend.store.manifest import read_manifest
 
 
-class Relay:
+class StorePublisher:
     """Made before publishing, so that what the store would refuse is not published at all."""
 
     def __init__(self, url: str, version: Path) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from embedding_backend import open_tables
 from embedding_backend.native.memory import aligned_copy
-from embedding_backend.options import Options
+from embedding_backend.options import TableOptions
 from embedding_backend.tables import Tables
 from embedding_backend.tiers import open_tiers
 
@@ -59,7 +59,7 @@ def open_on(device, folder, cache=None, *, check_at_load=False, **options):
         return open_tables(folder, "cpu" if device == "cpu" else "cuda", cache, **options)
     from embedding_backend.gpu import setup
 
-    tiers = open_tiers(folder, Options(cache, **options))
+    tiers = open_tiers(folder, TableOptions(cache, **options))
     with pytest.MonkeyPatch.context() as patch:
         if not check_at_load:
             patch.setattr(setup, "check_lookup", lambda *_: None)

@@ -12,8 +12,8 @@ from embedding_backend.remote.client.url import parse_url
 from embedding_backend.remote.layout import catalog
 from embedding_backend.remote.layout.partitions import routes
 from embedding_backend.remote.push import push as push_version
-from embedding_backend.store.reader import Store
-from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
+from embedding_backend.store.reader import LocalStore
+from serving.tools.store_sizing import ExpectedTraffic, cluster_nodes, plan_version
 
 PATIENT = {"store_timeout_ms": 2000}  # where no fault is meant to happen, on a busy machine
 
@@ -23,11 +23,11 @@ def connect(url):
 
 
 def push(folder, url, replicate=None, **options):
-    store, cluster = Store(folder), connect(url)
+    store, cluster = LocalStore(folder), connect(url)
     record = catalog.earlier_plan(cluster, version_of(folder))
     if record is None:
-        nodes, workload = cluster_nodes(cluster, None), Workload(None, 256, Size())
-        record = plan_version(store, nodes, workload, parse_size(replicate, "replicate"))[0]
+        nodes, traffic = cluster_nodes(cluster, None), ExpectedTraffic(None, 256, Size())
+        record = plan_version(store, nodes, traffic, parse_size(replicate, "replicate"))[0]
     return push_version(store, cluster, record, **options)
 
 
@@ -43,7 +43,7 @@ def replica_of(version, root):
 def locate(folder, url, table, ids):
     """The key and the slot of each id's bucket."""
     record = catalog.complete_record(connect(url), folder)
-    placement, schema = record.placement, Store(folder).schema
+    placement, schema = record.placement, LocalStore(folder).schema
     tables = np.full(len(ids), table, np.int32)
     buckets = buckets_of(routes(schema, placement.buckets), tables, np.ascontiguousarray(ids))
     prefix = placement.prefix(record.version)

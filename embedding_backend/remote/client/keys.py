@@ -23,7 +23,7 @@ _COPIES = 8
 
 
 @dataclass(frozen=True)
-class Version:
+class StoredVersion:
     """Equal manifests under two names or numbers are two versions: their deltas may differ."""
 
     name: str
@@ -48,12 +48,12 @@ class Version:
         return [self.key_in(slot, name) for slot in range(0, SLOTS, SLOTS // _COPIES)]
 
 
-def version_of(folder: Path) -> Version:
+def version_of(folder: Path) -> StoredVersion:
     # Links are not followed: a server knows a model by the name that it has in the repository.
     path = Path(os.path.normpath(folder.absolute()))
     name, number = path.parent.name, path.name
     digest = hashlib.sha256(os.fsencode(f"{name}/{number}/") + (folder / MANIFEST).read_bytes())
-    return Version(name, number, digest.hexdigest()[:16])
+    return StoredVersion(name, number, digest.hexdigest()[:16])
 
 
 def slot_of(key: bytes) -> int:

@@ -18,7 +18,9 @@ from embedding_backend.store.filter import may_hold
 from embedding_backend.store.reader import locate_one
 
 # A table, as kernels see it. It has no `buckets` if this process holds it.
-ROUTE = np.dtype([(n, "i8") for n in ("first", "buckets", "hashed", "filter_at", "filter_words")])
+PARTITION_ROUTE = np.dtype(
+    [(n, "i8") for n in ("first", "buckets", "hashed", "filter_at", "filter_words")]
+)
 
 # What came of asking for a row. ABSENT comes from a bucket with its sentinel; EMPTIED, without.
 UNANSWERED, FOUND, ABSENT, EMPTIED = range(4)

@@ -9,14 +9,14 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import StoreError
 from embedding_backend.native.memory import aligned_empty
 from embedding_backend.remote.client.cluster import Cluster
-from embedding_backend.remote.client.keys import Version
+from embedding_backend.remote.client.keys import StoredVersion
 from embedding_backend.store.manifest import FileEntry
 
 PIECE_BYTES = 1 << 20
 
 
 class Blobs:
-    def __init__(self, cluster: Cluster, version: Version) -> None:
+    def __init__(self, cluster: Cluster, version: StoredVersion) -> None:
         self._cluster, self._version = cluster, version
 
     def put(self, array: Array) -> FileEntry:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from embedding_backend.base.errors import FormatError, NotPushed
 from embedding_backend.remote.client.cluster import Cluster, Refusal
-from embedding_backend.remote.client.keys import CATALOG, Version, version_of
+from embedding_backend.remote.client.keys import CATALOG, StoredVersion, version_of
 from embedding_backend.remote.layout.placement import Placement
 from embedding_backend.remote.layout.planner import Shard
 from embedding_backend.store.manifest import FileEntry
@@ -24,7 +24,7 @@ _SCANNED_AT_ONCE = 1000
 
 @dataclass(frozen=True)
 class Record:
-    version: Version
+    version: StoredVersion
     placement: Placement
     rows: int
     bytes: int  # of the nodes' memory, as the planner estimated it
@@ -32,7 +32,7 @@ class Record:
     files: dict[str, FileEntry] = field(default_factory=dict)
 
 
-def read_record(cluster: Cluster, version: Version) -> Record | None:
+def read_record(cluster: Cluster, version: StoredVersion) -> Record | None:
     text = cluster.call("HGET", CATALOG, version.id)
     return None if text is None else _parse(cluster, text)
 
@@ -61,7 +61,7 @@ def records(cluster: Cluster) -> list[Record]:
     return sorted(found.values(), key=lambda r: (r.version.name, r.version.number.zfill(20)))
 
 
-def earlier_plan(cluster: Cluster, version: Version) -> Record | None:
+def earlier_plan(cluster: Cluster, version: StoredVersion) -> Record | None:
     """Its record, or a copy if that was lost: a new plan would strand the rows that are left."""
     if record := read_record(cluster, version):
         return record
@@ -83,7 +83,7 @@ def write_record(cluster: Cluster, record: Record) -> None:
     cluster.call("HSET", CATALOG, record.version.id, _text(record))
 
 
-def client_name(version: Version) -> str:
+def client_name(version: StoredVersion) -> str:
     """What one instance calls its connections, so that a version can be seen to be in use."""
     return f"ctrserve-{version.id}-{secrets.token_hex(4)}"
 
@@ -98,7 +98,7 @@ def readers(cluster: Cluster) -> Counter[str] | None:
     return None
 
 
-def drop(cluster: Cluster, version: Version) -> int:
+def drop(cluster: Cluster, version: StoredVersion) -> int:
     """Returns the number of keys. It only deletes, which a full node still allows.
 
     The copies of the plan go last, so a drop that is interrupted leaves the version listed.
@@ -133,7 +133,7 @@ def _parse(cluster: Cluster, text: bytes) -> Record:
         if (written := content["format_version"]) == FORMAT_VERSION:
             plan = content["placement"]
             return Record(
-                Version(**content["version"]),
+                StoredVersion(**content["version"]),
                 Placement(plan["buckets"], plan["ranges"], [Shard(*s) for s in plan["shards"]]),
                 *(content["rows"], content["bytes"], content["complete"]),
                 {name: FileEntry(**entry) for name, entry in content["files"].items()},

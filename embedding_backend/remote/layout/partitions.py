@@ -13,7 +13,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.cache.geometry import whole_bytes
 from embedding_backend.cache.size import Size
-from embedding_backend.remote.client.resp import ROUTE, buckets_of
+from embedding_backend.remote.client.resp import PARTITION_ROUTE, buckets_of
 from embedding_backend.store import index
 from embedding_backend.store.schema import Schema, Table
 
@@ -58,7 +58,7 @@ def bucket_bytes(table: Table, buckets: int) -> int:
 
 def routes(schema: Schema, counts: Sequence[int]) -> Array:
     """kernels.ROUTE [tables], with no filters. Buckets are numbered across all tables."""
-    found = np.zeros(len(counts), ROUTE)
+    found = np.zeros(len(counts), PARTITION_ROUTE)
     found["buckets"], found["first"] = counts, np.cumsum(counts) - counts
     found["hashed"] = [table.hashed for table in schema.tables]
     return found

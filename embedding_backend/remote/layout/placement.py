@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
-from embedding_backend.remote.client.keys import Version, tags
+from embedding_backend.remote.client.keys import StoredVersion, tags
 from embedding_backend.remote.layout.planner import Shard
 
 _GOLDEN = 0x9E3779B9  # its multiples spread evenly, so a moved range of slots takes its share
@@ -34,7 +34,7 @@ class Placement:
             slots[numbers] = own[node][(numbers * _GOLDEN % (1 << 32) * len(own[node])) >> 32]
         return slots
 
-    def prefix(self, version: Version) -> bytes:
+    def prefix(self, version: StoredVersion) -> bytes:
         """It names the cut, so that a key holds the same rows under any plan that uses it."""
         cut = hashlib.sha256(",".join(map(str, self.buckets)).encode()).hexdigest()[:8]
         return version.key(f"{cut}:")

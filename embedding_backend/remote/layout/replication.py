@@ -3,14 +3,14 @@
 import logging
 
 from embedding_backend.remote.client.cluster import Cluster
-from embedding_backend.remote.client.keys import Version
+from embedding_backend.remote.client.keys import StoredVersion
 
 log = logging.getLogger(__name__)
 
 WAIT_MS = 5000
 
 
-def wait_for_replicas(cluster: Cluster, version: Version) -> bool:
+def wait_for_replicas(cluster: Cluster, version: StoredVersion) -> bool:
     """Until the connected replicas have all that was written; False, with a warning, if not."""
     owners, in_step = cluster.owners.tolist(), True
     for node in cluster.primaries:

@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 def cold(device, folder, size, **options):
     """With no warm start, so that the rule decides everything."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("embedding_backend.store.reader.Store.heat", lambda *_: iter(()))
+        patch.setattr("embedding_backend.store.reader.LocalStore.heat", lambda *_: iter(()))
         return open_on(device, folder, size, steps_per_epoch=STEPS_PER_EPOCH, **options)
 
 

@@ -8,7 +8,7 @@ from embedding_backend import InputError, StoreError, open_tables
 from embedding_backend.remote.client.cluster import Cluster
 from embedding_backend.remote.layout import deltas
 from embedding_backend.store.manifest import read_manifest
-from serving.updates.to_store import Relay
+from serving.updates.to_store import StorePublisher
 from tests.support.deltas import Model, varied
 from tests.support.stores import PATIENT, connect, push, replica_of
 
@@ -169,7 +169,7 @@ def test_a_copy_that_is_behind_may_mend_rows_but_never_turns_the_deltas_back(set
     setting.update(2)
     assert push(behind, url).deltas == 2
     with pytest.raises(InputError, match="does not reach it"):
-        Relay(url, behind)
+        StorePublisher(url, behind)
     setting.server("DEL", setting.key("deltas"), setting.key("commits"))
     with pytest.raises(InputError, match="does not reach it"):
         push(behind, url)

@@ -100,7 +100,7 @@ def test_a_slow_node_is_waited_for_once_and_the_others_go_on(data, folder, clust
             with pytest.raises(StoreError, match=f"{slow.port}: no answer within 300 ms"):
                 tables.rows("t", data.ids)
         assert asked == [3, 2, 2]
-        assert tables.store.traffic.open_breakers() == 1
+        assert tables.store.fetch_totals.open_breakers() == 1
         assert_same_bits(tables.rows("t", data.ids[~there]), data.rows[~there])
     eventually(lambda: answers(tables, data))  # and the late reply is not taken for the next one
     assert_same_bits(tables.rows("t", data.ids[::-1]), data.rows[::-1])

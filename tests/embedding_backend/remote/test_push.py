@@ -15,10 +15,10 @@ from embedding_backend.remote.client.keys import CATALOG, version_of
 from embedding_backend.remote.client.url import PASSWORD
 from embedding_backend.remote.layout import catalog
 from embedding_backend.remote.layout.partitions import stored_row_bytes
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Feature
 from loadtests.fixtures.traces import zipf_ranks
-from serving.tools.store_sizing import Workload, cluster_nodes, plan_version
+from serving.tools.store_sizing import ExpectedTraffic, cluster_nodes, plan_version
 from tests.support import valkey
 from tests.support.models import Twin, assert_same_bits, random_table
 from tests.support.stores import PATIENT, connect, locate, push, replica_of
@@ -79,9 +79,9 @@ def test_a_damaged_folder_is_not_pushed(folder, server):
 
 
 def test_a_full_store_says_so_and_shows_no_version(twin, folder, server):
-    store, cluster = Store(folder), connect(server.url)
-    workload = Workload(None, 256, Size())
-    record = plan_version(store, cluster_nodes(cluster, None), workload, None)[0]
+    store, cluster = LocalStore(folder), connect(server.url)
+    traffic = ExpectedTraffic(None, 256, Size())
+    record = plan_version(store, cluster_nodes(cluster, None), traffic, None)[0]
     server("CONFIG", "SET", "maxmemory", server.client.info("memory")["used_memory"] + 900_000)
     with pytest.raises(InputError, match=r"needs 2\.\d MB .* and 1\.\d MB is lacking"):
         push(folder, server.url)
@@ -156,7 +156,7 @@ def test_a_batch_is_one_fetch_of_distinct_ids_and_the_filter_stops_unknown_ones(
 ):
     push(folder, server.url)
     tables = check(twin, replica_of(folder, tmp_path), server.url)
-    traffic, known = tables.store.traffic, twin.tables["a"].ids[:100].repeat(5)
+    traffic, known = tables.store.fetch_totals, twin.tables["a"].ids[:100].repeat(5)
     before = replace(traffic)
     tables.pool(np.stack([known, np.arange(500) % 50], 1))
     assert (traffic.fetches - before.fetches, traffic.rows - before.rows) == (1, 150)
@@ -167,7 +167,7 @@ def test_a_batch_is_one_fetch_of_distinct_ids_and_the_filter_stops_unknown_ones(
     monkeypatch.setattr(resources, "memory_available", lambda: 1000)  # too little for a filter
     tables = check(twin, folder, server.url)
     assert not tables.rows("a", unknown).any()
-    assert tables.store.traffic.rows == 29_000 + len(unknown)
+    assert tables.store.fetch_totals.rows == 29_000 + len(unknown)
 
 
 def test_caches_start_warm_and_replicated_tables_are_never_fetched(tmp_path, server):
@@ -215,7 +215,7 @@ def test_each_nodes_measured_load_and_memory_agree_with_the_plan(tmp_path, clust
     folder = Twin(tables, [Feature(name, name) for name in skews]).write(tmp_path / "m/1")
     link = connect(cluster.url)
     nodes = replace(cluster_nodes(link, None), room=[4_000_000, 30_000_000, 30_000_000])
-    record, plan = plan_version(Store(folder), nodes, Workload(None, 256, Size()), None)
+    record, plan = plan_version(LocalStore(folder), nodes, ExpectedTraffic(None, 256, Size()), None)
     by_name = {f"127.0.0.1:{node.port}": node for node in cluster.nodes}
     primaries = [by_name[name] for name in nodes.names]
 

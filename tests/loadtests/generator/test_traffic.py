@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from embedding_backend.base.errors import InputError
-from loadtests.generator.schedule import Plan, arrivals
+from loadtests.generator.schedule import Schedule, arrivals
 from loadtests.generator.signature import Reply, Signature, WrongReply
 from loadtests.generator.traffic import open_traffic
 from loadtests.generator.workload import Workload
@@ -99,7 +99,7 @@ def test_bad_options_are_named(options, message):
     ],
 )
 def test_arrivals_follow_the_shape(shape, fifths):
-    times = np.array(list(arrivals(Plan(2000, 10, 50, shape), np.random.default_rng(0))))
+    times = np.array(list(arrivals(Schedule(2000, 10, 50, shape), np.random.default_rng(0))))
     assert len(times) == round(4000 * sum(fifths))
     np.testing.assert_allclose(np.histogram(times, 5, (0, 10))[0] / 4000, fifths, atol=0.04)
     gaps = np.diff(times[(times > 4) & (times < 6)])

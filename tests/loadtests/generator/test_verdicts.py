@@ -8,7 +8,7 @@ import pytest
 from loadtests.generator.outcome import Tally, Verdict, combine
 from loadtests.generator.plot import write_plot
 from loadtests.generator.report import Report, Step, write_report
-from loadtests.generator.schedule import Plan
+from loadtests.generator.schedule import Schedule
 from loadtests.generator.search import search
 from loadtests.generator.workload import Workload
 
@@ -22,7 +22,7 @@ TALLIES = {
 
 
 def outcome(*tallies, rate=100):
-    return combine(Plan(rate, 10, p99_ms=50), tallies)
+    return combine(Schedule(rate, 10, p99_ms=50), tallies)
 
 
 @pytest.mark.parametrize(

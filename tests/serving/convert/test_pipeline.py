@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from embedding_backend.base.errors import Error, InputError
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Feature
 from serving import Engine
 from serving.convert import pipeline
@@ -120,7 +120,7 @@ def scored(tmp_path, run):
 
 def test_a_score_function_sets_priorities_and_cannot_change_rows(repo, scored):
     scored("rows *= 0; return ids + counts + len(table)")
-    table = Store(repo / "m/1").tables[0]
+    table = LocalStore(repo / "m/1").tables[0]
     assert table.scores.tolist() == [16, 27]
     assert table.rows.view(np.float32).tolist() == [[1], [2]]
 

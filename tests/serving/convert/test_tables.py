@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from embedding_backend import open_tables
 from embedding_backend.base.errors import InputError
 from embedding_backend.store import index, writer
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from serving import Engine
 from tests.support import writers
 
@@ -78,7 +78,7 @@ def test_min_count_drops_rare_ids_and_the_counts_are_kept(repo, run, table):
     assert "count >= 30: kept 10 of 40 rows" in run(table, "--min-count", 30)
     served = open_tables(repo / "m/1").rows("item", IDS)
     assert_array_equal(served, np.vstack([0 * ROWS[:30], ROWS[30:]]))
-    assert Store(repo / "m/1").tables[0].counts.tolist() == list(range(30, 40))
+    assert LocalStore(repo / "m/1").tables[0].counts.tolist() == list(range(30, 40))
     assert "kept 0 of 40 rows" in run(table, "--min-count", 99)
 
 
@@ -105,7 +105,7 @@ def test_repeated_ids_are_merged_if_equal_and_refused_if_not(tmp_path, repo, run
     np.savez(tmp_path / "t.npz", ids=IDS[picks], rows=rows, counts=picks)
     assert "40 rows" in run(tmp_path / "t.npz")
     assert_array_equal(open_tables(repo / "m/1").rows("t", IDS), ROWS)
-    assert Store(repo / "m/1").tables[0].counts.tolist() == list(dict.fromkeys(picks))
+    assert LocalStore(repo / "m/1").tables[0].counts.tolist() == list(dict.fromkeys(picks))
     rows[-1, 2] += 1
     np.savez(tmp_path / "t.npz", ids=IDS[picks], rows=rows)
     with pytest.raises(InputError, match=rf"t\.npz: .* id {IDS[picks[-1]]} has more than one row"):

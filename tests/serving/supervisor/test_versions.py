@@ -162,7 +162,7 @@ def test_rollback_steps_back_and_the_engine_follows_the_pin(model, originals):
     ],
 )
 def test_a_version_policy_chooses_among_the_sound_versions(model, policy, numbers):
-    def vet(version, _ours):
+    def check(version, _ours):
         if version.number == 3:
             raise Error("unsound")
 
@@ -170,6 +170,6 @@ def test_a_version_policy_chooses_among_the_sound_versions(model, policy, number
         (model / number).mkdir()
     with (model / "config.pbtxt").open("a") as config:
         config.write(f"version_policy {{ {policy} }}\n")
-    plan, reasons = choose(model, vet)
-    assert [version.number for version in plan.versions] == numbers
+    choice, reasons = choose(model, check)
+    assert [version.number for version in choice.versions] == numbers
     assert list(map(str, reasons)) == ["unsound"]

@@ -15,7 +15,7 @@ from embedding_backend.remote.layout.partitions import bucket_counts, bucket_ids
 from embedding_backend.remote.layout.placement import Placement, slot_ranges
 from embedding_backend.remote.layout.planner import Demand, NoRoom, node_totals, plan_shards
 from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
-from embedding_backend.store.reader import Store
+from embedding_backend.store.reader import LocalStore
 from loadtests.bench.placement import contenders, mlperf_schema
 from loadtests.fixtures.traces import zipf_ranks
 from tests.support.models import Data, Twin, random_table
@@ -63,7 +63,7 @@ def test_every_bucket_is_placed_once_within_the_room_there_is(demands, shares, p
 @pytest.mark.parametrize("hashed", [False, True])
 def test_every_row_is_in_the_one_bucket_that_its_id_gives(tmp_path, rows, hashed):
     data = random_table("t", rows, 1, hashed=hashed)
-    store = Store(Twin([data]).write(tmp_path))
+    store = LocalStore(Twin([data]).write(tmp_path))
     for buckets in {1, min(rows, 5), min(rows, 64), rows}:
         cut, index = routes(store.schema, [buckets]), store.tables[0].index
         parts = [bucket_ids(cut, 0, rows, index, n) for n in range(buckets)]
@@ -110,7 +110,7 @@ def test_counts_predict_the_load_that_a_log_measures(tmp_path, cache):
         data = random_table(name, rows, 1, hashed=name == "hot")
         counts = np.bincount(zipf_ranks(rng, rows, 1_000_000, skew), minlength=rows)
         tables.append((Data(data.table, data.ids, data.rows, counts), skew))
-    store = Store(Twin([data for data, _ in tables]).write(tmp_path))
+    store = LocalStore(Twin([data for data, _ in tables]).write(tmp_path))
     ids = np.stack([d.ids[zipf_ranks(rng, rows, 256 * 150, skew)] for d, skew in tables], 1)
     batches = list(map(Layout(store.schema).bags, np.split(ids, 150)))
     geometry = plan_geometry(store.schema, parse_size(cache, "cache"))
