@@ -171,7 +171,7 @@ def open_tables(
     if device == "cpu":
         return Tables(tiers.store, cpu_lookup(tiers), device)
 
-    from embedding_backend.gpu.device import Card
+    from embedding_backend.gpu.device import Gpu
     from embedding_backend.gpu.setup import gpu_lookup
 
-    return Tables(tiers.store, gpu_lookup(tiers, Card(device)), device)
+    return Tables(tiers.store, gpu_lookup(tiers, Gpu(device)), device)

@@ -14,7 +14,7 @@ from embedding_backend.cache.policy import CLOCK_MASK, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, cached_rows, empty_slots
 from embedding_backend.cache.warm import HotSet, hot_set, slot_rows
 from embedding_backend.gpu.common import NOW
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.upkeep_kernels import STRIPES
 from embedding_backend.store.base import BaseStore
 from embedding_backend.store.reader import LocalStore
@@ -27,16 +27,16 @@ class DeviceCache:
     """With `zero_copy`, the extents of tables that can miss point at pinned copies on the host."""
 
     def __init__(
-        self, card: Card, store: BaseStore, geometry: Geometry, policy: Policy, *, zero_copy: bool
+        self, gpu: Gpu, store: BaseStore, geometry: Geometry, policy: Policy, *, zero_copy: bool
     ) -> None:
-        self._card, self._store = card, store
+        self._gpu, self._store = gpu, store
         self.geometry, self.policy = geometry, policy
         self.memory: list[Tensor] = []  # besides the directory and the slots' rows
         self._pinned: list[Array] = []
         sizes = [store.schema.tables[number].row_bytes for number in geometry.partial]
         self.longest_row, self.alignment = max(sizes, default=4), math.gcd(VECTOR_BYTES, *sizes)
 
-        self.rows = [card.zeros(g.slots * g.row_bytes, torch.uint8) for g in geometry.groups]
+        self.rows = [gpu.zeros(g.slots * g.row_bytes, torch.uint8) for g in geometry.groups]
         routes = geometry.routes([rows.data_ptr() for rows in self.rows])
         extents = store.copied(geometry.whole, self._keep)
         for number in geometry.filtered:
@@ -59,7 +59,7 @@ class DeviceCache:
         self.directory = list(map(self.upload, cold))
         self.keys, self.owners, self.counts, self.stamps, self.bids, self.ghosts = self.directory
         self.clock = self.upload(np.array([0, 0, *policy.clock_rate(geometry.sets * WAYS)]))
-        self.totals = card.zeros(len(store.schema.tables) * counters.COUNT * STRIPES, torch.int64)
+        self.totals = gpu.zeros(len(store.schema.tables) * counters.COUNT * STRIPES, torch.int64)
         self._rows_at_start = cached_rows(geometry, cold.owners)
 
     def restart(self, slots: Slots) -> None:
@@ -88,7 +88,7 @@ class DeviceCache:
     def upload(self, array: Array) -> Tensor:
         """A flat copy on the device, made in pieces since `array` may be a mapped file."""
         flat = array.reshape(-1)
-        tensor = self._card.zeros(len(flat), torch.from_numpy(flat[:0].copy()).dtype)
+        tensor = self._gpu.zeros(len(flat), torch.from_numpy(flat[:0].copy()).dtype)
         step = _UPLOAD_BYTES // flat.itemsize
         for start in range(0, len(flat), step):
             piece = torch.from_numpy(flat[start : start + step].copy())
@@ -100,5 +100,5 @@ class DeviceCache:
         return self.memory[-1].data_ptr()
 
     def _pin(self, array: Array) -> int:
-        self._pinned.append(self._card.pinned_copy(array))
+        self._pinned.append(self._gpu.pinned_copy(array))
         return int(self._pinned[-1].ctypes.data)

@@ -18,7 +18,7 @@ _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 _cuda: Any = torch.cuda  # largely untyped
 
 
-class Card:
+class Gpu:
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
         self.stream = _cuda.Stream(self.device)
@@ -30,7 +30,7 @@ class Card:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within it, torch and Triton use this card and its stream, from any thread."""
+        """Within it, torch and Triton use this GPU and its stream, from any thread."""
         previous = torch.cuda.current_stream(torch.cuda.current_device())
         torch.cuda.set_stream(self.stream)  # several times quicker than torch's own context
         try:
@@ -45,7 +45,7 @@ class Card:
         return torch.zeros(max(1, count), dtype=dtype, device=self.device)
 
     def release_unused(self) -> None:
-        """Give freed memory back to the card; torch would keep it from other processes."""
+        """Give freed memory back to the GPU; torch would keep it from other processes."""
         torch.cuda.empty_cache()
 
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from embedding_backend.bags import FeatureLayout
 from embedding_backend.cache.policy import CUSTOM, use_scale
 from embedding_backend.gpu import fetch_kernels, lookup_kernels, upkeep_kernels
 from embedding_backend.gpu.cache import VECTOR_BYTES, DeviceCache
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.workspace import Workspace
 from embedding_backend.store.codecs import CODECS, row_bytes
 
@@ -26,7 +26,7 @@ STAGING_BYTES = 128 << 20  # for zero-copy misses
 
 
 class Launches:
-    def __init__(self, card: Card, cache: DeviceCache, overlay: Tensor, *, zero_copy: bool) -> None:
+    def __init__(self, gpu: Gpu, cache: DeviceCache, overlay: Tensor, *, zero_copy: bool) -> None:
         self._cache, self._overlay = cache, overlay
         geometry, strategy = cache.geometry, cache.policy.strategy
         self._any_partial, self._any_sets = bool(geometry.partial), bool(geometry.sets)
@@ -41,7 +41,7 @@ class Launches:
         partial_rows = sum(geometry.schema.tables[number].rows for number in geometry.partial)
         # Unknown ids that pass the filter take a number too, hence the spare room.
         self._staged_rows = min(STAGING_BYTES // cache.longest_row, 2 * partial_rows) * zero_copy
-        self._staging = card.zeros(self._staged_rows * cache.longest_row, torch.uint8)
+        self._staging = gpu.zeros(self._staged_rows * cache.longest_row, torch.uint8)
         self._layouts: dict[FeatureLayout, tuple[Tensor, list[Tensor]]] = {}
 
     def prepare(self, layout: FeatureLayout) -> None:

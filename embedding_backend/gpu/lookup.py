@@ -17,7 +17,7 @@ from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.cache.warm import HotSet
 from embedding_backend.gpu.cache import DeviceCache
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.launches import Launches
 from embedding_backend.gpu.overlay import DeviceOverlay
 from embedding_backend.gpu.staged import StagedMisses
@@ -29,16 +29,16 @@ class GpuLookup:
     """Misses go through `staged` if it is given; otherwise kernels read the pinned host copy."""
 
     def __init__(
-        self, card: Card, cache: DeviceCache, staged: StagedMisses | None, *, graphs: bool
+        self, gpu: Gpu, cache: DeviceCache, staged: StagedMisses | None, *, graphs: bool
     ) -> None:
-        self.card, self.cache, self.staged = card, cache, staged
+        self.gpu, self.cache, self.staged = gpu, cache, staged
         self.cache_bytes = cache.geometry.bytes
         self._zero_copy = staged is None and bool(cache.geometry.partial)
-        self._overlay = DeviceOverlay(card, len(cache.geometry.schema.tables))
-        self._launches = Launches(card, cache, self._overlay.directory, zero_copy=self._zero_copy)
+        self._overlay = DeviceOverlay(gpu, len(cache.geometry.schema.tables))
+        self._launches = Launches(gpu, cache, self._overlay.directory, zero_copy=self._zero_copy)
         self._use_graphs = graphs
         self._graphs: dict[tuple[object, ...], Callable[[], None]] = {}
-        self.space = Workspace(card, (SMALLEST_BUCKET, 0, 0), staged=staged is not None)
+        self.space = Workspace(gpu, (SMALLEST_BUCKET, 0, 0), staged=staged is not None)
 
     @contextmanager
     def pooled(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Iterator[Tensor]:
@@ -46,16 +46,16 @@ class GpuLookup:
 
         What the block puts on the stream has finished when it ends.
         """
-        with self.card.active():
+        with self.gpu.active():
             try:
                 self.upload(layout, bags)
                 yield self.look_up(layout, bags)
-                self.card.mark()
+                self.gpu.mark()
                 if record:
                     self.upkeep(bags)
-                self.card.wait_for_mark()
+                self.gpu.wait_for_mark()
             except BaseException:
-                self.card.synchronize()  # the next batch will overwrite the pinned buffers
+                self.gpu.synchronize()  # the next batch will overwrite the pinned buffers
                 raise
 
     def pool(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Floats:
@@ -65,11 +65,11 @@ class GpuLookup:
             return torch.empty(bags.rows, layout.width).copy_(pooled[: bags.rows]).numpy()
 
     def counters(self) -> Int64s:
-        with self.card.active():
+        with self.gpu.active():
             return self.cache.counters()
 
     def hot_set(self) -> HotSet | None:
-        with self.card.active():
+        with self.gpu.active():
             return self.cache.hot_set()
 
     def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
@@ -78,9 +78,9 @@ class GpuLookup:
     def upload(self, layout: FeatureLayout, bags: Bags) -> None:
         room = tuple(map(max, self.space.room, needs(layout, bags)))
         if room != self.space.room:
-            self.card.synchronize()
+            self.gpu.synchronize()
             self._graphs.clear()
-            self.space = Workspace(self.card, room, staged=self.staged is not None)
+            self.space = Workspace(self.gpu, room, staged=self.staged is not None)
         self._launches.prepare(layout)
         self.space.upload(layout, bags)
 
@@ -115,4 +115,4 @@ class GpuLookup:
             return
         launches()
         if self._use_graphs:
-            self._graphs[key] = self.card.capture(launches)
+            self._graphs[key] = self.gpu.capture(launches)

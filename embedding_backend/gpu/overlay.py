@@ -1,6 +1,6 @@
 """The overlay on the device. Kernels find it through `directory`, which never moves.
 
-Every call to the card is made under the lookup's lock and on its stream, so none can fall into a
+Every call to the GPU is made under the lookup's lock and on its stream, so none can fall into a
 graph that is being recorded. Rows go up in small pieces, with batches running in between.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.common import EXTENT, OVERLAY_HEAD
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.store.overlay import Overlay, Patch
 
 _PIECE_BYTES = 4 << 20
@@ -23,9 +23,9 @@ _PAUSE_SECONDS = 0.0005  # locks are not fair, so a waiting batch needs a moment
 
 
 class DeviceOverlay:
-    def __init__(self, card: Card, tables: int) -> None:
-        self._card = card
-        self.directory = card.zeros(OVERLAY_HEAD.value + tables * EXTENT.value, torch.int64)
+    def __init__(self, gpu: Gpu, tables: int) -> None:
+        self._gpu = gpu
+        self.directory = gpu.zeros(OVERLAY_HEAD.value + tables * EXTENT.value, torch.int64)
         self._copies: dict[Patch, tuple[Tensor, Tensor]] = {}
 
     def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
@@ -39,7 +39,7 @@ class DeviceOverlay:
         except torch.cuda.OutOfMemoryError as error:
             raise DeviceError(
                 f"the deltas' {overlay.bytes:,} bytes do not fit in the memory of "
-                f"{self._card.name}; fold them into a version with `ctrserve compact`"
+                f"{self._gpu.name}; fold them into a version with `ctrserve compact`"
             ) from error
         addresses = {
             number: (copies[patch][0].data_ptr(), copies[patch][1].data_ptr())
@@ -49,20 +49,20 @@ class DeviceOverlay:
         words = np.concatenate([head, overlay.extents(addresses).view(np.int64)])
 
         def swap() -> None:
-            with self._card.active():
+            with self._gpu.active():
                 self.directory.copy_(torch.from_numpy(words))
-                self._card.synchronize()  # only then is nothing reading the old rows
+                self._gpu.synchronize()  # only then is nothing reading the old rows
                 self._copies = copies
-                self._card.release_unused()
+                self._gpu.release_unused()
 
         return swap
 
     def _upload(self, array: Array, lock: threading.Lock) -> Tensor:
         source = torch.from_numpy(array.reshape(-1).view(np.uint8))
-        with lock, self._card.active():
-            target = self._card.zeros(len(source), torch.uint8)
+        with lock, self._gpu.active():
+            target = self._gpu.zeros(len(source), torch.uint8)
         for start in range(0, len(source), _PIECE_BYTES):
             time.sleep(_PAUSE_SECONDS)
-            with lock, self._card.active():
+            with lock, self._gpu.active():
                 target[start : start + _PIECE_BYTES].copy_(source[start : start + _PIECE_BYTES])
         return target

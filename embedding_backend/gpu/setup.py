@@ -13,7 +13,7 @@ from embedding_backend.cache.policy import CUSTOM
 from embedding_backend.cache.warm import warm_slots
 from embedding_backend.cpu.pool import pool
 from embedding_backend.gpu.cache import DeviceCache
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.staged import StagedMisses
 from embedding_backend.store.base import BaseStore
@@ -30,27 +30,27 @@ _CHECKED_ROWS = 24
 _DENORMAL = 1e-36  # a GPU may flush what is smaller to zero
 
 
-def gpu_lookup(tiers: Tiers, card: Card) -> GpuLookup:
+def gpu_lookup(tiers: Tiers, gpu: Gpu) -> GpuLookup:
     store, size = tiers.store, tiers.cache_size
     geometry = plan_geometry(
-        store.schema, tiers.automatic(card.free_bytes()) if size is None else size, filters=True
+        store.schema, tiers.automatic(gpu.free_bytes()) if size is None else size, filters=True
     )
-    announce(f"cache on {card.name}", geometry)
+    announce(f"cache on {gpu.name}", geometry)
     zero_copy = _may_pin(tiers, geometry)
-    with card.active():
+    with gpu.active():
         try:
-            cache = DeviceCache(card, store, geometry, tiers.policy, zero_copy=zero_copy)
+            cache = DeviceCache(gpu, store, geometry, tiers.policy, zero_copy=zero_copy)
         except torch.cuda.OutOfMemoryError as error:
             raise DeviceError(
-                f"a cache of {geometry.bytes:,} bytes does not fit in the memory of {card.name}"
+                f"a cache of {geometry.bytes:,} bytes does not fit in the memory of {gpu.name}"
             ) from error
         staged = None
         if geometry.partial and not zero_copy:
-            staged = StagedMisses(card, store, store, scores=tiers.policy.strategy == CUSTOM)
-        lookup = GpuLookup(card, cache, staged, graphs=tiers.options.cuda_graphs)
+            staged = StagedMisses(gpu, store, store, scores=tiers.policy.strategy == CUSTOM)
+        lookup = GpuLookup(gpu, cache, staged, graphs=tiers.options.cuda_graphs)
         check_lookup(lookup, store)
         cache.restart(warm_slots(store, geometry, tiers.policy, tiers.saved))
-        card.synchronize()
+        gpu.synchronize()
     if staged is not None:  # only now, so that the check's ids take no place in a host cache
         staged.source = tiers.host_source(geometry)
     return lookup
@@ -69,7 +69,7 @@ def check_lookup(lookup: GpuLookup, store: BaseStore) -> None:
         wrong = ~np.isclose(lookup.pool(layout, bags), expected, rtol=0, atol=_DENORMAL)
         if wrong.any():
             raise DeviceError(
-                f"{lookup.card.name} failed the check at load: {wrong.sum():,} of {wrong.size:,} "
+                f"{lookup.gpu.name} failed the check at load: {wrong.sum():,} of {wrong.size:,} "
                 "pooled values differ from the CPU's. Try misses=staged and cuda_graphs=false, "
                 "or serve on the CPU"
             )

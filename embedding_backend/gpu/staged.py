@@ -6,22 +6,22 @@ import torch
 from embedding_backend.cache.host_kernels import copy_rows
 from embedding_backend.gpu.cache import VECTOR_BYTES
 from embedding_backend.gpu.common import DISTINCT, HEADER_WORDS
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.workspace import Workspace, bucket
 from embedding_backend.store.base import UNKNOWN, BaseStore, RowSource
 
 
 class StagedMisses:
-    def __init__(self, card: Card, store: BaseStore, source: RowSource, *, scores: bool) -> None:
-        self._card, self._store, self._scores = card, store, scores
+    def __init__(self, gpu: Gpu, store: BaseStore, source: RowSource, *, scores: bool) -> None:
+        self._gpu, self._store, self._scores = gpu, store, scores
         self.source = source
-        self._header = card.pinned(HEADER_WORDS, torch.int64)
-        self._host, self._device = card.pinned(0, torch.uint8), card.zeros(0, torch.uint8)
+        self._header = gpu.pinned(HEADER_WORDS, torch.int64)
+        self._host, self._device = gpu.pinned(0, torch.uint8), gpu.zeros(0, torch.uint8)
 
     def fetch(self, space: Workspace) -> None:
         """Wait for the probe, then send the rows it wants and fill `space.found`."""
         self._header.copy_(space.header, non_blocking=True)
-        self._card.synchronize()
+        self._gpu.synchronize()
         count = int(self._header.numpy()[DISTINCT.value])
         wanted = space.wanted.numpy()[: 2 * count].reshape(count, 2)
         tables, ids = wanted[:, 0].astype(np.int32), wanted[:, 1].copy()
@@ -35,8 +35,8 @@ class StagedMisses:
         starts, total = ends - padded, int(ends[-1])
         if total > len(self._host):
             room = bucket(total)
-            self._host = self._card.pinned(room, torch.uint8)
-            self._device = self._card.zeros(room, torch.uint8)
+            self._host = self._gpu.pinned(room, torch.uint8)
+            self._device = self._gpu.zeros(room, torch.uint8)
         copy_rows(sources, self._host.data_ptr() + starts, sizes)
         # The list has been read, so its pinned buffer can carry the answers back.
         wanted[:, 0] = np.where(known, self._device.data_ptr() + starts, UNKNOWN)

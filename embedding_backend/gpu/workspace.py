@@ -5,7 +5,7 @@ from torch import Tensor
 
 from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.gpu.common import HEADER_WORDS
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.fetch_kernels import REGIONS
 
 SMALLEST_BUCKET = 128  # ids
@@ -25,30 +25,30 @@ def needs(layout: FeatureLayout, bags: Bags) -> tuple[int, int, int]:
 
 
 class Workspace:
-    def __init__(self, card: Card, room: tuple[int, ...], *, staged: bool) -> None:
+    def __init__(self, gpu: Gpu, room: tuple[int, ...], *, staged: bool) -> None:
         self.room = room
         ids, bags, values = room
-        self.request = card.zeros(HEADER_WORDS + ids, torch.int64)  # one copy brings both parts
+        self.request = gpu.zeros(HEADER_WORDS + ids, torch.int64)  # one copy brings both parts
         self.header, self.ids = self.request[:HEADER_WORDS], self.request[HEADER_WORDS:]
-        self.tables = card.zeros(ids, torch.int32)
-        self.offsets = card.zeros(bags + 1, torch.int32)
+        self.tables = gpu.zeros(ids, torch.int32)
+        self.offsets = gpu.zeros(bags + 1, torch.int32)
         self._host = [
-            card.pinned(len(t), t.dtype) for t in (self.request, self.tables, self.offsets)
+            gpu.pinned(len(t), t.dtype) for t in (self.request, self.tables, self.offsets)
         ]
         self._host_arrays = [tensor.numpy() for tensor in self._host]
         self._regular: tuple[FeatureLayout | None, int] = (None, 0)  # what tables and offsets hold
 
-        self.locations = card.zeros(ids, torch.int64)
-        self.held = card.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
+        self.locations = gpu.zeros(ids, torch.int64)
+        self.held = gpu.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
         # Distinct misses. `numbers` takes an entry of `claims` to a place in the other three.
-        self._cleared = card.zeros(REGIONS + 2 * CLAIMS_PER_ID * ids, torch.int32)
+        self._cleared = gpu.zeros(REGIONS + 2 * CLAIMS_PER_ID * ids, torch.int32)
         self.regions, self.claims = self._cleared[:REGIONS], self._cleared[REGIONS:]
-        self.numbers = card.zeros(CLAIMS_PER_ID * ids, torch.int32)
-        self.entries = card.zeros(ids, torch.int32)
-        self.wanted = (card.pinned if staged else card.zeros)(2 * ids, torch.int64)  # table, id
-        self.found = card.zeros(2 * ids, torch.int64)  # location, custom score
-        self.turns, self.order = card.zeros(ids, torch.int32), card.zeros(ids, torch.int32)
-        self.out = card.zeros(values, torch.float32)
+        self.numbers = gpu.zeros(CLAIMS_PER_ID * ids, torch.int32)
+        self.entries = gpu.zeros(ids, torch.int32)
+        self.wanted = (gpu.pinned if staged else gpu.zeros)(2 * ids, torch.int64)  # table, id
+        self.found = gpu.zeros(2 * ids, torch.int64)  # location, custom score
+        self.turns, self.order = gpu.zeros(ids, torch.int32), gpu.zeros(ids, torch.int32)
+        self.out = gpu.zeros(values, torch.float32)
         # Slicing a tensor costs as much as a small copy, so slices are kept.
         self._copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._outputs: dict[tuple[int, int], Tensor] = {}

@@ -41,7 +41,7 @@ class DeltaPoller:
             fault = str(error)
         except MemoryError:
             fault = "the deltas do not fit in memory; fold them in with `ctrserve compact`"
-        except Exception as error:  # a card's, say; a server must go on following, and say so
+        except Exception as error:  # a GPU's, say; a server must go on following, and say so
             fault = f"the deltas could not be applied: {error!r}"
         if self._mark.number != number:
             log.info("delta %d is applied", self._mark.number)

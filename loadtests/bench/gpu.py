@@ -1,4 +1,4 @@
-"""The GPU's lookups and latency beside torch and the card's own limits, in one run."""
+"""The GPU's lookups and latency beside torch and the GPU's own limits, in one run."""
 
 import tempfile
 import time
@@ -77,14 +77,14 @@ def from_device(tables: Tables, batches: Int64s) -> Callable[[int], None]:
     """The same kernels, upkeep included, with the ids on the device and no wait between batches."""
     lookup, bags = _gpu(tables), tables.layout.bags(batches[0])
     requests = []
-    with lookup.card.active():
+    with lookup.gpu.active():
         for ids in batches:
             lookup.upload(tables.layout, tables.layout.bags(ids))
             requests.append(lookup.space.request.clone())
-            lookup.card.synchronize()
+            lookup.gpu.synchronize()
 
     def look_up(batch: int) -> None:
-        with lookup.card.active():
+        with lookup.gpu.active():
             lookup.space.request.copy_(requests[batch])
             lookup.look_up(tables.layout, bags)
             lookup.upkeep(bags)

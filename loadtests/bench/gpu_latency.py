@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from embedding_backend.base.arrays import Int64s
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.tables import Tables
 from loadtests.fixtures.models import random_weights
@@ -31,15 +31,15 @@ BOTTOM, TOP = (13, 512, 256, 128), (1024, 1024, 512, 256, 1)
 class TorchCopy:
     """A dot-product DLRM in float32 torch, as one CUDA graph, for want of the CUDA provider."""
 
-    def __init__(self, card: Card, weights: DenseWeights, transform: str) -> None:
-        self._card, self._transform, self._width = card, transform, weights.width
+    def __init__(self, gpu: Gpu, weights: DenseWeights, transform: str) -> None:
+        self._gpu, self._transform, self._width = gpu, transform, weights.width
         vectors = math.isqrt(2 * (weights.top[0].weight.shape[1] - weights.width)) + 1
         row, column = np.triu_indices(vectors, 1)
-        with card.active():
-            self._pairs = torch.tensor(row * vectors + column, device=card.device)
+        with gpu.active():
+            self._pairs = torch.tensor(row * vectors + column, device=gpu.device)
             self._bottom, self._top = (
                 [
-                    tuple(torch.tensor(a, device=card.device) for a in (x.bias, x.weight.T.copy()))
+                    tuple(torch.tensor(a, device=gpu.device) for a in (x.bias, x.weight.T.copy()))
                     for x in layers
                 ]
                 for layers in (weights.bottom, weights.top)
@@ -61,7 +61,7 @@ class TorchCopy:
         key = (scores.data_ptr(), embeddings.data_ptr())
         if key not in self._graphs:
             self._forward(dense, embeddings, scores)
-            self._graphs[key] = self._card.capture(lambda: self._forward(dense, embeddings, scores))
+            self._graphs[key] = self._gpu.capture(lambda: self._forward(dense, embeddings, scores))
         self._graphs[key]()
 
 
@@ -95,9 +95,9 @@ def _dense_parts(
     tables: Tables, weights: DenseWeights, graph: Path
 ) -> Iterator[tuple[str, DevicePart]]:
     assert isinstance(tables.lookup, GpuLookup)
-    card = tables.lookup.card
+    gpu = tables.lookup.gpu
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-        yield "a torch copy (no CUDA provider here)", TorchCopy(card, weights, "log1p")
+        yield "a torch copy (no CUDA provider here)", TorchCopy(gpu, weights, "log1p")
         return
     for mode in DENSE_MODES:
-        yield f"ONNX Runtime, {mode}", OnnxOnDevice(cuda_session(graph, card, mode), card, mode)
+        yield f"ONNX Runtime, {mode}", OnnxOnDevice(cuda_session(graph, gpu, mode), gpu, mode)

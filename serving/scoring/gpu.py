@@ -8,7 +8,7 @@ from torch import Tensor
 
 from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Floats
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.workspace import bucket
 from embedding_backend.tables import Tables
@@ -20,7 +20,7 @@ from serving.scoring.scorer import StageSeconds
 
 class DevicePart(Protocol):
     def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
-        """Fill the first `rows` of `scores`, in order with the card's stream.
+        """Fill the first `rows` of `scores`, in order with the GPU's stream.
 
         All three tensors have a power-of-two number of rows, and rarely move.
         """
@@ -29,10 +29,10 @@ class DevicePart(Protocol):
 class _Mirror:
     """A float32 matrix on the device, and its pinned twin on the host."""
 
-    def __init__(self, card: Card, rows: int, columns: int) -> None:
+    def __init__(self, gpu: Gpu, rows: int, columns: int) -> None:
         self.host, self.device = (
             allocate(rows * columns, torch.float32)[: rows * columns].view(rows, columns).zero_()
-            for allocate in (card.pinned, card.zeros)
+            for allocate in (gpu.pinned, gpu.zeros)
         )
         self.array: Floats = self.host.numpy()
 
@@ -54,10 +54,10 @@ class GpuScorer:
             with self._lookup.pooled(self._tables.layout, bags, record=record) as embeddings:
                 pooled = time.perf_counter()
                 if room not in self._buffers:
-                    card = self._lookup.card
+                    gpu = self._lookup.gpu
                     self._buffers[room] = (
-                        _Mirror(card, room, dense.shape[1]),
-                        _Mirror(card, room, 1),
+                        _Mirror(gpu, room, dense.shape[1]),
+                        _Mirror(gpu, room, 1),
                     )
                 inputs, outputs = self._buffers[room]
                 inputs.array[:rows] = dense
@@ -72,6 +72,6 @@ class GpuScorer:
 
 def gpu_scorer(tables: Tables, mode: str, *, fp16: bool) -> GpuScorer:
     assert isinstance(tables.lookup, GpuLookup)
-    card, graph = tables.lookup.card, tables.store.folder / DENSE_GRAPH
-    session = cuda_session(with_fp16_products(graph) if fp16 else graph, card, mode)
-    return GpuScorer(tables, OnnxOnDevice(session, card, mode))
+    gpu, graph = tables.lookup.gpu, tables.store.folder / DENSE_GRAPH
+    session = cuda_session(with_fp16_products(graph) if fp16 else graph, gpu, mode)
+    return GpuScorer(tables, OnnxOnDevice(session, gpu, mode))

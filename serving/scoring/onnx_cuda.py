@@ -13,21 +13,21 @@ import onnxruntime
 from torch import Tensor
 
 from embedding_backend.base.errors import DeviceError
-from embedding_backend.gpu.device import Card
+from embedding_backend.gpu.device import Gpu
 from serving.scoring.onnx_cpu import open_session
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 class OnnxOnDevice:
-    def __init__(self, session: Any, card: Card, mode: str) -> None:
-        self._session, self._card, self._mode = session, card, mode
+    def __init__(self, session: Any, gpu: Gpu, mode: str) -> None:
+        self._session, self._gpu, self._mode = session, gpu, mode
         self._fixed: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
         if self._mode == "synchronised":
             binding = self._bind(rows, dense, embeddings, scores)
-            self._card.synchronize()
+            self._gpu.synchronize()
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             return
@@ -41,7 +41,7 @@ class OnnxOnDevice:
         self._session.run_with_iobinding(*self._fixed[key])
 
     def _bind(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> Any:
-        binding, device = self._session.io_binding(), self._card.device
+        binding, device = self._session.io_binding(), self._gpu.device
         for bind, name, tensor in (
             (binding.bind_input, "dense", dense),
             (binding.bind_input, "embeddings", embeddings),
@@ -53,7 +53,7 @@ class OnnxOnDevice:
         return binding
 
 
-def cuda_session(graph: Path | bytes, card: Card, mode: str) -> Any:
+def cuda_session(graph: Path | bytes, gpu: Gpu, mode: str) -> Any:
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         raise DeviceError(
             "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in place of "
@@ -61,9 +61,9 @@ def cuda_session(graph: Path | bytes, card: Card, mode: str) -> Any:
         )
     onnxruntime.preload_dlls()  # CUDA and cuDNN from the wheels that came with torch
     # TF32, the provider's default, would move scores by about 1e-3.
-    settings = {"device_id": str(card.device.index), "use_tf32": "0"}
+    settings = {"device_id": str(gpu.device.index), "use_tf32": "0"}
     if mode != "synchronised":
-        settings["user_compute_stream"] = str(card.stream.cuda_stream)
+        settings["user_compute_stream"] = str(gpu.stream.cuda_stream)
     if mode == "graph":
         settings["enable_cuda_graph"] = "1"
     session = open_session(graph, 1, [(CUDA_PROVIDER, settings)])

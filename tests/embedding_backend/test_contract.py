@@ -10,7 +10,7 @@ import pytest
 
 from embedding_backend.base import resources
 from embedding_backend.cache.policy import STRATEGIES
-from tests.support.devices import ON_CARD, open_on
+from tests.support.devices import ON_GPU, open_on
 from tests.support.models import EXTREME_IDS, assert_same_bits
 
 # A few slots a group, about one set, several sets, and a byte budget.
@@ -83,7 +83,7 @@ def subject(request, mixed):
     assert tables.store.on_disk == tier.startswith("disk")
     if device == "gpu" and size != "100%":
         assert (tables.lookup.staged is None) == (tier == "zero-copy")
-    return Subject(tables, twin, folder, size, 4 if device == "cpu" or ON_CARD else 1)
+    return Subject(tables, twin, folder, size, 4 if device == "cpu" or ON_GPU else 1)
 
 
 def test_traffic_never_changes_a_vector(subject):

@@ -9,7 +9,7 @@ import pytest
 
 from embedding_backend.base import resources
 from tests.support.deltas import Edit, append, covering, random_edits
-from tests.support.devices import ON_CARD, needs_card, open_on
+from tests.support.devices import ON_GPU, needs_gpu, open_on
 from tests.support.models import Twin, assert_same_bits, random_table
 
 CONFIGURATIONS = [
@@ -19,7 +19,7 @@ CONFIGURATIONS = [
     ("cpu", "disk+host", "3%"),
     ("gpu", "zero-copy", "30%"),
     ("gpu", "staged", 0),
-    *[("gpu", "zero-copy", "100%"), ("gpu", "disk+host", "3%"), ("gpu", "staged", "30%")] * ON_CARD,
+    *[("gpu", "zero-copy", "100%"), ("gpu", "disk+host", "3%"), ("gpu", "staged", "30%")] * ON_GPU,
 ]
 
 
@@ -49,7 +49,7 @@ def test_no_tier_serves_a_stale_row(mixed, tmp_path, monkeypatch, device, tier, 
         monkeypatch.setattr(resources, "memory_limit", lambda: 40_000)
         options["host_cache"] = "12%"
     tables, twin, rng = open_on(device, folder, size, **options), base, np.random.default_rng(0)
-    quick = device == "cpu" or ON_CARD
+    quick = device == "cpu" or ON_GPU
     deltas = [random_edits(base, rng) for _ in range(6 if quick else 2)]
     del deltas[1]["half"]  # a table that a delta leaves alone keeps the earlier changes
     request = covering(base, *deltas)
@@ -77,9 +77,9 @@ def test_whole_tables_on_a_gpu_take_the_deltas_present_at_load(tmp_path):
     assert check(open_on("gpu", folder, "100%"), twin, covering(twin, edits))[1] == 0
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=needs_card)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=needs_gpu)])
 def test_a_batch_sees_all_of_a_delta_or_none_of_it(tmp_path, device):
-    rows, width = (20_000, 128) if device == "gpu" else (2000, 8)  # on a card, several pieces
+    rows, width = (20_000, 128) if device == "gpu" else (2000, 8)  # on a GPU, several pieces
     twin = Twin([random_table("a", rows, width, hashed=True), random_table("b", rows, width)])
     folder = twin.write(tmp_path)
 
@@ -102,7 +102,7 @@ def test_a_batch_sees_all_of_a_delta_or_none_of_it(tmp_path, device):
     thread, rng = threading.Thread(target=publisher), np.random.default_rng(0)
     thread.start()
     while not done.wait(0.0005) or tables.delta not in seen:
-        # Sizes vary, so that a card records graphs while rows are being uploaded.
+        # Sizes vary, so that a GPU records graphs while rows are being uploaded.
         bags = tables.layout.bags(rng.choice(ids, int(2 ** rng.uniform(0, 11))))
         with tables.lock:
             named, pooled = tables.delta, tables.lookup.pool(tables.layout, bags)

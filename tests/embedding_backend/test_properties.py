@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from embedding_backend.cache.policy import STRATEGIES
 from embedding_backend.store.schema import Feature
-from tests.support.devices import ON_CARD, open_on
+from tests.support.devices import ON_GPU, open_on
 from tests.support.models import Twin, assert_same_bits, random_table
 
 # Few forms, since each is a compilation; between them they have every codec and column block.
@@ -57,7 +57,7 @@ def test_any_cache_is_invisible_and_holds_only_known_ids(device, examples):
                 device, twin.write(Path(folder)), cache, eviction=eviction, misses=misses
             )
             looked_up = 0
-            for turn in range(6 if device == "cpu" or ON_CARD else 3):
+            for turn in range(6 if device == "cpu" or ON_GPU else 3):
                 request = twin.request(
                     rng, int(rng.integers(1, 30)), ragged=turn % 2 == 1, longest=7
                 )

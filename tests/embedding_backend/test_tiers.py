@@ -14,7 +14,7 @@ from embedding_backend.cache.size import parse_size
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.store.schema import Feature, Schema, Table
 from loadtests.fixtures.traces import zipf_ranks
-from tests.support.devices import ON_CARD, open_on
+from tests.support.devices import ON_GPU, open_on
 from tests.support.models import Twin, assert_same_bits, random_table
 
 
@@ -61,7 +61,7 @@ def test_a_byte_budget_covers_every_array_and_is_mostly_used(mixed, device, budg
 
 
 def test_the_filter_stops_most_unknown_ids_on_the_device_and_no_known_one(tmp_path):
-    data = random_table("t", 20_000 if ON_CARD else 1500, 1, hashed=True)
+    data = random_table("t", 20_000 if ON_GPU else 1500, 1, hashed=True)
     tables = open_on("gpu", Twin([data]).write(tmp_path), "1%", misses="staged")
     assert_same_bits(tables.rows("t", data.ids), data.rows)
     tables.rows("t", np.arange(10, 2010))

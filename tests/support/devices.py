@@ -1,4 +1,4 @@
-"""Where the GPU code runs in tests: on a card if there is one, else in Triton's interpreter."""
+"""Where the GPU code runs in tests: on a GPU if there is one, else in Triton's interpreter."""
 
 import contextlib
 import os
@@ -12,15 +12,15 @@ from embedding_backend.options import TableOptions
 from embedding_backend.tables import Tables
 from embedding_backend.tiers import open_tiers
 
-ON_CARD = os.environ.get("TRITON_INTERPRET") != "1"
-needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA GPU")
+ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 
-def card():
-    from embedding_backend.gpu.device import Card
+def gpu():
+    from embedding_backend.gpu.device import Gpu
 
-    class Interpreter(Card):
-        """The host stands in for the card. Kernels and everything above them are the real code."""
+    class Interpreter(Gpu):
+        """The host stands in for the GPU. Kernels and everything above them are the real code."""
 
         name = "the interpreter"
 
@@ -47,7 +47,7 @@ def card():
 
         wait_for_mark = synchronize = mark
 
-    return Card("cuda:0") if ON_CARD else Interpreter()
+    return Gpu("cuda:0") if ON_GPU else Interpreter()
 
 
 def open_on(device, folder, cache=None, *, check_at_load=False, **options):
@@ -55,7 +55,7 @@ def open_on(device, folder, cache=None, *, check_at_load=False, **options):
 
     The interpreter takes seconds over the check at load, so there it runs only on request.
     """
-    if device == "cpu" or ON_CARD:
+    if device == "cpu" or ON_GPU:
         return open_tables(folder, "cpu" if device == "cpu" else "cuda", cache, **options)
     from embedding_backend.gpu import setup
 
@@ -63,4 +63,4 @@ def open_on(device, folder, cache=None, *, check_at_load=False, **options):
     with pytest.MonkeyPatch.context() as patch:
         if not check_at_load:
             patch.setattr(setup, "check_lookup", lambda *_: None)
-        return Tables(tiers.store, setup.gpu_lookup(tiers, card()), "interpreter")
+        return Tables(tiers.store, setup.gpu_lookup(tiers, gpu()), "interpreter")

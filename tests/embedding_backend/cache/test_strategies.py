@@ -10,7 +10,7 @@ from embedding_backend import InputError, open_tables
 from embedding_backend.cache.counters import ADMISSIONS, CACHED_ROWS, EVICTIONS
 from embedding_backend.cache.geometry import BIDS, WAYS
 from loadtests.fixtures.traces import zipf_ranks
-from tests.support.devices import ON_CARD, open_on
+from tests.support.devices import ON_GPU, open_on
 from tests.support.models import Twin, random_table
 
 ROWS, STEPS_PER_EPOCH = 1600, 3
@@ -75,7 +75,7 @@ class OneSet:
 def test_one_set_follows_the_rule(folder, device, strategy):
     tables, rule = cold(device, folder, ONE_SET, eviction=strategy), OneSet(strategy)
     rng = np.random.default_rng(1)
-    for _ in range(200 if device == "cpu" or ON_CARD else 8):
+    for _ in range(200 if device == "cpu" or ON_GPU else 8):
         ids = zipf_ranks(rng, 60, int(rng.integers(1, 40)), skew=0.7)
         tables.rows("t", ids)
         rule.look_up(ids)
@@ -88,14 +88,14 @@ def test_one_set_follows_the_rule(folder, device, strategy):
 @pytest.mark.parametrize(
     ("strategy", "misses"),
     [("epoch-lfu", "zero-copy"), ("custom", "staged"), ("adaptive", "zero-copy")]
-    + [(strategy, misses) for strategy in FIVE for misses in ("staged", "zero-copy") if ON_CARD],
+    + [(strategy, misses) for strategy in FIVE for misses in ("staged", "zero-copy") if ON_GPU],
 )
 def test_many_sets_hold_the_same_ids_on_both_devices(folder, strategy, misses):
     on_cpu = cold("cpu", folder, "10%", eviction=strategy)
     on_gpu = cold("gpu", folder, "10%", eviction=strategy, misses=misses)
     rng = np.random.default_rng(2)
-    for _ in range(60 if ON_CARD else 5):
-        ids = zipf_ranks(rng, ROWS + 50, 3000 if ON_CARD else 250, skew=0.8)
+    for _ in range(60 if ON_GPU else 5):
+        ids = zipf_ranks(rng, ROWS + 50, 3000 if ON_GPU else 250, skew=0.8)
         np.testing.assert_array_equal(on_gpu.rows("t", ids), on_cpu.rows("t", ids))
     if strategy == "adaptive":  # ghosts may race on a GPU, so it need only do as well
         assert on_gpu.stats()["t"]["hits"] == pytest.approx(on_cpu.stats()["t"]["hits"], rel=0.02)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.embedding_backend import test_contract as contract
-from tests.support.devices import ON_CARD, open_on
+from tests.support.devices import ON_GPU, open_on
 from tests.support.stores import PATIENT, push, replica_of
 
 globals().update({name: test for name, test in vars(contract).items() if name.startswith("test_")})
@@ -35,4 +35,4 @@ def subject(request, running_cluster, mixed, replica):
     device, strategy, size, host_cache = request.param
     options = {"eviction": strategy, "steps_per_epoch": 3, "host_cache": host_cache, **PATIENT}
     tables = open_on(device, replica, size, store=running_cluster.url, **options)
-    return contract.Subject(tables, mixed[0], replica, size, 4 if device == "cpu" or ON_CARD else 1)
+    return contract.Subject(tables, mixed[0], replica, size, 4 if device == "cpu" or ON_GPU else 1)

@@ -18,7 +18,7 @@ from serving.scoring.gpu import GpuScorer
 from serving.scoring.onnx_cpu import CPU_PROVIDER, CpuDense, open_session
 from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxOnDevice
 from serving.scoring.onnx_edits import with_fp16_products
-from tests.support.devices import ON_CARD, needs_card, open_on
+from tests.support.devices import ON_GPU, needs_gpu, open_on
 from tests.support.dlrm import Dlrm
 from tests.support.models import assert_same_bits
 
@@ -49,21 +49,21 @@ def assert_scores(engine, dlrm, tolerance=1e-5):
         np.testing.assert_allclose(engine.predict(*request), dlrm.scores(*request), atol=tolerance)
 
 
-@pytest.mark.skipif(ON_CARD, reason="the CPU provider stands in only for the interpreter")
+@pytest.mark.skipif(ON_GPU, reason="the CPU provider stands in only for the interpreter")
 @pytest.mark.parametrize("mode", DENSE_MODES[:2])
 def test_onnx_runtime_reads_the_pooled_vectors_in_place(model, tables, mode):
     session = open_session(model[1] / "dense.onnx", 1, [CPU_PROVIDER])
-    assert_scores(engine_with(tables, OnnxOnDevice(session, tables.lookup.card, mode)), model[0])
+    assert_scores(engine_with(tables, OnnxOnDevice(session, tables.lookup.gpu, mode)), model[0])
 
 
-@needs_card
+@needs_gpu
 def test_a_dense_part_on_the_lookups_stream_gets_each_batchs_vectors(model, tables):
-    engine = engine_with(tables, TorchCopy(tables.lookup.card, model[0].weights, "log1p"))
+    engine = engine_with(tables, TorchCopy(tables.lookup.gpu, model[0].weights, "log1p"))
     engine.check_against(CpuDense(model[1] / "dense.onnx", 1), TOLERANCE)
     assert_scores(engine, model[0])
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.skipif(not HAS_PROVIDER, reason="needs onnxruntime-gpu")
 @pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize("mode", DENSE_MODES)
@@ -72,7 +72,7 @@ def test_the_cuda_provider(model, mode, fp16):
     assert_scores(engine, model[0], FP16_TOLERANCE if fp16 else 1e-5)
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.skipif(HAS_PROVIDER, reason="needs an ONNX Runtime without the CUDA provider")
 def test_without_the_cuda_provider_there_is_no_silent_fallback(model):
     with pytest.raises(DeviceError, match="no CUDA provider"):
@@ -114,7 +114,7 @@ def test_a_dense_part_that_returns_stale_scores_is_refused_at_load(model, tables
         engine_with(tables, stale).check_against(dense, TOLERANCE)
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize("misses", ["zero-copy", "staged"])
 @pytest.mark.parametrize(
     ("cache", "eviction"), [("0.01%", "lru"), ("5%", "adaptive"), ("5%", "lru")]
