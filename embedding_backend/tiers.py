@@ -86,8 +86,8 @@ def open_tiers(folder: Path, options: TableOptions) -> Tiers:
         spare = resources.memory_available() * FILTER_MEMORY_SHARE / options.instances
         store = RemoteStore(folder, parse_url(options.store), options.store_timeout_ms, int(spare))
     scored = [(store.has(n, "scores"), table.rows) for n, table in enumerate(store.schema.tables)]
-    has_scores = any(has for has, _ in scored) and all(has for has, rows in scored if rows)
-    policy = choose_policy(options.eviction, options.steps_per_epoch, has_scores=has_scores)
+    has_priorities = any(has for has, _ in scored) and all(has for has, rows in scored if rows)
+    policy = choose_policy(options.eviction, options.steps_per_epoch, has_priorities=has_priorities)
     saved = None if options.hot_set is None else load_hot_set(Path(options.hot_set), store)
     return Tiers(store, options, policy, saved)
 

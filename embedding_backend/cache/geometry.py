@@ -31,7 +31,7 @@ ROUTE = np.dtype(
         (name, "i8")
         for name in (
             *("whole", "first_set", "sets", "slots_at", "row_bytes"),
-            *("filter_at", "filter_words", "scores_at"),
+            *("filter_at", "filter_words", "priorities_at"),
         )
     ]
 )

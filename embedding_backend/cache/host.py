@@ -80,7 +80,7 @@ class HostCache:
         assert batch is not None
         strategy, now = self._policy.strategy, self._now()
         missed = (batch.missed_tables, batch.missed_ids)
-        merits = self._store.scores(*missed) if strategy == CUSTOM else batch.repeats
+        merits = self._store.priorities(*missed) if strategy == CUSTOM else batch.repeats
         kernels.touch(
             self.slots, strategy, now, batch.tables, batch.locations, batch.held, self.totals
         )

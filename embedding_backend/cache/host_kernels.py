@@ -15,7 +15,14 @@ from embedding_backend.cache.counters import (
     UNKNOWNS,
 )
 from embedding_backend.cache.geometry import BIDS, WAYS
-from embedding_backend.cache.policy import ADAPTIVE, CLOCK_MASK, CUSTOM, LFU, SCORE_BIAS, slot_hash
+from embedding_backend.cache.policy import (
+    ADAPTIVE,
+    CLOCK_MASK,
+    CUSTOM,
+    LFU,
+    PRIORITY_BIAS,
+    slot_hash,
+)
 from embedding_backend.cache.slots import BLOCKED, EMPTY, Slots
 from embedding_backend.native.hashing import spread
 from embedding_backend.native.intrinsics import (
@@ -182,7 +189,7 @@ def admit(
             if not bids[place]:
                 break
             n, bids[place] = LAST - (bids[place] & LAST), 0
-            count = ranks[n] - SCORE_BIAS if strategy == CUSTOM else ranks[n]
+            count = ranks[n] - PRIORITY_BIAS if strategy == CUSTOM else ranks[n]
             slot, coldest = _coldest(owners, counts, stamps, home, strategy, now)
             if strategy != LFU and policy.coldness(strategy, count, 0) > coldest:
                 continue

@@ -30,7 +30,7 @@ STEPS_PER_EPOCH = 1000  # batches
 
 CLOCK_MASK = (1 << 30) - 1  # stamps wrap; only their differences are used
 MAX_USES = 1 << 30
-SCORE_BIAS = 1 << 31  # a custom score is a uint32, kept in `count` as an int32
+PRIORITY_BIAS = 1 << 31  # a custom score is a uint32, kept in `count` as an int32
 
 TICKS_PER_TURNOVER = 256  # adaptive ticks in as many returning ids as there are slots
 HORIZON = 768  # ticks: the wait expected of an id seen once
@@ -55,13 +55,13 @@ class Policy:
         return 1, self.steps_per_epoch if self.strategy == EPOCH_LFU else 1
 
 
-def choose_policy(eviction: str | None, steps_per_epoch: int, *, has_scores: bool) -> Policy:
+def choose_policy(eviction: str | None, steps_per_epoch: int, *, has_priorities: bool) -> Policy:
     """With no choice made, a model converted with scores uses them."""
     if eviction is None:
-        eviction = "custom" if has_scores else "adaptive"
+        eviction = "custom" if has_priorities else "adaptive"
     if eviction not in STRATEGIES:
         raise InputError(f"eviction must be one of {', '.join(STRATEGIES)}, not {eviction!r}")
-    if eviction == "custom" and not has_scores:
+    if eviction == "custom" and not has_priorities:
         raise InputError("custom eviction needs a model converted with --score FILE.py:FUNCTION")
     if type(steps_per_epoch) is not int or not 1 <= steps_per_epoch < 1 << 31:
         raise InputError(f"steps_per_epoch must be a whole number above 0, not {steps_per_epoch!r}")

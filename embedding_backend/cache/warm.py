@@ -46,7 +46,7 @@ def hot_set(slots: Slots, rules: Policy, now: int) -> HotSet:
     used = np.flatnonzero(slots.owners >= 0)
     heat = slots.counts[used].astype(np.float64)
     if rules.strategy == CUSTOM:
-        heat += policy.SCORE_BIAS
+        heat += policy.PRIORITY_BIAS
     elif rules.strategy == ADAPTIVE:
         idle = (now - slots.stamps[used]) & policy.CLOCK_MASK
         heat = 1 / (policy.HORIZON * policy.ONE_USE / heat + idle)
@@ -92,7 +92,7 @@ def warm_slots(store: BaseStore, geometry: Geometry, rules: Policy, saved: HotSe
         for number, offer in enumerate(offers):
             hot = offer[np.argsort(-offer.heat.astype(np.float64), kind="stable")]
             if rules.strategy == CUSTOM:
-                counts = store.scores(hot.tables, hot.ids) - policy.SCORE_BIAS
+                counts = store.priorities(hot.tables, hot.ids) - policy.PRIORITY_BIAS
             else:
                 # Trained ids that only fill gaps in a saved set start as cold as can be.
                 weight = 0 if number and len(offers[0].ids) else USES_PER_SLOT * group.slots
@@ -127,7 +127,7 @@ def _known(store: BaseStore, hot: HotSet, group: Group) -> Array:
 
 
 def hottest(store: BaseStore, tables: Iterable[int], kind: str, count: int) -> HotSet:
-    """By `counts` or `scores`, in memory proportional to `count`, however many ids go past."""
+    """By `counts` or `priorities`, in memory proportional to `count`, however many ids go past."""
     kept = [HotSet(np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.uint32))]
 
     def merged() -> HotSet:

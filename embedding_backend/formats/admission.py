@@ -17,7 +17,7 @@ def admit(chunk: Chunk, keep: Array, rule: Rule) -> Chunk:
     """The rows that `keep` marks, counted under `rule`."""
     rule.seen += len(keep)
     rule.kept += int(keep.sum())
-    columns = (chunk.ids, chunk.counts, chunk.scores)
+    columns = (chunk.ids, chunk.counts, chunk.priorities)
     return Chunk(chunk.rows[keep], *(None if part is None else part[keep] for part in columns))
 
 

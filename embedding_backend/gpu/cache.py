@@ -49,8 +49,8 @@ class DeviceCache:
             assert isinstance(store, LocalStore)
             extents[geometry.partial] = store.copied(geometry.partial, self._pin)[geometry.partial]
             for number in geometry.partial if policy.strategy == CUSTOM else ():
-                if (scores := store.tables[number].scores) is not None:
-                    routes["scores_at"][number] = self._pin(scores)
+                if (priorities := store.tables[number].priorities) is not None:
+                    routes["priorities_at"][number] = self._pin(priorities)
         self.routes, self.extents = (
             self.upload(array.view(np.int64)) for array in (routes, extents)
         )

@@ -40,10 +40,10 @@ OVERLAY_HEAD = tl.constexpr(1)
 ROWS_AT, ROWS, EXTENT_ROW_BYTES, INDEX_AT, BUCKETS, EXTENT = fields(
     base.EXTENT, "rows_at", "rows", "row_bytes", "index_at", "buckets"
 )
-WHOLE, FIRST_SET, SETS, SLOTS_AT, ROW_BYTES, FILTER_AT, FILTER_WORDS, SCORES_AT, ROUTE = fields(
+WHOLE, FIRST_SET, SETS, SLOTS_AT, ROW_BYTES, FILTER_AT, FILTER_WORDS, PRIORITIES_AT, ROUTE = fields(
     geometry.ROUTE,
     *("whole", "first_set", "sets", "slots_at", "row_bytes"),
-    *("filter_at", "filter_words", "scores_at"),
+    *("filter_at", "filter_words", "priorities_at"),
 )
 
 UNKNOWN = tl.constexpr(base.UNKNOWN)

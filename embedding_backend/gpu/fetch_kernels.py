@@ -10,9 +10,9 @@ import triton.language as tl
 from embedding_backend.gpu.common import (
     DISTINCT,
     EXTENT,
+    PRIORITIES_AT,
     ROUTE,
     ROW_BYTES,
-    SCORES_AT,
     UNKNOWN,
     copy_rows,
     find_row,
@@ -34,7 +34,7 @@ def search(
     regions: tl.tensor,
     turns: tl.tensor,
     BLOCK: tl.constexpr,
-    SCORES: tl.constexpr,
+    PRIORITIES: tl.constexpr,
 ) -> None:
     """Give each distinct miss its host location, its custom score, and a turn in its region."""
     if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
@@ -47,8 +47,8 @@ def search(
         tl.store(found + 2 * number, location, live)
         turn = tl.atomic_add(regions + _region(location), 1, live, sem="relaxed")
         tl.store(turns + number, turn, live)
-        if SCORES:
-            at = tl.load(routes + table * ROUTE + SCORES_AT) + 4 * row
+        if PRIORITIES:
+            at = tl.load(routes + table * ROUTE + PRIORITIES_AT) + 4 * row
             score = tl.load(at.to(tl.pointer_type(tl.int32)), row >= 0, 0)
             tl.store(found + 2 * number + 1, score.to(tl.int64) & 0xFFFFFFFF, live)
 

@@ -74,7 +74,7 @@ class Launches:
             grid,
             *(space.header, space.wanted, cache.routes, cache.extents, *sorting),
             BLOCK=LANES,
-            SCORES=cache.policy.strategy == CUSTOM,
+            PRIORITIES=cache.policy.strategy == CUSTOM,
         )
         self.launch(fetch_kernels.arrange, grid, space.header, *sorting, space.order, BLOCK=LANES)
         self.launch(

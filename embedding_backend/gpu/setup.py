@@ -46,7 +46,7 @@ def gpu_lookup(tiers: Tiers, gpu: Gpu) -> GpuLookup:
             ) from error
         staged = None
         if geometry.partial and not zero_copy:
-            staged = StagedMisses(gpu, store, store, scores=tiers.policy.strategy == CUSTOM)
+            staged = StagedMisses(gpu, store, store, priorities=tiers.policy.strategy == CUSTOM)
         lookup = GpuLookup(gpu, cache, staged, graphs=tiers.options.cuda_graphs)
         check_lookup(lookup, store)
         cache.restart(warm_slots(store, geometry, tiers.policy, tiers.saved))

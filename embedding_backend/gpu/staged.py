@@ -12,8 +12,8 @@ from embedding_backend.store.base import UNKNOWN, BaseStore, RowSource
 
 
 class StagedMisses:
-    def __init__(self, gpu: Gpu, store: BaseStore, source: RowSource, *, scores: bool) -> None:
-        self._gpu, self._store, self._scores = gpu, store, scores
+    def __init__(self, gpu: Gpu, store: BaseStore, source: RowSource, *, priorities: bool) -> None:
+        self._gpu, self._store, self._priorities = gpu, store, priorities
         self.source = source
         self._header = gpu.pinned(HEADER_WORDS, torch.int64)
         self._host, self._device = gpu.pinned(0, torch.uint8), gpu.zeros(0, torch.uint8)
@@ -40,7 +40,7 @@ class StagedMisses:
         copy_rows(sources, self._host.data_ptr() + starts, sizes)
         # The list has been read, so its pinned buffer can carry the answers back.
         wanted[:, 0] = np.where(known, self._device.data_ptr() + starts, UNKNOWN)
-        if self._scores:
-            wanted[:, 1] = self._store.scores(tables, ids)
+        if self._priorities:
+            wanted[:, 1] = self._store.priorities(tables, ids)
         self._device[:total].copy_(self._host[:total], non_blocking=True)
         space.found[: 2 * count].copy_(space.wanted[: 2 * count], non_blocking=True)

@@ -76,9 +76,9 @@ class RemoteStore(BaseStore):
         resolve(held, found, locations)
         return locations
 
-    def scores(self, tables: Int32s, ids: Int64s) -> Int64s:
+    def priorities(self, tables: Int32s, ids: Int64s) -> Int64s:
         """Ids outside the highest `extras.HOT_ROWS` of their table score 0."""
-        return resp.find_scores(*self._scored, tables, ids)
+        return resp.find_priorities(*self._scored, tables, ids)
 
     def heat(self, table: int, kind: str) -> Iterator[tuple[Int64s, Array]]:
         if self.has(table, kind):
@@ -185,5 +185,5 @@ class RemoteStore(BaseStore):
     def _scored(self) -> tuple[Int64s, Int64s, Array]:
         none = (np.empty(0, np.int64), np.empty(0, np.uint32))
         tables = range(len(self.schema.tables))
-        ids, scores = zip(*(next(self.heat(n, "scores"), none) for n in tables), strict=True)
-        return np.cumsum([0, *map(len, ids)]), np.concatenate(ids), np.concatenate(scores)
+        ids, priorities = zip(*(next(self.heat(n, "scores"), none) for n in tables), strict=True)
+        return np.cumsum([0, *map(len, ids)]), np.concatenate(ids), np.concatenate(priorities)

@@ -62,7 +62,7 @@ class BaseStore(ABC):
         return self.on_disk or self.fetch_totals is not None
 
     def has(self, table: int, kind: str) -> bool:
-        """Whether a table was converted with `counts`, or with `scores`."""
+        """Whether a table was converted with `counts`, or with `priorities`."""
         return table_file(table, kind) in self.manifest.files
 
     @abstractmethod
@@ -72,12 +72,12 @@ class BaseStore(ABC):
         """A store has nothing to learn."""
 
     @abstractmethod
-    def scores(self, tables: Int32s, ids: Int64s) -> Int64s:
+    def priorities(self, tables: Int32s, ids: Int64s) -> Int64s:
         """Each id's custom score, or 0 if it is unknown."""
 
     @abstractmethod
     def heat(self, table: int, kind: str) -> Iterator[tuple[Int64s, Array]]:
-        """Ids with their `counts` or `scores`, in chunks. The coldest may be left out."""
+        """Ids with their `counts` or `priorities`, in chunks. The coldest may be left out."""
 
     @abstractmethod
     def some_ids(self, table: int, rng: np.random.Generator) -> Int64s:

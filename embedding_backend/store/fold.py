@@ -31,9 +31,9 @@ def fold_table(folder: Path, store: LocalStore, overlay: Overlay, number: int) -
     """
     table, base, patch = store.schema.tables[number], store.tables[number], overlay.patches[number]
     extras = {} if base.counts is None else {"counts": base.counts}
-    if any(other.scores is not None for other in store.tables):  # all tables have them, or none
+    if any(other.priorities is not None for other in store.tables):  # all tables have them, or none
         none = np.broadcast_to(np.uint32(0), table.rows)
-        extras["scores"] = none if base.scores is None else base.scores
+        extras["scores"] = none if base.priorities is None else base.priorities
 
     def own(ids: Int64s) -> Array:
         return np.full(len(ids), number, np.int32)

@@ -29,7 +29,7 @@ class MappedTable:
     rows: Array  # uint8 [rows, row_bytes]
     index: Array | None  # index.BUCKET [buckets]
     counts: Array | None  # uint32 [rows]
-    scores: Array | None  # uint32 [rows]
+    priorities: Array | None  # uint32 [rows]
 
     def scan(self) -> Iterator[tuple[Int64s, Int64s]]:
         """Every id with its row number, in chunks of bounded size."""
@@ -51,8 +51,8 @@ class LocalStore(BaseStore):
         self._mappings: list[mmap.mmap] = []
         self.tables = [self._map_table(number) for number in range(len(self.schema.tables))]
         self.extents = self.copied(range(len(self.tables)), lambda array: array.ctypes.data)
-        self._scores_at = np.array(
-            [0 if t.scores is None else t.scores.ctypes.data for t in self.tables]
+        self._priorities_at = np.array(
+            [0 if t.priorities is None else t.priorities.ctypes.data for t in self.tables]
         )
 
     def expect_disk_reads(self) -> None:
@@ -72,15 +72,15 @@ class LocalStore(BaseStore):
             _request_rows(self.extents, tables, locations)
         return locations
 
-    def scores(self, tables: Int32s, ids: Int64s) -> Int64s:
-        scores = np.empty(len(ids), np.int64)
-        _locate(self.extents, tables, ids, scores)
-        _to_scores(self.extents, self._scores_at, tables, scores)
-        return scores
+    def priorities(self, tables: Int32s, ids: Int64s) -> Int64s:
+        priorities = np.empty(len(ids), np.int64)
+        _locate(self.extents, tables, ids, priorities)
+        _to_priorities(self.extents, self._priorities_at, tables, priorities)
+        return priorities
 
     def heat(self, table: int, kind: str) -> Iterator[tuple[Int64s, Array]]:
         mapped = self.tables[table]
-        heat = mapped.scores if kind == "scores" else mapped.counts
+        heat = mapped.priorities if kind == "scores" else mapped.counts
         if heat is not None:
             for ids, rows in mapped.scan():
                 yield ids, heat[rows]
@@ -193,9 +193,11 @@ def _request(start: int, size: int) -> None:
 
 
 @kernel
-def _to_scores(extents: Array, scores_at: Int64s, tables: Int32s, locations: Int64s) -> None:
+def _to_priorities(
+    extents: Array, priorities_at: Int64s, tables: Int32s, locations: Int64s
+) -> None:
     for i in range(len(locations)):
         if locations[i] != UNKNOWN:
             table = extents[tables[i]]
             row = (locations[i] - table.rows_at) // table.row_bytes
-            locations[i] = peek(scores_at[tables[i]] + 4 * row, np.uint32)
+            locations[i] = peek(priorities_at[tables[i]] + 4 * row, np.uint32)

@@ -35,7 +35,7 @@ class Chunk:
     rows: Floats  # [n, width]
     ids: Int64s | None = None  # [n]; hashed tables only
     counts: Array | None = None  # [n]: occurrences in training, which warm the cache
-    scores: Array | None = None  # [n] uint32: priorities for the custom eviction strategy
+    priorities: Array | None = None  # [n] uint32: priorities for the custom eviction strategy
 
 
 def chunk_rows(width: int) -> int:
@@ -61,7 +61,7 @@ def write_table(folder: Path, number: int, table: Table, chunks: Iterable[Chunk]
             rows_file.write(codecs.encode(table.dtype, chunk.rows).data)
             if chunk.ids is not None:
                 ids_file.write(np.ascontiguousarray(chunk.ids, np.int64).data)
-            for kind, values in (("counts", chunk.counts), ("scores", chunk.scores)):
+            for kind, values in (("counts", chunk.counts), ("scores", chunk.priorities)):
                 if values is not None:
                     if kind not in extras:
                         path = folder / table_file(number, kind)
@@ -158,7 +158,7 @@ def _check(table: Table, chunk: Chunk, first_row: int) -> None:
         )
     if (chunk.ids is not None) != table.hashed:
         raise RowError(f"{owner}: hashed tables, and only they, come with ids")
-    for values in (chunk.ids, chunk.counts, chunk.scores):
+    for values in (chunk.ids, chunk.counts, chunk.priorities):
         if values is not None and values.shape != (len(rows),):
             raise RowError(f"{owner}: {len(rows)} rows came with {values.size} ids or counts")
     largest = codecs.LARGEST[table.dtype]

@@ -81,7 +81,7 @@ def convert(
 
     from serving.convert import pipeline
     from serving.convert.own_graph import read_graph
-    from serving.convert.scores import load_function, with_scores
+    from serving.convert.priorities import load_function, with_priorities
 
     read = pipeline.read_source(source, kind, options, parsed).with_dtype(dtype)
     if dense is not None:
@@ -89,7 +89,7 @@ def convert(
     if min_count:
         read = read.with_min_count(min_count)
     if score is not None:
-        read = with_scores(read, load_function(score))
+        read = with_priorities(read, load_function(score))
     with progress_bar() as bar:
         steps: dict[str, TaskID] = {}
 

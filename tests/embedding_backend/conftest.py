@@ -7,9 +7,9 @@ from embedding_backend.store.schema import Feature
 from tests.support.models import Twin, random_table
 
 
-def with_scores(data):
+def with_priorities(data):
     rng = np.random.default_rng(len(data.ids))
-    return replace(data, scores=rng.integers(0, 1 << 32, len(data.ids), dtype=np.uint32))
+    return replace(data, priorities=rng.integers(0, 1 << 32, len(data.ids), dtype=np.uint32))
 
 
 @pytest.fixture(scope="session")
@@ -32,5 +32,5 @@ def mixed(tmp_path_factory):
         Feature("tiny", "tiny"),
         Feature("empty", "empty"),
     ]
-    twin = Twin(map(with_scores, tables), features)
+    twin = Twin(map(with_priorities, tables), features)
     return twin, twin.write(tmp_path_factory.mktemp("mixed"))

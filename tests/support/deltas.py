@@ -47,7 +47,7 @@ def edited(twin, edits):
             np.concatenate([edit.ids, data.ids[kept]]),
             np.vstack([edit.rows, data.rows[kept]]),
         )
-        tables[name] = replace(data, ids=ids, rows=rows, counts=None, scores=None)
+        tables[name] = replace(data, ids=ids, rows=rows, counts=None, priorities=None)
     return Twin(tables.values(), twin.features)
 
 
@@ -96,8 +96,8 @@ def varied(seed=0):
         random_table("tags", 12, WIDTH, dtype="fp16", modulo=True, seed=seed),
     ]
     for number, data in enumerate(tables):
-        counts, scores = rng.integers(1, 1 << 32, (2, len(data.ids)), dtype=np.uint32)
-        tables[number] = replace(data, counts=counts, scores=scores)
+        counts, priorities = rng.integers(1, 1 << 32, (2, len(data.ids)), dtype=np.uint32)
+        tables[number] = replace(data, counts=counts, priorities=priorities)
     model.twin = Twin(tables, model.spec.features)
     return model
 

@@ -19,10 +19,12 @@ class Data:
     ids: np.ndarray
     rows: np.ndarray
     counts: np.ndarray | None = None
-    scores: np.ndarray | None = None
+    priorities: np.ndarray | None = None
 
     def chunk(self):
-        return Chunk(self.rows, self.ids if self.table.hashed else None, self.counts, self.scores)
+        return Chunk(
+            self.rows, self.ids if self.table.hashed else None, self.counts, self.priorities
+        )
 
 
 def random_table(name, rows, width, *, hashed=False, seed=0, **settings):

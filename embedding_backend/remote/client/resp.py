@@ -176,8 +176,8 @@ def decode(
 
 
 @kernel
-def find_scores(
-    starts: Int64s, scored: Int64s, scores: Array, tables: Int32s, ids: Int64s
+def find_priorities(
+    starts: Int64s, scored: Int64s, priorities: Array, tables: Int32s, ids: Int64s
 ) -> Int64s:
     """Table t's ids are `scored[starts[t]:starts[t + 1]]`, in order. Any other id scores 0."""
     found = np.zeros(len(ids), np.int64)
@@ -185,7 +185,7 @@ def find_scores(
         start, stop = starts[tables[i]], starts[tables[i] + 1]
         place = start + np.searchsorted(scored[start:stop], ids[i])
         if place < stop and scored[place] == ids[i]:
-            found[i] = scores[place]
+            found[i] = priorities[place]
     return found
 
 

@@ -16,12 +16,12 @@ from tests.support.models import Twin, random_table
 ROWS, STEPS_PER_EPOCH = 1600, 3
 ONE_SET = "1%"
 FIVE = ("lru", "lfu", "epoch-lru", "epoch-lfu", "custom")
-SCORES = np.random.default_rng(0).integers(1, 1 << 32, ROWS, dtype=np.uint32)
+PRIORITIES = np.random.default_rng(0).integers(1, 1 << 32, ROWS, dtype=np.uint32)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    data = replace(random_table("t", ROWS, 4), scores=SCORES)
+    data = replace(random_table("t", ROWS, 4), priorities=PRIORITIES)
     return Twin([data]).write(tmp_path_factory.mktemp("scored"))
 
 
@@ -49,7 +49,7 @@ class OneSet:
             "lfu": uses,
             "epoch-lru": (epoch, self.step),
             "epoch-lfu": (epoch, uses),
-            "custom": int(SCORES[key]),
+            "custom": int(PRIORITIES[key]),
         }[self.strategy]
 
     def look_up(self, ids):
@@ -58,7 +58,7 @@ class OneSet:
             if slot["id"] in batch:
                 slot["uses"] += batch.pop(slot["id"])
                 slot["score"] = self.score(slot["id"], slot["uses"])
-        merit = (lambda key: int(SCORES[key])) if self.strategy == "custom" else batch.get
+        merit = (lambda key: int(PRIORITIES[key])) if self.strategy == "custom" else batch.get
         for key in sorted(batch, key=merit, reverse=True)[:BIDS]:
             new = {"id": key, "uses": batch[key], "score": self.score(key, batch[key])}
             if len(self.slots) < WAYS:
@@ -132,7 +132,7 @@ def test_the_default_follows_a_shift_in_traffic_and_lfu_does_not(folder):
 
 
 def test_a_model_with_scores_starts_with_its_highest_scored_rows(folder):
-    assert set(cached(open_tables(folder, cache=ONE_SET))) == set(np.argsort(SCORES)[-WAYS:])
+    assert set(cached(open_tables(folder, cache=ONE_SET))) == set(np.argsort(PRIORITIES)[-WAYS:])
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def test_caches_start_warm_and_replicated_tables_are_never_fetched(tmp_path, ser
     data = random_table("t", 5000, 8, hashed=True)
     counts = np.arange(5000)[::-1]
     twin = Twin(
-        [replace(data, counts=counts, scores=counts), random_table("tiny", 9, 8, hashed=True)]
+        [replace(data, counts=counts, priorities=counts), random_table("tiny", 9, 8, hashed=True)]
     )
     folder = twin.write(tmp_path / "m/1")
     push(folder, server.url)
@@ -182,7 +182,7 @@ def test_caches_start_warm_and_replicated_tables_are_never_fetched(tmp_path, ser
     tables = open_tables(replica_of(folder, tmp_path), cache="20%", **options)
     uncached = open_tables(folder, **options)
     which = np.zeros(3, np.int32), np.array([data.ids[0], data.ids[17], 12345])
-    assert tables.store.scores(*which).tolist() == [4999, 4982, 0]
+    assert tables.store.priorities(*which).tolist() == [4999, 4982, 0]
     server.kill()
     assert_same_bits(tables.rows("t", data.ids[:200]), data.rows[:200])
     assert_same_bits(uncached.rows("tiny", twin.tables["tiny"].ids), twin.tables["tiny"].rows)

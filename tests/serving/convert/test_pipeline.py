@@ -121,7 +121,7 @@ def scored(tmp_path, run):
 def test_a_score_function_sets_priorities_and_cannot_change_rows(repo, scored):
     scored("rows *= 0; return ids + counts + len(table)")
     table = LocalStore(repo / "m/1").tables[0]
-    assert table.scores.tolist() == [16, 27]
+    assert table.priorities.tolist() == [16, 27]
     assert table.rows.view(np.float32).tolist() == [[1], [2]]
 
 

@@ -160,7 +160,7 @@ def test_every_figure_is_exact_over_two_instances(triton):
 
 
 def test_the_docs_define_every_metric_and_alert(triton):
-    """With no store, the store's metrics must be absent. tests/deploy finds them with one."""
+    """With no store, the store's metrics must be absent. tests/helm finds them with one."""
     names = {re.sub("_(bucket|sum|count)$", "", sample.name) for sample in samples(triton.page())}
     defined = documented_metrics(store=False)
     assert defined == {name for name in names if name.startswith("ctrserve_")}

@@ -47,7 +47,7 @@ def test_scores_counts_and_priorities_survive_two_compactions(model, monkeypatch
         assert sorted(ids) == sorted(model.dlrm.twin.tables[name].ids)
         was_deleted = np.concatenate([edits[name].deleted for edits in model.edits[:3]])
         settled = ~np.isin(ids, was_deleted)
-        for old, new in ((base.counts, table.counts), (base.scores, table.scores)):
+        for old, new in ((base.counts, table.counts), (base.priorities, table.priorities)):
             by_id = dict(zip(base.ids.tolist(), old, strict=True))
             assert new[rows[settled]].tolist() == [by_id.get(key, 0) for key in ids[settled]]
 

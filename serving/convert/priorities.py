@@ -13,13 +13,13 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.store.writer import Chunk
 from serving.convert.source import Source, SourceTable
 
-MAX_SCORE = (1 << 32) - 1
+MAX_PRIORITY = (1 << 32) - 1
 
-# (table, ids [n], rows [n, width], counts [n] or None) to scores [n]
-ScoreFunction = Callable[[str, Int64s, Floats, Array | None], ArrayLike]
+# (table, ids [n], rows [n, width], counts [n] or None) to priorities [n]
+PriorityFunction = Callable[[str, Int64s, Floats, Array | None], ArrayLike]
 
 
-def load_function(reference: str) -> ScoreFunction:
+def load_function(reference: str) -> PriorityFunction:
     """Run FILE.py and return its FUNCTION."""
     file, _, name = reference.rpartition(":")
     if not Path(file).is_file():
@@ -27,7 +27,7 @@ def load_function(reference: str) -> ScoreFunction:
             f"--score takes FILE.py:FUNCTION with a file that exists, not {reference!r}"
         )
     try:
-        function: ScoreFunction | None = runpy.run_path(file).get(name)
+        function: PriorityFunction | None = runpy.run_path(file).get(name)
     except Exception as error:
         raise InputError(f"{file} failed to run: {error!r}") from error
     if not callable(function):
@@ -35,12 +35,12 @@ def load_function(reference: str) -> ScoreFunction:
     return function
 
 
-def with_scores(source: Source, function: ScoreFunction) -> Source:
-    tables = (replace(item, chunks=_scored(item, function)) for item in source.tables)
+def with_priorities(source: Source, function: PriorityFunction) -> Source:
+    tables = (replace(item, chunks=_with_priorities(item, function)) for item in source.tables)
     return replace(source, tables=tuple(tables))
 
 
-def _scored(item: SourceTable, function: ScoreFunction) -> Iterator[Chunk]:
+def _with_priorities(item: SourceTable, function: PriorityFunction) -> Iterator[Chunk]:
     name, first = item.table.name, 0
     for chunk in item.chunks:
         ids = np.arange(first, first + len(chunk.rows)) if chunk.ids is None else chunk.ids
@@ -48,17 +48,17 @@ def _scored(item: SourceTable, function: ScoreFunction) -> Iterator[Chunk]:
         # Copies, so that the function cannot change what is written.
         counts = None if chunk.counts is None else chunk.counts.copy()
         try:
-            scores = np.asarray(function(name, ids.copy(), chunk.rows.copy(), counts))
+            priorities = np.asarray(function(name, ids.copy(), chunk.rows.copy(), counts))
         except Exception as error:
             raise InputError(f"the score function failed on table {name!r}: {error!r}") from error
-        if scores.shape != ids.shape or scores.dtype.kind not in "biu":
+        if priorities.shape != ids.shape or priorities.dtype.kind not in "biu":
             raise InputError(
                 f"the score function must return one integer for each of the {len(ids)} ids of "
-                f"table {name!r}, but returned {scores.dtype} {list(scores.shape)}"
+                f"table {name!r}, but returned {priorities.dtype} {list(priorities.shape)}"
             )
-        if len(outside := np.flatnonzero((scores < 0) | (scores > MAX_SCORE))):
+        if len(outside := np.flatnonzero((priorities < 0) | (priorities > MAX_PRIORITY))):
             raise InputError(
                 f"the score function gave id {ids[outside[0]]} of table {name!r} the score "
-                f"{scores[outside[0]]}; scores run from 0 to {MAX_SCORE:,}"
+                f"{priorities[outside[0]]}; scores run from 0 to {MAX_PRIORITY:,}"
             )
-        yield replace(chunk, scores=scores)
+        yield replace(chunk, priorities=priorities)
