@@ -13,6 +13,7 @@ from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_ids, as_integers
 from embedding_backend.native.jit import kernel
+from embedding_backend.store.codecs import RowType
 from embedding_backend.store.schema import Schema
 
 MAX_IDS = (1 << 31) - 1  # in one call, since offsets are int32
@@ -48,7 +49,7 @@ class FeatureLayout:
         self.features = np.zeros(len(self.names), FEATURE)
         self.width = 0
         defaults = []
-        members: dict[tuple[int, str], list[int]] = {}
+        members: dict[tuple[int, RowType], list[int]] = {}
         for number, table_number in enumerate(schema.feature_tables):
             table, mean = schema.tables[table_number], schema.features[number].pooling == "mean"
             padding = (table.padding_id is not None, table.padding_id or 0)

@@ -164,10 +164,14 @@ def open_tables(
     cache: str | int | None = None,
     **options: Any,
 ) -> Tables:
-    """Open the tables in a version folder, REPO/NAME/<number>. `options` are those of `TableOptions`."""
-    checked = TableOptions(cache, **options)
+    """Open the tables in a version folder, REPO/NAME/<number>. `TableOptions` lists the options."""
+    return open_with_options(Path(folder), device, TableOptions(cache, **options))
+
+
+def open_with_options(folder: Path, device: str, options: TableOptions) -> Tables:
+    """Open the tables in a version folder, with options that have been checked."""
     device = choose_device(device)
-    tiers = open_tiers(Path(folder), checked)
+    tiers = open_tiers(folder, options)
     if device == "cpu":
         return Tables(tiers.store, cpu_lookup(tiers), device)
 

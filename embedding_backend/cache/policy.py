@@ -21,12 +21,11 @@ import numpy as np
 
 from embedding_backend.base.arrays import Int32s
 from embedding_backend.base.errors import InputError
+from embedding_backend.cache.strategies import STEPS_PER_EPOCH, STRATEGIES, Strategy
 from embedding_backend.native.hashing import mix
 from embedding_backend.native.jit import helper, kernel
 
-STRATEGIES = ("adaptive", "lru", "lfu", "epoch-lru", "epoch-lfu", "custom")
 ADAPTIVE, LRU, LFU, EPOCH_LRU, EPOCH_LFU, CUSTOM = range(len(STRATEGIES))
-STEPS_PER_EPOCH = 1000  # batches
 
 CLOCK_MASK = (1 << 30) - 1  # stamps wrap; only their differences are used
 MAX_USES = 1 << 30
@@ -55,16 +54,14 @@ class Policy:
         return 1, self.steps_per_epoch if self.strategy == EPOCH_LFU else 1
 
 
-def choose_policy(eviction: str | None, steps_per_epoch: int, *, has_priorities: bool) -> Policy:
+def choose_policy(
+    eviction: Strategy | None, steps_per_epoch: int, *, has_priorities: bool
+) -> Policy:
     """With no choice made, a model converted with scores uses them."""
     if eviction is None:
         eviction = "custom" if has_priorities else "adaptive"
-    if eviction not in STRATEGIES:
-        raise InputError(f"eviction must be one of {', '.join(STRATEGIES)}, not {eviction!r}")
     if eviction == "custom" and not has_priorities:
         raise InputError("custom eviction needs a model converted with --score FILE.py:FUNCTION")
-    if type(steps_per_epoch) is not int or not 1 <= steps_per_epoch < 1 << 31:
-        raise InputError(f"steps_per_epoch must be a whole number above 0, not {steps_per_epoch!r}")
     return Policy(STRATEGIES.index(eviction), steps_per_epoch)
 
 

@@ -20,7 +20,7 @@ from embedding_backend.native.intrinsics import CACHE_LINE, address, peek, prefe
 from embedding_backend.native.jit import helper, kernel
 from embedding_backend.native.memory import aligned_empty
 from embedding_backend.store.base import UNKNOWN
-from embedding_backend.store.codecs import CODECS, FP16, FP32, INT8_TRAILER, row_bytes
+from embedding_backend.store.codecs import CODECS, FP16, FP32, INT8_TRAILER, RowType, row_bytes
 
 AHEAD = 16  # ids between a row's prefetch and its use
 BLOCK = 64  # columns summed at once: eight of AVX2's sixteen registers
@@ -82,7 +82,7 @@ def _sum(
 
 
 @cache
-def _kernels_for(width: int, dtype: str) -> tuple[Callable[..., None], Callable[..., None]]:
+def _kernels_for(width: int, dtype: RowType) -> tuple[Callable[..., None], Callable[..., None]]:
     form = (CODECS[dtype], row_bytes(dtype, width))
     blocks = (width - 1) // BLOCK  # whole blocks before the last one
     rest = width - blocks * BLOCK

@@ -1,10 +1,10 @@
 """`--option KEY=VALUE`: what a format does not record about itself."""
 
-import difflib
 import math
 from collections.abc import Collection, Mapping
 
 from embedding_backend.base.errors import InputError
+from embedding_backend.base.validation import suggestion
 
 TABLES = "tables"  # every format takes it: the tables to read, in order
 
@@ -17,8 +17,7 @@ class FormatOptions:
         known = [*keys, TABLES]
         for key in given:
             if key not in known:
-                close = difflib.get_close_matches(key.lower(), known, 1)
-                hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+                hint = suggestion(key, known)
                 raise InputError(f"the {kind} format has no option {key!r}; {hint}")
 
     def text(self, key: str) -> str | None:

@@ -47,7 +47,7 @@ def gpu_lookup(tiers: Tiers, gpu: Gpu) -> GpuLookup:
         staged = None
         if geometry.partial and not zero_copy:
             staged = StagedMisses(gpu, store, store, priorities=tiers.policy.strategy == CUSTOM)
-        lookup = GpuLookup(gpu, cache, staged, graphs=tiers.options.cuda_graphs)
+        lookup = GpuLookup(gpu, cache, staged, graphs=bool(tiers.options.cuda_graphs))
         check_lookup(lookup, store)
         cache.restart(warm_slots(store, geometry, tiers.policy, tiers.saved))
         gpu.synchronize()

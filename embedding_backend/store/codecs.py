@@ -6,12 +6,16 @@ int8  width uint8s, padded to 4 bytes, then a float32 scale and a float32 offset
       value = uint8 * scale + offset
 """
 
+from typing import Literal
+
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Floats
 
+RowType = Literal["fp32", "fp16", "int8"]
+
 FP32, FP16, INT8 = 0, 1, 2
-CODECS = {"fp32": FP32, "fp16": FP16, "int8": INT8}
+CODECS: dict[RowType, int] = {"fp32": FP32, "fp16": FP16, "int8": INT8}
 INT8_TRAILER = 8  # bytes of scale and offset
 
 # The largest magnitude that survives encoding; for int8, a row's range must fit a float32.

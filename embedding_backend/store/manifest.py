@@ -3,12 +3,15 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from embedding_backend.base.errors import FormatError
+from msgspec import Meta
+
+from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.base.files import atomic_write
+from embedding_backend.base.validation import Section, parse_record
 from embedding_backend.store.schema import Feature, Schema, Table
 
 FORMAT_VERSION = 1
@@ -28,6 +31,17 @@ class Manifest:
     schema: Schema
     files: dict[str, FileEntry]  # by path within the folder
     model: dict[str, Any]  # kept for the layer above, and not interpreted here
+
+
+@dataclass(frozen=True)
+class _Content:
+    """The top level of manifest.json."""
+
+    format_version: int
+    model: Section
+    tables: Annotated[list[Any], Meta(description="a list")]
+    features: Annotated[list[Any], Meta(description="a list")]
+    files: Section
 
 
 def table_file(number: int, kind: str) -> str:
@@ -61,7 +75,9 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
         manifest = _parse(content) if version == FORMAT_VERSION else None
     except KeyError as error:
         raise FormatError(f"{path} is damaged: it lacks {error}") from error
-    except (ValueError, TypeError, AttributeError) as error:
+    except InputError as error:
+        raise FormatError(f"{path} is damaged: {error}") from error
+    except (ValueError, TypeError) as error:
         raise FormatError(f"{path} is damaged or truncated: {error}") from error
     if manifest is None:
         raise FormatError(
@@ -107,11 +123,19 @@ def require_size(path: Path, expected: int) -> None:
         raise FormatError(f"{path} is {state}: it has {size:,} bytes and should have {expected:,}")
 
 
-def _parse(content: dict[str, Any]) -> Manifest:
-    tables = (Table(**{**item, "default": tuple(item["default"])}) for item in content["tables"])
-    features = (Feature(**item) for item in content["features"])
+def _parse(given: dict[str, Any]) -> Manifest:
+    known = {field.name: given[field.name] for field in fields(_Content)}
+    content = parse_record(_Content, known, "its")
+    tables = tuple(
+        parse_record(Table, item, f"table {number}'s entry", required=["default"])
+        for number, item in enumerate(content.tables)
+    )
+    features = tuple(
+        parse_record(Feature, item, f"feature {number}'s entry")
+        for number, item in enumerate(content.features)
+    )
     files = {
-        name: FileEntry(int(entry["bytes"]), entry["sha256"])
-        for name, entry in content["files"].items()
+        name: parse_record(FileEntry, entry, f"{name}'s entry")
+        for name, entry in content.files.items()
     }
-    return Manifest(Schema(tuple(tables), tuple(features)), files, dict(content["model"]))
+    return Manifest(Schema(tables, features), files, content.model)

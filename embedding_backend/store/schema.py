@@ -1,86 +1,64 @@
-"""What a model's tables and features are. Each checks itself, so kernels can trust it."""
+"""A model's tables and features. Each checks itself when it is made, so kernels can trust it."""
 
-import math
 from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.store.codecs import CODECS, LARGEST, row_bytes
+from embedding_backend.base.validation import check_fields
+from embedding_backend.store.codecs import LARGEST, RowType, row_bytes
 
 MAX_WIDTH = 1 << 14
 MAX_TABLES = 1 << 14
 MAX_BAG = 1 << 20
-MAX_HASHED_ROWS = (1 << 32) - 1  # the index holds row numbers as uint32
+MAX_HASHED_ROWS = (1 << 32) - 1  # The index holds row numbers as uint32.
+
+Pooling = Literal["sum", "mean"]
+
+_NAME_RULE = "1 to 256 printable characters"
+Name = Annotated[str, Meta(min_length=1, max_length=256, description=_NAME_RULE)]
+_Finite = Annotated[float, Meta(ge=-LARGEST["fp32"], le=LARGEST["fp32"])]
+_Vector = Annotated[tuple[_Finite, ...], Meta(description="a finite number or a list of them")]
+_Id = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1, description="a 64-bit integer")]
 
 
-def _require(condition: bool, owner: str, message: str) -> None:
+def _require(condition: bool, subject: str, message: str) -> None:
     if not condition:
-        raise InputError(f"{owner}: {message}")
-
-
-def _is_whole(value: object, low: int, high: int) -> bool:
-    return type(value) is int and low <= value <= high
-
-
-def _is_name(value: object) -> bool:
-    return isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()
-
-
-_NAME_RULE = "a name must be 1 to 256 printable characters"
+        raise InputError(f"{subject}: {message}")
 
 
 @dataclass(frozen=True)
 class Table:
-    """An embedding table: *hashed* takes any 64-bit id; otherwise the id is the row number."""
+    """An embedding table. A *hashed* one takes any 64-bit id; in a *direct* one it is the row."""
 
-    name: str
-    width: int
+    name: Name
+    width: Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
     hashed: bool
-    rows: int = 0
-    dtype: str = "fp32"
-    modulo: bool = False
-    default: tuple[float, ...] = (0.0,)  # one number for every column, or a whole vector
-    padding_id: int | None = None  # as an int64
+    rows: Annotated[int, Meta(ge=0, le=1 << 48)] = 0
+    dtype: RowType = "fp32"
+    modulo: bool = False  # whether ids wrap around the number of rows
+    default: _Vector = (0.0,)  # what an unknown id reads: one number for every column, or a vector
+    padding_id: _Id | None = None
 
     def __post_init__(self) -> None:
-        owner = f"table {self.name!r}"
-        _require(_is_name(self.name), owner, _NAME_RULE)
+        subject = f"table {self.name!r}"
+        check_fields(self, f"{subject}: ")
+        _require(self.name.isprintable(), subject, f"name must be {_NAME_RULE}")
         _require(
-            _is_whole(self.width, 1, MAX_WIDTH),
-            owner,
-            f"the width must be 1 to {MAX_WIDTH}, not {self.width!r}",
-        )
-        most = MAX_HASHED_ROWS if self.hashed else 1 << 48
-        _require(
-            _is_whole(self.rows, 0, most), owner, f"rows must be 0 to {most:,}, not {self.rows!r}"
-        )
-        _require(
-            self.dtype in CODECS, owner, f"dtype must be fp32, fp16 or int8, not {self.dtype!r}"
-        )
-        _require(
-            type(self.modulo) is bool, owner, f"modulo must be true or false, not {self.modulo!r}"
+            not self.hashed or self.rows <= MAX_HASHED_ROWS,
+            subject,
+            f"rows must be 0 to {MAX_HASHED_ROWS:,}, not {self.rows!r}",
         )
         _require(
             not (self.modulo and self.hashed),
-            owner,
+            subject,
             "modulo is for tables whose id is the row number, and this one is hashed",
         )
         _require(
             len(self.default) in (1, self.width),
-            owner,
+            subject,
             f"default has {len(self.default)} values, but the table is {self.width} wide",
-        )
-        _require(
-            all(
-                type(value) in (int, float) and math.fabs(value) <= LARGEST["fp32"]
-                for value in self.default
-            ),
-            owner,
-            "default must be a finite number or a list of them",
-        )
-        _require(
-            self.padding_id is None or _is_whole(self.padding_id, -(1 << 63), (1 << 63) - 1),
-            owner,
-            f"padding_id must be a 64-bit integer, not {self.padding_id!r}",
         )
 
     @property
@@ -92,25 +70,15 @@ class Table:
 class Feature:
     """One input of the model: a bag of ids, looked up in a table and pooled."""
 
-    name: str
-    table: str
-    pooling: str = "sum"
-    bag: int = 1  # ids per row when a request has no lengths
+    name: Name
+    table: Name
+    pooling: Pooling = "sum"
+    bag: Annotated[int, Meta(ge=0, le=MAX_BAG)] = 1  # its size when a request has no lengths
 
     def __post_init__(self) -> None:
-        owner = f"feature {self.name!r}"
-        _require(_is_name(self.name), owner, _NAME_RULE)
-        _require(_is_name(self.table), owner, f"table must be a table's name, not {self.table!r}")
-        _require(
-            self.pooling in ("sum", "mean"),
-            owner,
-            f'pooling must be "sum" or "mean", not {self.pooling!r}',
-        )
-        _require(
-            _is_whole(self.bag, 0, MAX_BAG),
-            owner,
-            f"bag must be a whole number from 0 to {MAX_BAG:,}, not {self.bag!r}",
-        )
+        subject = f"feature {self.name!r}"
+        check_fields(self, f"{subject}: ")
+        _require(self.name.isprintable(), subject, f"name must be {_NAME_RULE}")
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from loadtests.fixtures.models import random_weights
 from serving.convert.graph import build_graph
 from serving.convert.reference import transformed
 from serving.convert.weights import DenseWeights
+from serving.protocol.options import DENSE_MODES
 from serving.repository.layout import ModelInfo
-from serving.scoring.engine import DENSE_MODES, TOLERANCE, Engine
+from serving.scoring.engine import TOLERANCE, Engine
 from serving.scoring.gpu import DevicePart, GpuScorer
 from serving.scoring.onnx_cpu import CpuDense
 from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxOnDevice, cuda_session

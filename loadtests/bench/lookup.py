@@ -15,6 +15,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 
 from embedding_backend import Tables, open_tables
 from embedding_backend.base.arrays import Int64s
+from embedding_backend.store.codecs import CODECS, RowType
 from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Table
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
@@ -26,11 +27,11 @@ IDS_PER_ROUND, ROUNDS = 500_000, 15
 _DISTINCT_IDS = 4_000_000  # cycled through, so that no processor cache holds the rows
 
 # width, row type, multi-hot, hashed, batch sizes
-CASES = (
+CASES: tuple[tuple[int, RowType, bool, bool, tuple[int, ...]], ...] = (
     (64, "fp32", False, False, (1024,)),
     *((16, "fp32", False, hashed, (1, 256, 2048)) for hashed in (False, True)),
-    *((128, dtype, False, False, (1, 256, 2048)) for dtype in ("fp32", "fp16", "int8")),
-    *((128, dtype, True, False, (1, 256, 2048)) for dtype in ("fp32", "fp16", "int8")),
+    *((128, dtype, False, False, (1, 256, 2048)) for dtype in CODECS),
+    *((128, dtype, True, False, (1, 256, 2048)) for dtype in CODECS),
     (64, "fp32", False, True, (1024,)),
     (128, "fp32", False, True, (1, 256, 2048)),
 )
@@ -56,7 +57,7 @@ def fbgemm(store: LocalStore) -> Any:
 
 
 def measure(
-    width: int, dtype: str, multi_hot: bool, hashed: bool, sizes: Sequence[int]
+    width: int, dtype: RowType, multi_hot: bool, hashed: bool, sizes: Sequence[int]
 ) -> Iterator[Sequence[object]]:
     bags = np.array(MLPERF_BAGS if multi_hot else [1] * TABLES)
     with tempfile.TemporaryDirectory() as folder:

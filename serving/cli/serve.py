@@ -12,7 +12,6 @@ from serving.cli.console import out
 from serving.cli.store_options import STORE_OPTION
 from serving.protocol import access
 from serving.protocol.settings import Settings
-from serving.repository.parameters import parse_parameters
 
 
 def _port(protocol: str) -> Any:
@@ -77,22 +76,27 @@ def serve(
 
     To require a key, set CTRSERVE_API_KEY or CTRSERVE_API_KEY_FILE.
     """
-    from embedding_backend.options import TableOptions
+    from serving.protocol.options import parse_parameters
     from serving.supervisor.server import Server
 
     given = {"cache": cache, "host_cache": host_cache, "threads": threads, "on_outage": on_outage}
     parameters = _assigned(assignments or [])
     parameters |= {key: str(value) for key, value in given.items() if value is not None}
-    parsed = parse_parameters(parameters)
-    if store is None and (needless := parsed.keys() & {"on_outage", "store_timeout_ms"}):
-        raise InputError(f"{min(needless)} is for a server with --store")
-    TableOptions(**{key: parsed[key] for key in parsed.keys() & {"store_timeout_ms"}})
     for key in ("cache", "host_cache"):
         parse_size(parameters.get(key), "--" + key.replace("_", "-"))
+    parse_parameters(parameters)  # Each backend does too, but only after Triton has started.
+    if store is None and (needless := parameters.keys() & {"on_outage", "store_timeout_ms"}):
+        raise InputError(f"{min(needless)} is for a server with --store")
     if (tls_cert is None) != (tls_key is None):
         raise InputError("--tls-cert and --tls-key go together")
     settings = Settings(
-        *(host, http_port, grpc_port, metrics_port, device, instances, parameters),
+        host=host,
+        http_port=http_port,
+        grpc_port=grpc_port,
+        metrics_port=metrics_port,
+        device=device,
+        instances=instances,
+        parameters=parameters,
         api_key=access.read_key(access.API_KEY),
         admin_key=access.read_key(access.ADMIN_KEY),
         tls=(tls_cert, tls_key) if tls_cert and tls_key else None,

@@ -38,13 +38,15 @@ def describe(source: Source, spec: Spec) -> tuple[Schema, ModelInfo]:
             schema.listing,
         )
     transform = (spec.transform or source.transform or "none") if dense_features else "none"
-    output = "embeddings" if dense is None else "score"
     if len(spec.shared_features) == len(features):
         raise InputError("every feature is shared; at least one must differ between candidates")
     if spec.shared_dense and not dense_features:
         raise InputError("[dense] is shared, but the model takes no dense values")
     return schema, ModelInfo(
-        *(dense_features, transform, output, source.description),
+        dense_features=dense_features,
+        transform=transform,
+        output="embeddings" if dense is None else "score",
+        description=source.description,
         shared_features=spec.shared_features,
         shared_dense=spec.shared_dense,
     )

@@ -17,16 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from embedding_backend.base.errors import InputError
+from embedding_backend.base.validation import checked
 from embedding_backend.formats.stored import Part, table_of
-from embedding_backend.store.schema import Feature
+from embedding_backend.store.schema import Feature, Pooling
 from serving.convert import pipeline
 from serving.convert.graph import OPSET
 from serving.convert.lookups import Embedding, Example, Lookups, Read, unsupported
 from serving.convert.own_graph import OwnGraph, ends_in_sigmoid
 from serving.convert.source import Source
-from serving.convert.spec import OUTPUTS, Spec
+from serving.convert.spec import GraphOutput, Spec
 from serving.convert.state_dict import stored
-from serving.repository.layout import TRANSFORMS
+from serving.repository.layout import Transform
 
 TOLERANCE = 1e-5
 _OTHER_ROWS = 67  # a batch size that the example is unlikely to have
@@ -45,8 +46,8 @@ def convert_module(
     repository: str | os.PathLike[str],
     name: str,
     *,
-    output: str | None = None,
-    transform: str = "none",
+    output: GraphOutput | None = None,
+    transform: Transform = "none",
     dtype: str = "fp32",
 ) -> ConvertedModule:
     """Publish a module as the next version of REPO/NAME. The module is left as it was.
@@ -55,8 +56,8 @@ def convert_module(
     `output` is "logit" or "probability"; a module that ends in a sigmoid need not say.
     `transform` is applied to a request's dense values before they reach the module.
     """
-    if output not in (None, *OUTPUTS) or transform not in TRANSFORMS:
-        raise InputError(f"output must be one of {OUTPUTS}, and transform one of {TRANSFORMS}")
+    checked(output, GraphOutput | None, "output")
+    checked(transform, Transform, "transform")
     if not isinstance(module, nn.Module) or any(not p.is_cpu for p in module.parameters()):
         raise InputError("convert_module takes a torch.nn.Module on the CPU; call .cpu() first")
     arguments = example if type(example) is tuple else (example,)
@@ -247,6 +248,6 @@ def _features(reads: list[Read], tables: dict[Embedding, str]) -> tuple[Feature,
     for read in reads:
         name = f"{read.name}@{tables[read.table]}" if seen[read.name] else read.name
         seen[read.name] += 1
-        pooling = getattr(read.table, "mode", "sum")
+        pooling: Pooling = getattr(read.table, "mode", "sum")
         features.append(Feature(name, tables[read.table], pooling, read.bag))
     return tuple(features)

@@ -8,6 +8,7 @@ from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.codecs import CODECS
 from serving.convert.own_graph import OwnGraph
 from serving.convert.weights import DenseWeights
+from serving.repository.layout import Transform
 
 __all__ = ["Source", "SourceTable"]
 
@@ -20,7 +21,7 @@ class Source:
     tables: tuple[SourceTable, ...]
     weights: DenseWeights | None = None
     # Set when the checkpoint records its transform, and that each table is one summed feature.
-    transform: str | None = None
+    transform: Transform | None = None
     graph: OwnGraph | None = None
     ordered: bool = True  # whether the tables come in the order that the model was trained with
 

@@ -1,21 +1,36 @@
 """SPEC.toml: what a checkpoint does not record. A misspelt key is an error, never ignored."""
 
 import codecs
-import difflib
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from embedding_backend.base.errors import InputError
+from embedding_backend.base.validation import Section, checked, parse_record, parse_section
 from embedding_backend.store.schema import Feature, Table
-from serving.repository.layout import TRANSFORMS
+from serving.repository.layout import Transform
 
 MAX_BYTES = 16 << 20
-OUTPUTS = ("logit", "probability")
-_TABLE_KEYS = ("modulo", "default", "padding_id", "dtype")
+
+GraphOutput = Literal["logit", "probability"]
+
+_TABLE_KEYS = ("modulo", "default", "padding_id", "dtype")  # fields of `Table`, which checks them
 _SOURCE_KEYS = ("source", "from", "options")
+_FeatureSections = Annotated[
+    list[Any], Meta(description="[[features]] sections, with double brackets")
+]
+
+
+@dataclass(frozen=True)
+class _DenseSection:
+    transform: Transform | None = None
+    output: GraphOutput | None = None
+    columns: Annotated[tuple[str, ...], Meta(description="a list of names")] = ()
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,10 +44,12 @@ class TableSource:
 
 @dataclass(frozen=True)
 class Spec:
-    transform: str | None = None
+    """A spec file's contents. The default one says nothing."""
+
+    transform: Transform | None = None
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)  # overrides of Table fields
     features: tuple[Feature, ...] = ()
-    output: str | None = None  # of a user's own graph
+    output: GraphOutput | None = None  # of a user's own graph
     dense_columns: tuple[str, ...] = ()  # the dense values' names in a log
     sources: dict[str, TableSource] = field(default_factory=dict)
     path: Path | None = None
@@ -73,82 +90,58 @@ def read_spec(path: Path) -> Spec:
 
 
 def _parse(content: dict[str, Any], path: Path) -> Spec:
-    _section(content, "the top level", ("dense", "tables", "features"))
-    dense = _section(
-        content.get("dense", {}), "[dense]", ("transform", "output", "columns", "shared")
-    )
-    if dense.get("transform", "none") not in TRANSFORMS:
-        raise InputError(f"transform must be none, log1p or log3p, not {dense['transform']!r}")
-    if dense.get("output", "logit") not in OUTPUTS:
-        raise InputError(f"[dense] output must be logit or probability, not {dense['output']!r}")
-    columns = dense.get("columns", [])
-    if not isinstance(columns, list) or not all(isinstance(name, str) for name in columns):
-        raise InputError(f"[dense] columns must be a list of names, not {columns!r}")
-    tables = _section(content.get("tables", {}), "[tables]", None)
-    features = content.get("features", [])
-    if not isinstance(features, list):
-        raise InputError("each feature is a [[features]] section, with double brackets")
-    listed = tuple(_feature(number, settings) for number, settings in enumerate(features, 1))
+    parse_section(content, ("dense", "tables", "features"), "the top level")
+    dense = parse_record(_DenseSection, content.get("dense", {}), "[dense]")
+    tables, sources = {}, {}
+    for name, given in checked(content.get("tables", {}), Section, "[tables]").items():
+        section = parse_section(given, (*_TABLE_KEYS, *_SOURCE_KEYS), f"[tables.{name}]")
+        tables[name] = _table_settings(section)
+        if section.keys() & _SOURCE_KEYS:
+            sources[name] = _table_source(section, f"[tables.{name}]")
+    features, shared_features = [], []
+    listed = checked(content.get("features", []), _FeatureSections, "features")
+    for number, given in enumerate(listed, 1):
+        where = f"[[features]] number {number}"
+        section = dict(parse_section(given, [*(f.name for f in fields(Feature)), "shared"], where))
+        if "name" not in section:
+            raise InputError(f"{where} has no name")
+        if checked(section.pop("shared", False), bool, f"{where}: shared"):
+            shared_features.append(section["name"])
+        features.append(Feature(**{"table": section["name"], **section}))
     return Spec(
-        dense.get("transform"),
-        {name: _table(name, settings) for name, settings in tables.items()},
-        listed,
-        dense.get("output"),
-        tuple(columns),
-        {name: _source(name, t) for name, t in tables.items() if t.keys() & {*_SOURCE_KEYS}},
-        path,
-        tuple(f.name for f, given in zip(listed, features, strict=True) if _is_shared(given)),
-        _is_shared(dense),
+        transform=dense.transform,
+        tables=tables,
+        features=tuple(features),
+        output=dense.output,
+        dense_columns=dense.columns,
+        sources=sources,
+        path=path,
+        shared_features=tuple(shared_features),
+        shared_dense=dense.shared,
     )
 
 
-def _is_shared(section: dict[str, Any]) -> bool:
-    if not isinstance(shared := section.get("shared", False), bool):
-        raise InputError(f"shared must be true or false, not {shared!r}")
-    return shared
+def _table_settings(section: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Table` that a section sets, in the forms that `Table` holds them in."""
+    settings = {key: value for key, value in section.items() if key in _TABLE_KEYS}
+    if "default" in settings:
+        default = settings["default"]
+        settings["default"] = tuple(default) if isinstance(default, list) else (default,)
+    padding = settings.get("padding_id")
+    if type(padding) is int and 1 << 63 <= padding < 1 << 64:  # Ids are held as signed numbers.
+        settings["padding_id"] = padding - (1 << 64)
+    return settings
 
 
-def _table(name: str, settings: object) -> dict[str, Any]:
-    section = _section(settings, f"[tables.{name}]", (*_TABLE_KEYS, *_SOURCE_KEYS))
-    parsed = {key: value for key, value in section.items() if key in _TABLE_KEYS}
-    if not isinstance(parsed.get("dtype", ""), str):
-        raise InputError(f"[tables.{name}] dtype must be fp32, fp16 or int8")
-    if "default" in parsed:
-        default = parsed["default"]
-        parsed["default"] = tuple(default) if isinstance(default, list) else (default,)
-    padding = parsed.get("padding_id")
-    if type(padding) is int and 1 << 63 <= padding < 1 << 64:
-        parsed["padding_id"] = padding - (1 << 64)
-    return parsed
-
-
-def _source(name: str, settings: dict[str, Any]) -> TableSource:
-    path, kind, options = map(settings.get, _SOURCE_KEYS)
-    if not isinstance(path, str) or not path.isprintable() or not isinstance(kind, str | None):
+def _table_source(section: dict[str, Any], where: str) -> TableSource:
+    path = section.get("source")
+    if not isinstance(path, str) or not path.isprintable():
         raise InputError(
-            f'[tables.{name}] needs source = "PATH", with forward slashes; `from` and `options` '
+            f'{where} needs source = "PATH", with forward slashes; `from` and `options` '
             "describe that source"
         )
-    if options is not None:
-        _section(options, f"[tables.{name}] options", None)
-    return TableSource(path, kind, options)
-
-
-def _feature(number: int, settings: object) -> Feature:
-    where = f"[[features]] number {number}"
-    parsed = _section(settings, where, ("name", "table", "pooling", "bag", "shared"))
-    if "name" not in parsed:
-        raise InputError(f"{where} has no name")
-    given = {key: value for key, value in parsed.items() if key != "shared"}
-    return Feature(**{"table": parsed["name"], **given})
-
-
-def _section(value: object, where: str, keys: Sequence[str] | None) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{where} must be a section of keys, not {value!r}")
-    for key in value:
-        if keys is not None and key not in keys:
-            close = difflib.get_close_matches(key.lower(), keys, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(keys)}"
-            raise InputError(f"{where} has the unknown key {key!r}; {hint}")
-    return value
+    return TableSource(
+        path,
+        checked(section.get("from"), str | None, f"{where} from"),
+        checked(section.get("options"), Section | None, f"{where} options"),
+    )

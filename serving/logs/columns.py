@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from serving.logs.layout import ID_COLUMNS
-from serving.repository.parameters import LOG_COLUMNS
+from serving.protocol.options import LOG_COLUMNS
 
 
 @dataclass(frozen=True)

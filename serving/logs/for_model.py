@@ -15,7 +15,7 @@ from serving.logs import layout
 from serving.logs.columns import LogColumns
 from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
 from serving.logs.tabular import Row, TabularFile
-from serving.repository.parameters import LOG_COLUMNS
+from serving.protocol.options import LOG_COLUMNS
 
 log = logging.getLogger(__name__)
 

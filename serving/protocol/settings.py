@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 MAX_ROWS = 8192
-MAX_IDS_PER_ROW = 4096
 
 QUEUE_SECONDS = 1  # of queued work, for a model whose config has no queue policy
 

@@ -8,7 +8,8 @@ from tritonclient.grpc import model_config_pb2
 
 from embedding_backend.base.errors import FormatError
 from embedding_backend.store.schema import Schema
-from serving.protocol.settings import DEFAULTED, MAX_IDS_PER_ROW, MAX_ROWS
+from serving.protocol.options import ModelOptions
+from serving.protocol.settings import DEFAULTED, MAX_ROWS
 from serving.repository.layout import ModelInfo
 
 
@@ -38,7 +39,7 @@ output [
 ]
 # Requests that queue while a batch runs are joined into the next one; none waits for company.
 dynamic_batching {{ }}
-parameters {{ key: "max_ids_per_row" value {{ string_value: "{MAX_IDS_PER_ROW}" }} }}
+parameters {{ key: "max_ids_per_row" value {{ string_value: "{ModelOptions.max_ids_per_row}" }} }}
 """
 
 

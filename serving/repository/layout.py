@@ -1,11 +1,14 @@
 """Finding models and versions in a repository, and what a manifest says of the dense part."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from embedding_backend.base.errors import FormatError, InputError
+from embedding_backend.base.validation import parse_record
 from embedding_backend.store.manifest import MANIFEST, Manifest, read_manifest
 
 CONFIG = "config.pbtxt"
@@ -13,19 +16,20 @@ DENSE_GRAPH = "dense.onnx"
 SHARED_GRAPH = "dense_shared.onnx"
 BACKEND_FILE = "model.py"
 PIN = "pinned"  # in a model's folder: the number of the version to serve instead of the newest
-TRANSFORMS = ("none", "log1p", "log3p")
+
+Transform = Literal["none", "log1p", "log3p"]  # what the dense part applies to `dense` first
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """The manifest's `model` section."""
+    """The manifest's `model` section: what a version has besides its tables."""
 
     dense_features: int = 0
-    transform: str = "none"
-    output: str = "embeddings"  # "score" when there is a dense part
+    transform: Transform = "none"
+    output: Literal["score", "embeddings"] = "embeddings"  # the latter if there is no dense part
     description: str = ""
-    dense_dtype: str = "fp32"
-    shared_features: Sequence[str] = ()
+    dense_dtype: Literal["fp32", "int8"] = "fp32"
+    shared_features: Annotated[tuple[str, ...], Meta(description="a list of names")] = ()
     shared_dense: bool = False
 
     @property
@@ -35,12 +39,9 @@ class ModelInfo:
 
 def model_info(folder: Path, manifest: Manifest) -> ModelInfo:
     try:
-        info = ModelInfo(**manifest.model)
-    except TypeError as error:
+        return parse_record(ModelInfo, manifest.model, "its model section")
+    except InputError as error:
         raise FormatError(f"{folder / MANIFEST} is damaged: {error}") from error
-    if info.transform not in TRANSFORMS or info.output not in ("score", "embeddings"):
-        raise FormatError(f"{folder / MANIFEST} is damaged: its model section is {manifest.model}")
-    return info
 
 
 def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:

@@ -14,7 +14,8 @@ from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import DeviceError, Error, FormatError, InputError, StoreError
 from embedding_backend.store.losses import LostRows
 from embedding_backend.store.sample import sample_request
-from embedding_backend.tables import Tables, open_tables
+from embedding_backend.tables import Tables, open_with_options
+from serving.protocol.options import EngineOptions
 from serving.repository.layout import (
     DENSE_GRAPH,
     SHARED_GRAPH,
@@ -27,7 +28,6 @@ from serving.scoring.onnx_cpu import CpuDense, checked_dense
 from serving.scoring.scorer import HostScorer, Scorer, SharedScorer
 from serving.scoring.shared_inputs import INPUTS, Request, Sharing
 
-DENSE_MODES = ("synchronised", "stream", "graph")
 TOLERANCE, FP16_TOLERANCE = 2e-5, 5e-3  # between a GPU's probabilities and the CPU's
 SHARED_TOLERANCE = 1e-4  # the same sums in another order
 
@@ -55,29 +55,28 @@ class Engine:
         device: str = "cpu",
         cache: str | int | None = None,
         threads: int = 1,
-        *,
-        dense_mode: str = "synchronised",
-        dense_fp16: bool = False,
         **options: Any,
     ) -> Self:
-        """Load the pinned or newest version in REPO/NAME, or the version REPO/NAME/<number>.
+        """Load the pinned or newest version in REPO/NAME, or the version REPO/NAME/<number>."""
+        return cls.load_with_options(
+            Path(path), device, EngineOptions(cache, threads=threads, **options)
+        )
 
-        `dense_mode` and `dense_fp16` apply to a GPU; `options` are those of `open_tables`.
-        """
-        if type(threads) is not int or not 1 <= threads <= 1024:
-            raise InputError(f"threads must be a whole number from 1 to 1,024, not {threads!r}")
-        if dense_mode not in DENSE_MODES:
-            raise InputError(
-                f"dense_mode must be one of {', '.join(DENSE_MODES)}, not {dense_mode!r}"
-            )
-        folder = find_version(Path(path))
-        info = model_info(folder, check_graphs(folder, tables=options.get("store") is None))
+    @classmethod
+    def load_with_options(cls, path: Path, device: str, options: EngineOptions) -> Self:
+        threads, dense_mode, dense_fp16 = (
+            options.threads,
+            options.dense_mode,
+            bool(options.dense_fp16),
+        )
+        folder = find_version(path)
+        info = model_info(folder, check_graphs(folder, tables=options.store is None))
         if info.dense_dtype == "int8" and (device := choose_device(device)) != "cpu":
             raise DeviceError(
                 f"{folder} has an int8 dense part, which runs only on a CPU; use --device cpu, or "
                 "convert it without --dense-dtype"
             )
-        tables = open_tables(folder, device, cache, **options)
+        tables = open_with_options(folder, device, options)
         dense = CpuDense(folder / DENSE_GRAPH, threads) if info.output == "score" else None
         if dense is None or tables.device == "cpu":
             engine = cls(tables, info, HostScorer(tables, dense))

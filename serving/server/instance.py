@@ -1,45 +1,56 @@
-"""The engine of one Triton model instance, set up from its config's `parameters`."""
+"""One model instance's engine, and the threads that apply its deltas and save its hot set."""
 
 import logging
 import os
 import threading
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from embedding_backend.base.resources import cpu_limit
 from embedding_backend.remote.client.url import STORE
-from serving.protocol.settings import MAX_IDS_PER_ROW
-from serving.repository.parameters import parse_parameters
+from serving.protocol.options import ModelOptions, parse_parameters
+from serving.protocol.settings import instance_count
 from serving.scoring.engine import Engine
 
 log = logging.getLogger(__name__)
 
-HOT_SET_SECONDS = 300  # a new replica starts while the old ones still run
-DELTA_SECONDS = 0.2  # between looks for a new delta
+HOT_SET_SECONDS = 300  # between saves, since a new replica starts while the old ones still run
+DELTA_SECONDS = 0.2  # between polls for a new delta
+
+
+def model_options(name: str, config: dict[str, Any]) -> ModelOptions:
+    """Make a model's options from the config that Triton gives its backend."""
+    parameters = {key: item["string_value"] for key, item in config.get("parameters", {}).items()}
+    instances = instance_count(config)
+    options = parse_parameters(
+        parameters,
+        instances=instances,
+        threads=max(1, cpu_limit() // instances),
+        store=os.environ.get(STORE) or None,
+    )
+    if options.hot_sets:
+        return replace(options, hot_set=Path(options.hot_sets, f"{name}.npz"))
+    return options
 
 
 class Instance:
-    def __init__(self, args: dict[str, str], parameters: dict[str, str], instances: int) -> None:
-        options = parse_parameters(parameters)
-        self.max_ids_per_row: int = options.pop("max_ids_per_row", MAX_IDS_PER_ROW)
-        options.setdefault("threads", max(1, cpu_limit() // instances))
-        store = os.environ.get(STORE) or None  # not a parameter, since any caller may read those
-        self.may_default = options.pop("on_outage", "fail") == "default"
-        hot_sets = options.pop("hot_sets", None)
-        self._hot_set = Path(hot_sets, f"{args['model_name']}.npz") if hot_sets else None
+    """A loaded engine that is kept up to date until `close`. `args` are Triton's."""
+
+    def __init__(self, args: Mapping[str, str], options: ModelOptions) -> None:
         on_gpu = args["model_instance_kind"] == "GPU"
-        self.engine = Engine.load(
+        self.engine = Engine.load_with_options(
             Path(args["model_repository"], args["model_version"]),
-            device=f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu",
-            hot_set=self._hot_set,
-            instances=instances,
-            store=store,
-            **options,
+            f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu",
+            options,
         )
-        self._closing = threading.Event()
         self.engine.tables.expect_deltas()
+        self._hot_set = options.hot_set
+        self._closing = threading.Event()
         self._threads = [
             threading.Thread(target=self._keep_saving, name="hot set", daemon=True),
-            threading.Thread(target=self._keep_following, name="deltas", daemon=True),
+            threading.Thread(target=self._keep_polling, name="deltas", daemon=True),
         ]
         for thread in self._threads:
             thread.start()
@@ -49,7 +60,7 @@ class Instance:
         for thread in self._threads:
             thread.join()
 
-    def _keep_following(self) -> None:
+    def _keep_polling(self) -> None:
         while not self._closing.wait(DELTA_SECONDS):
             self.engine.tables.refresh()
 

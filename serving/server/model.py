@@ -14,9 +14,9 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error, InputError, StoreError
 from serving.protocol.environment import status_folder
 from serving.protocol.heartbeat import Heartbeat
-from serving.protocol.settings import DEFAULTED, LOG_PREFIX, instance_count
+from serving.protocol.settings import DEFAULTED, LOG_PREFIX
 from serving.scoring.shared_inputs import Request
-from serving.server.instance import Instance
+from serving.server.instance import Instance, model_options
 from serving.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -28,16 +28,16 @@ class TritonPythonModel:
         _log_to_stderr(args["model_name"])
         _check_tensor_round_trip()
         config = json.loads(args["model_config"])
-        given = {key: item["string_value"] for key, item in config.get("parameters", {}).items()}
-        if given.get("on_outage") == "default" and DEFAULTED not in {
+        self._options = model_options(args["model_name"], config)
+        if self._options.on_outage == "default" and DEFAULTED not in {
             o["name"] for o in config["output"]
         }:
             raise InputError(
                 f'on_outage=default needs the output {{ name: "{DEFAULTED}" data_type: TYPE_INT32 '
                 "dims: [ 1 ] } in the model's config"
             )
-        self._instance = Instance(args, given, instance_count(config))
-        self._engine, self._max_ids = self._instance.engine, self._instance.max_ids_per_row
+        self._instance = Instance(args, self._options)
+        self._engine, self._max_ids = self._instance.engine, self._options.max_ids_per_row
         self._metrics = Metrics(self._engine, args)
         name = f"model {args['model_name']} version {args['model_version']} (process {os.getpid()})"
         self._heartbeat = Heartbeat(status_folder(), name)
@@ -63,7 +63,7 @@ class TritonPythonModel:
             except InputError as error:
                 responses[number] = _refusal(error)
         validated = time.perf_counter()
-        if self._instance.may_default:
+        if self._options.on_outage == "default":
             results, defaulted = self._engine.score_with_defaults(list(accepted.values()))
         else:
             results, defaulted = self._engine.score(list(accepted.values())), None

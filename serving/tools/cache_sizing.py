@@ -11,10 +11,12 @@ from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 from embedding_backend.base import resources
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import atomic_write
+from embedding_backend.base.validation import checked
 from embedding_backend.cache.counters import HITS, MISSES, UNKNOWNS
 from embedding_backend.cache.geometry import SET_BYTES, plan_geometry
 from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.size import parse_size
+from embedding_backend.cache.strategies import Strategy
 from embedding_backend.options import TableOptions
 from embedding_backend.tiers import open_tiers
 from serving.logs.for_version import read_bags
@@ -52,7 +54,9 @@ def plan_cache(
 ) -> CacheSizing:
     """The first third of the batches warms each cache, and the rest is measured."""
     parsed = [parse_size(size, "--cache") for size in sizes]
-    tiers = open_tiers(folder, TableOptions(eviction=eviction))
+    tiers = open_tiers(
+        folder, TableOptions(eviction=checked(eviction, Strategy | None, "eviction"))
+    )
     batches = read_bags(path, folder, batch)
     warming = len(batches) // 3
     measured = sum(bags.rows for bags in batches[warming:])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from embedding_backend.base import resources
-from embedding_backend.cache.policy import STRATEGIES
+from embedding_backend.cache.strategies import STRATEGIES
 from tests.support.devices import ON_GPU, open_on
 from tests.support.models import EXTREME_IDS, assert_same_bits
 

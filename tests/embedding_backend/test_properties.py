@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from embedding_backend.cache.policy import STRATEGIES
+from embedding_backend.cache.strategies import STRATEGIES
 from embedding_backend.store.schema import Feature
 from tests.support.devices import ON_GPU, open_on
 from tests.support.models import Twin, assert_same_bits, random_table

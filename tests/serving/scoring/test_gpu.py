@@ -12,8 +12,9 @@ from loadtests.fixtures.models import write_tables
 from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving import Engine
 from serving.convert.pipeline import describe, write_version
+from serving.protocol.options import DENSE_MODES
 from serving.repository.layout import model_info
-from serving.scoring.engine import DENSE_MODES, FP16_TOLERANCE, TOLERANCE
+from serving.scoring.engine import FP16_TOLERANCE, TOLERANCE
 from serving.scoring.gpu import GpuScorer
 from serving.scoring.onnx_cpu import CPU_PROVIDER, CpuDense, open_session
 from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxOnDevice

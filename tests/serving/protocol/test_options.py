@@ -1,0 +1,68 @@
+"""An option is declared once, and every way of setting it follows that declaration."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import pytest
+
+from embedding_backend import InputError
+from embedding_backend.base.validation import Positive
+from serving.protocol import options
+from serving.protocol.options import EngineOptions, ModelOptions, parse_parameters
+
+REQUESTS_PAGE = Path(__file__).parents[3] / "docs/requests.md"
+
+
+def test_parameters_take_their_declared_types_and_override_the_defaults():
+    given = {"cache": "5%", "threads": "3", "cuda_graphs": "FALSE", "eviction": "lru"}
+    ignored = {"EXECUTION_ENV_PATH": "x", "log_columns_1": "a b;"}
+    assert parse_parameters(given | ignored, threads=8, instances=2) == ModelOptions(
+        cache="5%", threads=3, cuda_graphs=False, eviction="lru", instances=2
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "message"),
+    [
+        (
+            "threads",
+            "1.0",
+            "the parameter threads must be a whole number from 1 to 1,024, not '1.0'",
+        ),
+        ("max_ids_per_row", "0", "max_ids_per_row must be a whole number above 0, not 0"),
+        ("store_timeout_ms", "2001", "must be a whole number from 1 to 2,000, not 2001"),
+        ("dense_fp16", "yes", "dense_fp16 must be true or false, not 'yes'"),
+        ("on_outage", "retry", "on_outage must be fail or default, not 'retry'"),
+        ("host_cache", "lots", "host_cache must be bytes"),
+        ("Threads", "2", "no parameter 'Threads'; did you mean threads?"),
+        ("store", "valkey://host", "no parameter 'store'"),
+    ],
+)
+def test_a_bad_parameter_is_named(key, text, message):
+    with pytest.raises(InputError, match=message):
+        parse_parameters({key: text})
+
+
+@pytest.mark.parametrize(
+    "given", [{"threads": True}, {"threads": "2"}, {"dense_mode": "fast"}, {"dense_fp16": "false"}]
+)
+def test_arguments_from_python_are_not_converted(given):
+    with pytest.raises(InputError, match=f"{next(iter(given))} must be"):
+        EngineOptions(**given)
+
+
+def test_a_new_field_is_a_checked_parameter_with_no_other_change(monkeypatch):
+    @dataclass(frozen=True)
+    class Extended(ModelOptions):
+        tiles: Positive = 1
+
+    monkeypatch.setattr(options, "ModelOptions", Extended)
+    assert parse_parameters({"tiles": "4"}).tiles == 4
+    with pytest.raises(InputError, match="tiles must be a whole number above 0"):
+        Extended(tiles=0)
+
+
+def test_the_manual_names_every_option():
+    page = REQUESTS_PAGE.read_text()
+    names = {field.name for field in fields(ModelOptions)} - {"instances"}
+    assert [name for name in names if f"`{name}`" not in page] == []
