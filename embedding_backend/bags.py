@@ -3,13 +3,14 @@
 Padding ids are dropped and modulo tables are wrapped here, so no cache or kernel knows of either.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.base.arrays import Array, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_ids, as_integers
 from embedding_backend.native.jit import kernel
@@ -23,11 +24,16 @@ FEATURE = np.dtype(
     [(name, "i8") for name in ("number", "table", "column", "mean", "wrap", "padded", "padding_id")]
 )
 
+# What a batch's pooled vectors are given to, such as a model's dense part. It takes a matrix for
+# each `Bags`, which is an array on the CPU and a torch tensor on a GPU, and returns an array.
+Compute = Callable[[Sequence[Any]], Floats]
+
 
 @dataclass(frozen=True, slots=True)
 class Bags:
-    """Bag `row * F + feature` is `ids[offsets[bag]:offsets[bag + 1]]`."""
+    """A batch's checked ids. Bag `row * F + feature` is `ids[offsets[bag]:offsets[bag + 1]]`."""
 
+    layout: "FeatureLayout"
     rows: int
     ids: Int64s  # [N]
     tables: Int32s  # [N]: each id's table
@@ -100,7 +106,9 @@ class FeatureLayout:
             offsets = np.zeros(capacity * len(self.names) + 1, np.int32)
             offsets[1:] = np.tile(self.default_sizes, capacity).cumsum()
             self._regular = (capacity, tables, offsets)
-        return Bags(rows, ids, tables[: len(ids)], offsets[: rows * len(self.names) + 1], True)
+        return Bags(
+            self, rows, ids, tables[: len(ids)], offsets[: rows * len(self.names) + 1], True
+        )
 
     def join(self, parts: Sequence[Bags]) -> Bags:
         """The rows of several requests, one after another."""
@@ -115,7 +123,7 @@ class FeatureLayout:
             offsets.append(part.offsets[1:] + np.int32(start))
             start += len(part.ids)
         tables = np.concatenate([part.tables for part in parts])
-        return Bags(rows, ids, tables, np.concatenate(offsets), False)
+        return Bags(self, rows, ids, tables, np.concatenate(offsets), False)
 
     def _checked_lengths(self, lengths: ArrayLike, rows: int) -> Int64s:
         checked = as_integers(lengths, "lengths")
@@ -141,7 +149,7 @@ class FeatureLayout:
                 f"lengths: row {row} adds up to {sum(lengths[row].tolist())}, which exceeds "
                 f"the {ids.shape[1]} ids in a row"
             )
-        return Bags(len(ids), flat[: offsets[-1]], tables[: offsets[-1]], offsets, False)
+        return Bags(self, len(ids), flat[: offsets[-1]], tables[: offsets[-1]], offsets, False)
 
 
 @kernel

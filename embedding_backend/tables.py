@@ -1,17 +1,18 @@
-"""A model version's tables: ids in, pooled vectors out."""
+"""A model version's tables, which turn ids into pooled vectors on the CPU or on a GPU."""
 
-import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embedding_backend.bags import Bags, FeatureLayout
-from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.bags import Bags, Compute, FeatureLayout
+from embedding_backend.base.arrays import Floats, Int32s, Int64s
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_ids
@@ -19,65 +20,198 @@ from embedding_backend.cache import counters
 from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
 from embedding_backend.options import TableOptions
-from embedding_backend.store.base import BaseStore
+from embedding_backend.store.base import BaseStore, FetchTotals
 from embedding_backend.store.delta_poller import DeltaPoller
-from embedding_backend.store.losses import tolerated
+from embedding_backend.store.losses import LostRows, tolerated
 from embedding_backend.store.overlay import Overlay
-from embedding_backend.store.sample import sample_overlay
+from embedding_backend.store.sample import sample_overlay, sample_request
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.tiers import cpu_lookup, open_tiers
+
+if TYPE_CHECKING:
+    from embedding_backend.gpu.device import Gpu
 
 _STATS = (counters.HITS, counters.MISSES, counters.UNKNOWNS, counters.CACHED_ROWS)
 
 
 class Lookup(Protocol):
-    """What a device provides. One call at a time."""
+    """What a device provides to `Tables`, which makes one call at a time.
+
+    In a dry run, no cache or counter changes.
+    """
 
     cache_bytes: int
 
-    def pool(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Floats:
-        """float32 [rows, width]. Unless `record` is set, no cache or counter changes."""
+    @property
+    def gpu(self) -> "Gpu | None":
+        """The GPU that it runs on, or None for the CPU."""
+
+    def pool(self, bags: Bags, *, dry_run: bool = False) -> Floats:
+        """Return the pooled vectors on the host, as float32 [rows, width]."""
+
+    def feed(
+        self, batch: Sequence[Bags], compute: Compute, *, dry_run: bool = False
+    ) -> Callable[[], Floats]:
+        """Pool each of `batch`, and give the vectors to `compute` where they lie.
+
+        Returns a function that gives the result, and that may be called while the next batch is
+        looked up. A device leaves to that function whatever does not need the lookup's own memory.
+        """
 
     def counters(self) -> Int64s:
-        """int64 [tables, counters.COUNT]."""
+        """Return the running totals, as int64 [tables, counters.COUNT]."""
 
     def hot_set(self) -> HotSet | None:
-        """The ids in the first tier's slots, if there is a cache."""
+        """Return the ids in the first tier's slots, if there is a cache."""
 
-    def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
+    def prepare_overlay(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
         """Get an overlay ready while batches run under `lock`; call the result under it to swap."""
 
 
-class Tables:
-    """Made by `open_tables`. Safe to share between threads, which take turns.
+@dataclass(slots=True)
+class BatchResult:
+    """Everything that came of running one batch against the tables."""
 
-    `names`, `rows`, `pool`, `stats`, `save_hot_set`, `refresh`, `delta` and `delta_fault` are
-    public; the rest serves the engine.
+    output: Floats  # a row for each row of the batch
+    delta: int  # the last live update that the batch saw
+    lookup_seconds: float
+    # A GPU runs behind the host, so there this includes the wait for the lookup.
+    compute_seconds: float
+    lost_ids: Int32s | None = None  # for each row; only from a run that defaults lost rows
+
+
+class Tables:
+    """The open tables of one version. Threads may share them, and then take turns.
+
+    `open_tables` makes them. `names`, `rows`, `pool`, `stats`, `save_hot_set`, `refresh`, `delta`
+    and `delta_fault` are public; the rest serves the engine.
     """
 
     def __init__(self, store: BaseStore, lookup: Lookup, device: str) -> None:
         self.store, self.lookup, self.device = store, lookup, device
-        self.layout = FeatureLayout(store.schema)
-        self.lock = threading.Lock()
-        self.delta = 0  # the last live update applied; changes only under `lock`
-        self.overlay = Overlay(store.schema)  # likewise
-        self.defaulted = np.zeros(len(store.schema.tables), np.int64)  # occurrences, per table
-        self._counting = threading.Lock()  # taken before `lock`
-        self._single: dict[str, FeatureLayout] = {}
+        self.schema, self.gpu, self.cache_bytes = store.schema, lookup.gpu, lookup.cache_bytes
+        self.layout = FeatureLayout(self.schema)
+        self._lock = threading.Lock()  # guards the lookup, and changes to the next three
+        self.delta = 0  # the last live update applied
+        self._overlay = Overlay(self.schema)
+        self.defaulted = np.zeros(len(self.schema.tables), np.int64)  # occurrences, for each table
+        self._single_table_layouts: dict[str, FeatureLayout] = {}
         self._poller, self._refreshing = DeltaPoller(store), threading.Lock()
         self.refresh()
 
     @property
     def names(self) -> list[str]:
-        return [table.name for table in self.store.schema.tables]
+        return [table.name for table in self.schema.tables]
 
     @property
     def delta_fault(self) -> str | None:
         """Why the last `refresh` stopped short, if it did."""
         return self._poller.fault
 
+    @property
+    def overlay_bytes(self) -> int:
+        """The memory that the applied deltas hold."""
+        return self._overlay.bytes
+
+    @property
+    def fetch_totals(self) -> FetchTotals | None:
+        """The running totals of the remote store, if there is one."""
+        return self.store.fetch_totals
+
+    def rows(self, table: str, ids: ArrayLike) -> Floats:
+        """Look up ids [n] in one table, through the cache. Returns float32 [n, width]."""
+        if table not in self._single_table_layouts:
+            if table not in self.names:
+                listing = self.schema.listing
+                raise InputError(f"there is no table {table!r}; the tables are {listing}")
+            schema = Schema(self.schema.tables, (Feature(table, table),))
+            self._single_table_layouts[table] = FeatureLayout(schema)
+        checked = as_ids(ids)
+        if checked.ndim != 1:
+            raise InputError(f"ids: expected shape [n], got {list(checked.shape)}")
+        bags = self._single_table_layouts[table].bags(checked.reshape(-1, 1))
+        with self._lock:
+            return self.lookup.pool(bags)
+
+    def pool(self, ids: ArrayLike, lengths: ArrayLike | None = None) -> Floats:
+        """Pool ids [B, L], with optional bag sizes [B, F]. Returns float32 [B, sum of widths]."""
+        bags = self.layout.bags(ids, lengths)
+        with self._lock:
+            return self.lookup.pool(bags)
+
+    def run(
+        self,
+        batch: Sequence[Bags],
+        compute: Compute | None = None,
+        *,
+        dry_run: bool = False,
+        default_lost_rows: bool = False,
+    ) -> BatchResult:
+        """Look up all of `batch` under one delta, and apply `compute` to the pooled vectors.
+
+        Without `compute` the output is the vectors themselves. Only then, or on the CPU, do they
+        come to the host; and only `compute` on the CPU can take more than one `Bags`. A dry run
+        changes no cache and no counter.
+
+        If a remote store cannot give some rows, this raises `LostRows`. With `default_lost_rows`,
+        which takes one `Bags`, they read their tables' default vectors and are counted instead.
+        """
+        started, pooled, lost_ids = time.perf_counter(), 0.0, None
+
+        def timed(vectors: Sequence[Any]) -> Floats:
+            nonlocal pooled
+            assert compute is not None
+            pooled = time.perf_counter()
+            return compute(vectors)
+
+        consumer = None if compute is None else timed
+        with self._lock:
+            delta = self.delta
+            if default_lost_rows:
+                with tolerated() as losses:
+                    finish = self._look_up(batch, consumer, dry_run)
+                lost_ids = self._count_lost(batch, losses)
+            else:
+                finish = self._look_up(batch, consumer, dry_run)
+        output = finish()
+        ended = time.perf_counter()
+        pooled = pooled or ended
+        return BatchResult(output, delta, pooled - started, ended - pooled, lost_ids)
+
+    def reference(self, bags: Bags) -> Floats:
+        """Compute the vectors that a lookup must give, on the CPU and past every cache."""
+        overlay = self._overlay  # This keeps it alive, since the locations point into it.
+        return pool(bags, overlay.locate(bags.tables, bags.ids, self.store.locate))
+
+    def sample_request(self, rows: int, seed: int, *, ragged: bool) -> tuple[Int64s, Int32s | None]:
+        """Make up the `ids` and `lengths` of a request, mostly from ids that have rows."""
+        return sample_request(self.store, rows, seed, ragged=ragged)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Return each table's `hits`, `misses` and `unknown` so far, and its `cached_rows` now."""
+        values = self.counters().tolist()
+        return {
+            name: {counters.NAMES[column]: row[column] for column in _STATS}
+            for name, row in zip(self.names, values, strict=True)
+        }
+
+    def counters(self) -> Int64s:
+        """Return the lookup's counters, with each defaulted id as a miss and not as unknown."""
+        with self._lock:
+            totals = self.lookup.counters()
+            totals[:, counters.UNKNOWNS] -= self.defaulted
+            totals[:, counters.MISSES] += self.defaulted
+        return totals
+
+    def save_hot_set(self, path: str | os.PathLike[str]) -> None:
+        """Write the cached ids, if there are any, for a later `open_tables(..., hot_set=path)`."""
+        with self._lock:
+            hot = self.lookup.hot_set()
+        if hot is not None and len(hot.ids):
+            save_hot_set(Path(path), self.store, hot)
+
     def refresh(self) -> int:
-        """Apply the deltas published since the last call, while lookups go on; returns `delta`.
+        """Apply the deltas published since the last call, while lookups go on. Returns `delta`.
 
         A damaged or missing delta is logged and named in `delta_fault`; the last good state stays.
         """
@@ -88,74 +222,33 @@ class Tables:
     def expect_deltas(self) -> None:
         """Load or compile now the CPU kernels that the first delta would wait for."""
         tables, ids = np.zeros(1, np.int32), np.zeros(1, np.int64)
-        sample_overlay(self.store.schema, tables, ids).locate(tables, ids, self.store.locate)
+        sample_overlay(self.schema, tables, ids).locate(tables, ids, self.store.locate)
         with self._refreshing:
-            self._apply(self.overlay, self.delta)
+            self._apply(self._overlay, self.delta)
 
-    def rows(self, table: str, ids: ArrayLike) -> Floats:
-        """float32 [n, width] for ids [n], through the cache."""
-        if table not in self._single:
-            schema = self.store.schema
-            if table not in self.names:
-                raise InputError(f"there is no table {table!r}; the tables are {schema.listing}")
-            self._single[table] = FeatureLayout(Schema(schema.tables, (Feature(table, table),)))
-        checked = as_ids(ids)
-        if checked.ndim != 1:
-            raise InputError(f"ids: expected shape [n], got {list(checked.shape)}")
-        return self._pool(self._single[table], checked.reshape(-1, 1), None)
+    def _look_up(
+        self, batch: Sequence[Bags], compute: Compute | None, dry_run: bool
+    ) -> Callable[[], Floats]:
+        if compute is not None:
+            return self.lookup.feed(batch, compute, dry_run=dry_run)
+        (bags,) = batch
+        vectors = self.lookup.pool(bags, dry_run=dry_run)
+        return lambda: vectors
 
-    def pool(self, ids: ArrayLike, lengths: ArrayLike | None = None) -> Floats:
-        """float32 [B, sum of widths] for ids [B, L] and, optionally, bag sizes [B, F]."""
-        return self._pool(self.layout, ids, lengths)
-
-    def stats(self) -> dict[str, dict[str, int]]:
-        """Per table: `hits`, `misses` and `unknown` count occurrences; `cached_rows` is a level."""
-        values = self.counters().tolist()
-        return {
-            name: {counters.NAMES[column]: row[column] for column in _STATS}
-            for name, row in zip(self.names, values, strict=True)
-        }
-
-    def counters(self) -> Int64s:
-        """The lookup's, in which a lost row that read the default vector is a miss, not unknown."""
-        with self._counting, self.lock:
-            totals = self.lookup.counters()
-            totals[:, counters.UNKNOWNS] -= self.defaulted
-            totals[:, counters.MISSES] += self.defaulted
-        return totals
-
-    @contextlib.contextmanager
-    def defaulting(self, bags: Bags) -> Iterator[Array]:
-        """Look `bags` up once within the block. It then leaves bool [ids]: whose rows were lost."""
+    def _count_lost(self, batch: Sequence[Bags], losses: Sequence[LostRows]) -> Int32s:
+        """Add the ids whose rows were lost to `defaulted`, and return how many each row has."""
+        (bags,) = batch
         lost = np.zeros(len(bags.ids), bool)
-        with self._counting, tolerated() as losses:
-            yield lost
-            for loss in losses:
-                lost |= loss.among(bags.tables, bags.ids)
-            self.defaulted += np.bincount(bags.tables[lost], minlength=len(self.defaulted))
-
-    def save_hot_set(self, path: str | os.PathLike[str]) -> None:
-        """Write the cached ids, for a later `open_tables(..., hot_set=path)`; none, if no cache."""
-        with self.lock:
-            hot = self.lookup.hot_set()
-        if hot is not None and len(hot.ids):
-            save_hot_set(Path(path), self.store, hot)
-
-    def reference(self, layout: FeatureLayout, bags: Bags) -> Floats:
-        """The vectors that a lookup must give, from the CPU and past every cache."""
-        overlay = self.overlay  # held, since the locations point into it
-        return pool(layout, bags, overlay.locate(bags.tables, bags.ids, self.store.locate))
+        for loss in losses:
+            lost |= loss.among(bags.tables, bags.ids)
+        self.defaulted += np.bincount(bags.tables[lost], minlength=len(self.defaulted))
+        return bags.per_row(lost)
 
     def _apply(self, overlay: Overlay, delta: int) -> None:
-        swap = self.lookup.stage(overlay, self.lock)
-        with self.lock:
+        swap = self.lookup.prepare_overlay(overlay, self._lock)
+        with self._lock:
             swap()
-            self.overlay, self.delta = overlay, delta
-
-    def _pool(self, layout: FeatureLayout, ids: ArrayLike, lengths: ArrayLike | None) -> Floats:
-        bags = layout.bags(ids, lengths)
-        with self.lock:
-            return self.lookup.pool(layout, bags)
+            self._overlay, self.delta = overlay, delta
 
 
 def open_tables(
@@ -175,7 +268,7 @@ def open_with_options(folder: Path, device: str, options: TableOptions) -> Table
     if device == "cpu":
         return Tables(tiers.store, cpu_lookup(tiers), device)
 
-    from embedding_backend.gpu.device import Gpu
+    from embedding_backend.gpu.device import Gpu  # Only now, since these import torch.
     from embedding_backend.gpu.setup import gpu_lookup
 
     return Tables(tiers.store, gpu_lookup(tiers, Gpu(device)), device)

@@ -36,9 +36,10 @@ from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
-from serving.protocol import access
+from serving.protocol import access, packed
 from serving.repository.layout import DENSE_GRAPH, versions
-from serving.scoring.onnx_cpu import CpuDense
+from serving.scoring.dense import run_on_host
+from serving.scoring.onnx_cpu import OnnxCpuExecutor
 from serving.supervisor.ports import free_ports
 
 NAME = "soak"
@@ -82,7 +83,7 @@ class Model:
         spec = Spec("log1p", features=tuple(Feature(f"C{n}", "all") for n in range(FEATURES)))
         place = staging if number > 1 else self.repository
         folder = convert(Source(NAME, (table,), weights), spec, place, NAME).folder
-        self._graph = CpuDense(folder / DENSE_GRAPH, 1)
+        self._graph = OnnxCpuExecutor(folder / DENSE_GRAPH, 1)
         self._enter((number, 0))
         for old in versions(self.repository / NAME)[:-1]:
             shutil.rmtree(old)
@@ -107,7 +108,7 @@ class Model:
     def _enter(self, state: State) -> None:
         self.state = state
         self.scores[state] = [
-            self._graph(dense, self._rows[numbers].reshape(len(dense), -1))
+            run_on_host(self._graph, dense, self._rows[numbers].reshape(len(dense), -1))
             for dense, numbers in zip(self.dense, self._numbers, strict=True)
         ]
 
@@ -128,8 +129,8 @@ class Load:
         self._headers = access.key_headers(access.API_HEADER, key, "grpc")
         self._inputs = [
             [
-                triton.InferInput("dense", dense.shape, "FP32").set_data_from_numpy(dense),
-                triton.InferInput("ids", ids.shape, "INT64").set_data_from_numpy(ids),
+                triton.InferInput(packed.DENSE, dense.shape, "FP32").set_data_from_numpy(dense),
+                triton.InferInput(packed.IDS, ids.shape, "INT64").set_data_from_numpy(ids),
             ]
             for dense, ids in zip(model.dense, model.ids, strict=True)
         ]
@@ -162,11 +163,16 @@ class Load:
         if error is not None:
             outcome = "refused" if error.status() == "StatusCode.UNAVAILABLE" else "failed"
         else:
-            version, deltas = int(result.get_response().model_version), result.as_numpy("delta")
+            version, deltas = (
+                int(result.get_response().model_version),
+                result.as_numpy(packed.DELTA),
+            )
             state = (version, int(deltas[0, 0]))
             self.first_seen.setdefault(state, due + seconds)
             known = self._model.scores.get(state)
-            right = known and np.abs(result.as_numpy("score") - known[number]).max() <= TOLERANCE
+            right = (
+                known and np.abs(result.as_numpy(packed.SCORE) - known[number]).max() <= TOLERANCE
+            )
             outcome = "right" if right else "wrong"
         self.replies.append(Reply(due, seconds, outcome))
 

@@ -5,20 +5,20 @@ import os
 import random
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.errors import Error, InputError
-from embedding_backend.base.inputs import as_floats, as_integers, folded, one_row
-from serving.protocol import access
-from serving.protocol.settings import DEFAULTED
+from serving.protocol import access, packed
+from serving.protocol.signature import Signature, datatype_of
 
 TIMEOUT_SECONDS = 60.0
 RETRIES = 3
@@ -34,7 +34,7 @@ _CHANNEL = [
     ("grpc.max_reconnect_backoff_ms", 1000),  # by default it grows to two minutes
 ]
 
-_Given = dict[str, ArrayLike | None]
+_Tensors = dict[str, Array]
 
 
 class ServerError(Error):
@@ -45,8 +45,14 @@ class ServerError(Error):
         self.status = status
 
 
+@dataclass(frozen=True)
+class _Description:
+    config: dict[str, Any]  # Triton's, as JSON
+    signature: Signature
+
+
 class Client:
-    """Scores rows on the server at HOST:PORT. Over HTTP, use one client per thread.
+    """A connection to one model on the server at HOST:PORT. Over HTTP, use one client per thread.
 
     Each attempt may take `timeout` seconds. Only UNAVAILABLE, which an overloaded or restarting
     server gives, is tried again: `retries` times, after growing random pauses. `api_key` and
@@ -103,7 +109,7 @@ class Client:
             )
         else:
             raise InputError(f'protocol must be "grpc" or "http", not {protocol!r}')
-        self._config: dict[str, Any] = {}
+        self._description: _Description | None = None
 
     def predict(
         self,
@@ -115,13 +121,17 @@ class Client:
         shared_ids: ArrayLike | None = None,
         shared_lengths: ArrayLike | None = None,
     ) -> Floats:
-        """Click probabilities [B, 1], for the same arguments as `Engine.predict`.
+        """Return click probabilities [B, 1], for the same arguments as `Engine.predict`.
 
         A model with no dense part returns its pooled vectors, [B, sum of widths]. A batch that is
         too large for one request is sent as several, between which the model may be updated.
         """
-        shared = {"dense": shared_dense, "ids": shared_ids, "lengths": shared_lengths}
-        return self._predict({"ids": ids, "dense": dense, "lengths": lengths}, shared, ())[0]
+        given = packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
+        per_row, shared = packed.to_wire(given)
+        (output,) = self._infer_in_parts(
+            per_row, shared, [packed.main_output(self._describe().signature)]
+        )
+        return output
 
     def predict_flagged(
         self,
@@ -133,27 +143,29 @@ class Client:
         shared_ids: ArrayLike | None = None,
         shared_lengths: ArrayLike | None = None,
     ) -> tuple[Floats, Int32s]:
-        """What `predict` gives, and int32 [B, 1]: how many of each row's ids read a default vector
-        because the store could not give their rows. Only --on-outage default allows any to."""
-        shared = {"dense": shared_dense, "ids": shared_ids, "lengths": shared_lengths}
-        flag = [DEFAULTED] * (DEFAULTED in self._outputs())
-        scores, *flags = self._predict(
-            {"ids": ids, "dense": dense, "lengths": lengths}, shared, flag
-        )
-        return scores, flags[0] if flags else np.zeros((len(scores), 1), np.int32)
+        """Return what `predict` does, and how many of each row's ids were defaulted, int32 [B, 1].
+
+        An id is defaulted when the store cannot give its row, and only with --on-outage default.
+        """
+        given = packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
+        per_row, shared = packed.to_wire(given)
+        wanted = [packed.main_output(self._describe().signature)]
+        if packed.DEFAULTED in self._describe().signature.outputs:
+            wanted.append(packed.DEFAULTED)
+        scores, *defaulted = self._infer_in_parts(per_row, shared, wanted)
+        return scores, defaulted[0] if defaulted else np.zeros((len(scores), 1), np.int32)
 
     def max_rows(self) -> int:
         """The most rows that the model takes in one request."""
-        return int(self._model_config()["max_batch_size"])
+        return int(self._describe().config["max_batch_size"])
 
     def dense_features(self) -> int:
         """How many dense values a row has."""
-        inputs = self._model_config()["input"]
-        return next((int(item["dims"][0]) for item in inputs if item["name"] == "dense"), 0)
+        return packed.dense_features(self._describe().signature)
 
     def parameters(self) -> dict[str, str]:
         """The parameters in the model's config."""
-        listed = self._model_config().get("parameters", {})
+        listed = self._describe().config.get("parameters", {})
         return {key: value.get("string_value", "") for key, value in listed.items()}
 
     def close(self) -> None:
@@ -170,53 +182,52 @@ class Client:
     ) -> None:
         self.close()
 
-    def _predict(self, own: _Given, given: _Given, extra: Sequence[str]) -> list[Array]:
-        """The main output, and then those named in `extra`."""
-        tensors = _typed(own)
-        shared = {name: one_row(name, array) for name, array in _typed(given, "shared_").items()}
-        if shared and "lengths" in tensors:
-            tensors["own_lengths"] = tensors.pop("lengths")
-        rows = len(tensors["ids"]) if tensors["ids"].ndim == 2 else 0
-        size = sum(array.nbytes for array in tensors.values())
+    def _describe(self) -> _Description:
+        """Ask the server about the model, the first time."""
+        if self._description is None:
+            if self._protocol == "grpc":
+                config = self._call("get_model_config", as_json=True)["config"]
+            else:
+                config = self._call("get_model_config")
+            self._description = _Description(config, Signature.from_config(config))
+        return self._description
+
+    def _infer_in_parts(
+        self, per_row: _Tensors, shared: _Tensors, outputs: Sequence[str]
+    ) -> list[Array]:
+        """Send a batch in as many requests as it needs, and return the outputs in order."""
+        ids = per_row[packed.IDS]
+        rows = len(ids) if ids.ndim == 2 else 0
+        size = sum(array.nbytes for array in per_row.values())
         step = max(1, min(self.max_rows(), REQUEST_BYTES * rows // max(1, size)))
         if rows <= step:
-            return self._infer(tensors, shared, extra)
-        for name, array in tensors.items():
+            return self._infer(per_row, shared, outputs)
+        for name, array in per_row.items():
             if array.shape[:1] != (rows,):
                 raise InputError(f"{name}: its shape is {list(array.shape)}; ids has {rows} rows")
         parts = []
         for start in range(0, rows, step):
             try:
-                part = {name: array[start : start + step] for name, array in tensors.items()}
-                parts.append(self._infer(part, shared, extra))
+                part = {name: array[start : start + step] for name, array in per_row.items()}
+                parts.append(self._infer(part, shared, outputs))
             except ServerError as error:
                 if not start or error.status != "INVALID_ARGUMENT":
                     raise
                 raise ServerError(f"{error} (counting from row {start})", error.status) from error
         return [np.concatenate(output) for output in zip(*parts, strict=True)]
 
-    def _infer(
-        self, tensors: dict[str, Array], shared: dict[str, Array], extra: Sequence[str]
-    ) -> list[Array]:
-        inputs, rows = [], max((1, *tensors["ids"].shape[:1]))
-        for name, array in (tensors | {n: folded(a, rows) for n, a in shared.items()}).items():
-            tensor = self._api.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
+    def _infer(self, per_row: _Tensors, shared: _Tensors, outputs: Sequence[str]) -> list[Array]:
+        ids = per_row[packed.IDS]
+        rows = max(1, len(ids)) if ids.ndim else 1  # The server refuses the other shapes.
+        padded = {name: packed.padded_to_rows(array, rows) for name, array in shared.items()}
+        inputs = []
+        for name, array in (per_row | padded).items():
+            tensor = self._api.InferInput(name, list(array.shape), datatype_of(array))
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
-        names = ["score" if "score" in self._outputs() else "embeddings", *extra]
-        outputs = list(map(self._api.InferRequestedOutput, names))
-        reply = self._call("infer", inputs=inputs, outputs=outputs)
-        return [np.array(reply.as_numpy(name)) for name in names]
-
-    def _outputs(self) -> list[str]:
-        return [output["name"] for output in self._model_config()["output"]]
-
-    def _model_config(self) -> dict[str, Any]:
-        if not self._config and self._protocol == "grpc":
-            self._config = self._call("get_model_config", as_json=True)["config"]
-        elif not self._config:
-            self._config = self._call("get_model_config")
-        return self._config
+        wanted = list(map(self._api.InferRequestedOutput, outputs))
+        reply = self._call("infer", inputs=inputs, outputs=wanted)
+        return [np.array(reply.as_numpy(name)) for name in outputs]
 
     def _call(self, method: str, **arguments: Any) -> Any:
         pause = _FIRST_PAUSE_SECONDS
@@ -250,21 +261,3 @@ class Client:
             raise ServerError(
                 f"no {self._protocol} server answers at {self._url}: {error}", "UNAVAILABLE"
             ) from error
-
-
-def _typed(given: _Given, prefix: str = "") -> dict[str, Array]:
-    """Tensors by name, in the types that the server takes."""
-    tensors: dict[str, Array] = {}
-    for kind, values in given.items():
-        name = prefix + kind
-        if values is None and name != "ids":
-            continue
-        array: Array = (as_floats if kind == "dense" else as_integers)(
-            cast(ArrayLike, values), name
-        )
-        if kind == "lengths":
-            # Saturated, not wrapped, so that the server refuses a length that int32 cannot hold.
-            array = np.clip(array, -(1 << 31), (1 << 31) - 1).astype(np.int32)
-        if kind != "dense" or array.shape[-1:] != (0,):
-            tensors[name] = array
-    return tensors

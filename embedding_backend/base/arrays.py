@@ -1,4 +1,4 @@
-"""Names for the array types that cross module boundaries."""
+"""Names for the array types that cross module boundaries, and arithmetic on their sizes."""
 
 from typing import Any
 
@@ -9,3 +9,8 @@ Array = NDArray[Any]
 Floats = NDArray[np.float32]
 Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
+
+
+def ceil_divide(total: int, size: int) -> int:
+    """How many parts of `size` hold `total`. It is exact for numbers that a float would round."""
+    return (total + size - 1) // size

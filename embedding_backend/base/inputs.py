@@ -36,20 +36,6 @@ def as_floats(values: ArrayLike, name: str) -> Floats:
         return array.astype(np.float32, order="C")
 
 
-def one_row(name: str, array: Array) -> Array:
-    """[K] or [1, K] as [1, K]."""
-    if array.shape[:-1] not in ((), (1,)) or not array.ndim:
-        raise InputError(f"{name}: expected one row of values, got shape {list(array.shape)}")
-    return array.reshape(1, -1)
-
-
-def folded(values: Array, rows: int) -> Array:
-    """K values sent once beside `rows` rows: padded with zeros to [rows, ceil(K / rows)]."""
-    padded = np.zeros((rows, -(-values.size // rows)), values.dtype)
-    padded.reshape(-1)[: values.size] = values.reshape(-1)
-    return padded
-
-
 def _as_array(values: ArrayLike, name: str) -> Array:
     try:
         return np.asarray(values)

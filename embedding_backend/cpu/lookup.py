@@ -1,11 +1,11 @@
 """The lookup on a CPU: locate every id, pool, and then let the caches learn from the batch."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from embedding_backend.bags import Bags, FeatureLayout
+from embedding_backend.bags import Bags, Compute
 from embedding_backend.base.arrays import Floats, Int32s, Int64s
 from embedding_backend.cache import counters
 from embedding_backend.cache.counters import HITS, MISSES, UNKNOWNS
@@ -18,7 +18,12 @@ from embedding_backend.store.overlay import UNCHANGED, Overlay, complete
 
 
 class CpuLookup:
-    """Counters describe the first tier: `source` if it is a cache; otherwise every id misses."""
+    """The `Lookup` of the CPU.
+
+    Its counters describe the first tier. If `source` is not a cache, every known id is a miss.
+    """
+
+    gpu = None
 
     def __init__(self, source: RowSource, tables: int) -> None:
         self.source = source
@@ -29,15 +34,15 @@ class CpuLookup:
         )
         self._overlay: Overlay | None = None
 
-    def pool(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Floats:
+    def pool(self, bags: Bags, *, dry_run: bool = False) -> Floats:
         probed = None
         if self._overlay is None:
             locations = self.source.locate(bags.tables, bags.ids)
         else:
             probed = self._overlay.probe(bags.tables, bags.ids)
             locations = complete(probed, bags.tables, bags.ids, self.source.locate)
-        pooled = pool(layout, bags, locations)
-        if record:
+        pooled = pool(bags, locations)
+        if not dry_run:
             self.source.commit()
             if self._cache is None:
                 _tally(bags.tables, locations, self._totals)
@@ -45,7 +50,14 @@ class CpuLookup:
                 _tally_overlaid(bags.tables, probed, self._totals)
         return pooled
 
-    def stage(self, overlay: Overlay, _lock: threading.Lock) -> Callable[[], None]:
+    def feed(
+        self, batch: Sequence[Bags], compute: Compute, *, dry_run: bool = False
+    ) -> Callable[[], Floats]:
+        # Each batch has vectors of its own, so other threads may look up while it is computed.
+        vectors = [self.pool(bags, dry_run=dry_run) for bags in batch]
+        return lambda: compute(vectors)
+
+    def prepare_overlay(self, overlay: Overlay, _lock: threading.Lock) -> Callable[[], None]:
         # An empty batch, so that the first real one does not wait for numba.
         _tally_overlaid(np.empty(0, np.int32), np.empty(0, np.int64), self._totals)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.bags import Bags, FeatureLayout
+from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.native import intrinsics as simd
 from embedding_backend.native.intrinsics import CACHE_LINE, address, peek, prefetch, zeros
@@ -27,8 +27,9 @@ BLOCK = 64  # columns summed at once: eight of AVX2's sixteen registers
 PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself
 
 
-def pool(layout: FeatureLayout, bags: Bags, locations: Int64s) -> Floats:
+def pool(bags: Bags, locations: Int64s) -> Floats:
     """float32 [rows, layout.width], from each id's location."""
+    layout = bags.layout
     out = aligned_empty(bags.rows * layout.width, np.float32).reshape(bags.rows, layout.width)
     for (width, dtype), members in layout.groups.items():
         copy_rows, sum_bags = _kernels_for(width, dtype)

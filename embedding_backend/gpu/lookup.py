@@ -6,14 +6,14 @@ The caller waits only for its own copy; upkeep runs while the host sends the rep
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embedding_backend.bags import Bags, FeatureLayout
+from embedding_backend.bags import Bags, Compute
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.cache.warm import HotSet
 from embedding_backend.gpu.cache import DeviceCache
@@ -41,28 +41,37 @@ class GpuLookup:
         self.space = Workspace(gpu, (SMALLEST_BUCKET, 0, 0), staged=staged is not None)
 
     @contextmanager
-    def pooled(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Iterator[Tensor]:
+    def pooled(self, bags: Bags, *, dry_run: bool = False) -> Iterator[Tensor]:
         """Yield float32 [bucket(rows), width] on the device; rows past the batch hold anything.
 
         What the block puts on the stream has finished when it ends.
         """
         with self.gpu.active():
             try:
-                self.upload(layout, bags)
-                yield self.look_up(layout, bags)
+                self.upload(bags)
+                yield self.look_up(bags)
                 self.gpu.mark()
-                if record:
+                if not dry_run:
                     self.upkeep(bags)
                 self.gpu.wait_for_mark()
             except BaseException:
                 self.gpu.synchronize()  # the next batch will overwrite the pinned buffers
                 raise
 
-    def pool(self, layout: FeatureLayout, bags: Bags, *, record: bool = True) -> Floats:
+    def pool(self, bags: Bags, *, dry_run: bool = False) -> Floats:
         if not bags.rows:
-            return np.empty((0, layout.width), np.float32)
-        with self.pooled(layout, bags, record=record) as pooled:
-            return torch.empty(bags.rows, layout.width).copy_(pooled[: bags.rows]).numpy()
+            return np.empty((0, bags.layout.width), np.float32)
+        with self.pooled(bags, dry_run=dry_run) as pooled:
+            return torch.empty(bags.rows, bags.layout.width).copy_(pooled[: bags.rows]).numpy()
+
+    def feed(
+        self, batch: Sequence[Bags], compute: Compute, *, dry_run: bool = False
+    ) -> Callable[[], Floats]:
+        (bags,) = batch  # There is one workspace, so a second lookup would overwrite the first.
+        with self.pooled(bags, dry_run=dry_run) as pooled:
+            pinned_output = compute([pooled])
+        output = pinned_output.copy()  # The stream has filled it now, and the next batch reuses it.
+        return lambda: output
 
     def counters(self) -> Int64s:
         with self.gpu.active():
@@ -72,10 +81,11 @@ class GpuLookup:
         with self.gpu.active():
             return self.cache.hot_set()
 
-    def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
-        return self._overlay.stage(overlay, lock)
+    def prepare_overlay(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
+        return self._overlay.prepare_overlay(overlay, lock)
 
-    def upload(self, layout: FeatureLayout, bags: Bags) -> None:
+    def upload(self, bags: Bags) -> None:
+        layout = bags.layout
         room = tuple(map(max, self.space.room, needs(layout, bags)))
         if room != self.space.room:
             self.gpu.synchronize()
@@ -84,8 +94,8 @@ class GpuLookup:
         self._launches.prepare(layout)
         self.space.upload(layout, bags)
 
-    def look_up(self, layout: FeatureLayout, bags: Bags) -> Tensor:
-        space, launches = self.space, self._launches
+    def look_up(self, bags: Bags) -> Tensor:
+        layout, space, launches = bags.layout, self.space, self._launches
         ids, rows = bucket(len(bags.ids), SMALLEST_BUCKET), bucket(bags.rows)
 
         def without_the_host() -> None:

@@ -28,7 +28,7 @@ class DeviceOverlay:
         self.directory = gpu.zeros(OVERLAY_HEAD.value + tables * EXTENT.value, torch.int64)
         self._copies: dict[Patch, tuple[Tensor, Tensor]] = {}
 
-    def stage(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
+    def prepare_overlay(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
         """Upload what has changed; returns the swap, to be called under `lock`."""
         try:
             copies = {

@@ -64,9 +64,9 @@ def check_lookup(lookup: GpuLookup, store: BaseStore) -> None:
         overlay = Overlay(store.schema)
         if turn == _OVERLAID_CHECK:
             overlay = sample_overlay(store.schema, bags.tables, bags.ids)
-        lookup.stage(overlay, threading.Lock())()
-        expected = pool(layout, bags, overlay.locate(bags.tables, bags.ids, store.locate))
-        wrong = ~np.isclose(lookup.pool(layout, bags), expected, rtol=0, atol=_DENORMAL)
+        lookup.prepare_overlay(overlay, threading.Lock())()
+        expected = pool(bags, overlay.locate(bags.tables, bags.ids, store.locate))
+        wrong = ~np.isclose(lookup.pool(bags), expected, rtol=0, atol=_DENORMAL)
         if wrong.any():
             raise DeviceError(
                 f"{lookup.gpu.name} failed the check at load: {wrong.sum():,} of {wrong.size:,} "

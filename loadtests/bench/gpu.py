@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -59,15 +60,15 @@ class GpuBenchmark:
 
 
 def _gpu(tables: Tables) -> GpuLookup:
-    assert isinstance(tables.lookup, GpuLookup)
-    return tables.lookup
+    """The benchmark times the parts of the lookup, which the `Lookup` protocol does not show."""
+    return cast(GpuLookup, tables.lookup)
 
 
 def from_host(tables: Tables, batches: Int64s) -> Callable[[int], None]:
     """As in serving: ids on the host, vectors on the device, and a wait for each batch."""
 
     def look_up(batch: int) -> None:
-        with _gpu(tables).pooled(tables.layout, tables.layout.bags(batches[batch])):
+        with _gpu(tables).pooled(tables.layout.bags(batches[batch])):
             pass
 
     return look_up
@@ -79,14 +80,14 @@ def from_device(tables: Tables, batches: Int64s) -> Callable[[int], None]:
     requests = []
     with lookup.gpu.active():
         for ids in batches:
-            lookup.upload(tables.layout, tables.layout.bags(ids))
+            lookup.upload(tables.layout.bags(ids))
             requests.append(lookup.space.request.clone())
             lookup.gpu.synchronize()
 
     def look_up(batch: int) -> None:
         with lookup.gpu.active():
             lookup.space.request.copy_(requests[batch])
-            lookup.look_up(tables.layout, bags)
+            lookup.look_up(bags)
             lookup.upkeep(bags)
 
     return look_up

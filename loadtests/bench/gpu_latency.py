@@ -12,28 +12,29 @@ from torch import Tensor
 
 from embedding_backend.base.arrays import Int64s
 from embedding_backend.gpu.device import Gpu
-from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.tables import Tables
 from loadtests.fixtures.models import random_weights
 from serving.convert.graph import build_graph
 from serving.convert.reference import transformed
 from serving.convert.weights import DenseWeights
-from serving.protocol.options import DENSE_MODES
+from serving.protocol.options import DENSE_MODES, EngineOptions
 from serving.repository.layout import ModelInfo
-from serving.scoring.engine import TOLERANCE, Engine
-from serving.scoring.gpu import DevicePart, GpuScorer
-from serving.scoring.onnx_cpu import CpuDense
-from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxOnDevice, cuda_session
+from serving.scoring.engine import Engine
+from serving.scoring.gpu_executor import GpuExecutor
+from serving.scoring.load_checks import TOLERANCE
+from serving.scoring.onnx_cpu import OnnxCpuExecutor
+from serving.scoring.onnx_cuda import CUDA_PROVIDER, open_cuda_executor
 
 ROWS, REQUESTS = 256, 1000
 BOTTOM, TOP = (13, 512, 256, 128), (1024, 1024, 512, 256, 1)
 
 
-class TorchCopy:
+class TorchCopy(GpuExecutor):
     """A dot-product DLRM in float32 torch, as one CUDA graph, for want of the CUDA provider."""
 
     def __init__(self, gpu: Gpu, weights: DenseWeights, transform: str) -> None:
-        self._gpu, self._transform, self._width = gpu, transform, weights.width
+        super().__init__(gpu)
+        self._transform, self._width = transform, weights.width
         vectors = math.isqrt(2 * (weights.top[0].weight.shape[1] - weights.width)) + 1
         row, column = np.triu_indices(vectors, 1)
         with gpu.active():
@@ -58,11 +59,11 @@ class TorchCopy:
             x = (x @ weight).add_(bias).relu_()
         torch.sigmoid(torch.addmm(self._top[-1][0], x, self._top[-1][1]), out=scores)
 
-    def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+    def launch(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
         key = (scores.data_ptr(), embeddings.data_ptr())
         if key not in self._graphs:
             self._forward(dense, embeddings, scores)
-            self._graphs[key] = self._gpu.capture(lambda: self._forward(dense, embeddings, scores))
+            self._graphs[key] = self.gpu.capture(lambda: self._forward(dense, embeddings, scores))
         self._graphs[key]()
 
 
@@ -81,8 +82,8 @@ def latency(
     ):
         tables = opened(cache, **options)
         for number, (name, part) in enumerate(_dense_parts(tables, weights, graph)):
-            engine = Engine(tables, ModelInfo(BOTTOM[0], "log1p", "score"), GpuScorer(tables, part))
-            engine.check_against(CpuDense(graph, 1), TOLERANCE)
+            engine = Engine(tables, ModelInfo(BOTTOM[0], "log1p", "score"), part)
+            engine.checks.compare_with(OnnxCpuExecutor(graph, 1), TOLERANCE)
             seconds = []
             for request in range(number * REQUESTS, (number + 1) * REQUESTS):
                 first = request * ROWS % len(ids)
@@ -94,11 +95,14 @@ def latency(
 
 def _dense_parts(
     tables: Tables, weights: DenseWeights, graph: Path
-) -> Iterator[tuple[str, DevicePart]]:
-    assert isinstance(tables.lookup, GpuLookup)
-    gpu = tables.lookup.gpu
+) -> Iterator[tuple[str, GpuExecutor]]:
+    gpu = tables.gpu
+    assert gpu is not None
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         yield "a torch copy (no CUDA provider here)", TorchCopy(gpu, weights, "log1p")
         return
     for mode in DENSE_MODES:
-        yield f"ONNX Runtime, {mode}", OnnxOnDevice(cuda_session(graph, gpu, mode), gpu, mode)
+        yield (
+            f"ONNX Runtime, {mode}",
+            open_cuda_executor(graph, gpu, EngineOptions(dense_mode=mode)),
+        )

@@ -15,6 +15,7 @@ from embedding_backend.base.arrays import Array
 from loadtests.bench.rounds import interleave, print_markdown, processor, ratio
 from loadtests.bench.triton_load import Caller, served
 from loadtests.bench.workloads import WORKLOADS, BenchModel
+from serving.protocol.packed import DENSE, IDS
 from serving.scoring.engine import Engine
 
 ROWS, REQUESTS = 256, 2000
@@ -31,7 +32,7 @@ def mib(size: int) -> str:
 
 def growth(models: dict[str, tuple[BenchModel, Path]]) -> Iterator[Sequence[object]]:
     def score(engine: Engine, requests: list[dict[str, Array]], number: int) -> None:
-        engine.predict(requests[number]["dense"], requests[number]["ids"])
+        engine.predict(requests[number][DENSE], requests[number][IDS])
 
     contenders = {
         name: partial(score, Engine.load(folder), workload.requests(REQUESTS, ROWS))

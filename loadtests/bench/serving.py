@@ -14,12 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, StrMethodFormatter
 
 from embedding_backend.base.arrays import Array
-from embedding_backend.base.inputs import folded
 from loadtests.bench.peers import publish_peers
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
 from loadtests.bench.triton_load import Burst, Caller, served
 from loadtests.bench.workloads import SHARED, TABLES, WORKLOADS, BenchModel
 from serving.convert.graph import Builder, matrix
+from serving.protocol import packed
 from serving.protocol.metrics_page import Scraper
 from serving.protocol.settings import Settings
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
@@ -83,7 +83,7 @@ def arithmetic_limit(workload: BenchModel) -> str:
     products = sum(x.weight.size for x in layers) + sum(cross.down.size for cross in weights.cross)
     square = Builder()
     product = square.op("MatMul", "x", np.ones((side, side), np.float32))
-    square.op("Gather", product, np.array([0]), axis=1, output="score")
+    square.op("Gather", product, np.array([0]), axis=1, output=packed.SCORE)
     session = open_session(square.model([matrix("x", side)]).SerializeToString(), 1, [CPU_PROVIDER])
     feed = {"x": np.random.default_rng(0).random((side, side), np.float32)}
     best = side**3 / interleave({"": lambda _: session.run(None, feed)}, 1, 30)[""].min()
@@ -105,19 +105,27 @@ def one_row(channel: grpc.Channel, workload: BenchModel) -> Iterator[Sequence[ob
 
 def shared_calls(channel: grpc.Channel, workload: BenchModel) -> Iterator[Sequence[object]]:
     rows, once = 256, []
-    spelled = workload.requests(200, rows)
-    for request in spelled:
-        dense, ids = request["dense"], request["ids"]
+    broadcast = workload.requests(200, rows)
+    for request in broadcast:
+        dense, ids = request[packed.DENSE], request[packed.IDS]
         dense[:], ids[:, :SHARED] = dense[0], ids[0, :SHARED]
-        common: dict[str, Array] = {"shared_dense": dense[0], "shared_ids": ids[0, :SHARED]}
-        once.append({"ids": ids[:, SHARED:], **{k: folded(v, rows) for k, v in common.items()}})
+        common: dict[str, Array] = {
+            packed.SHARED_DENSE: dense[0],
+            packed.SHARED_IDS: ids[0, :SHARED],
+        }
+        once.append(
+            {
+                packed.IDS: ids[:, SHARED:],
+                **{k: packed.padded_to_rows(v, rows) for k, v in common.items()},
+            }
+        )
     callers = {
         "once": Caller(channel, "shared", once),
-        "spelled": Caller(channel, "shared", spelled),
+        "broadcast": Caller(channel, "shared", broadcast),
     }
-    error = np.abs(callers["once"].first_scores() - callers["spelled"].first_scores()).max()
+    error = np.abs(callers["once"].first_scores() - callers["broadcast"].first_scores()).max()
     if not error < 1e-5:
-        sys.exit(f"a shared call scores {error:.1e} away from the same rows spelled out")
+        sys.exit(f"a shared call scores {error:.1e} away from the same rows broadcast")
     seconds = [per_request(own) for own in race(callers, CLIENTS).values()]
     yield *(rate(rows, own) for own in seconds), ratio(*seconds), f"{error:.0e}"
 
@@ -184,7 +192,7 @@ def main() -> None:
                 print_markdown(
                     ("one row, one client", "p50", "of empty"), one_row(channel, workload)
                 )
-                headings = ("shared call, rows/s", "spelled out", "ratio", "scores differ by")
+                headings = ("shared call, rows/s", "broadcast", "ratio", "scores differ by")
                 print_markdown(headings, shared_calls(channel, workload))
                 headings_us = ("rows", *STAGES, "Triton, gRPC and client", "total, µs")
                 print_markdown(headings_us, stages(settings, channel, workload))

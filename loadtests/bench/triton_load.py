@@ -15,6 +15,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from embedding_backend.base.arrays import Array, Floats
 from loadtests.bench.rounds import Seconds
+from serving.protocol.packed import SCORE
 from serving.protocol.settings import Settings
 from serving.repository.layout import CONFIG
 from serving.supervisor.server import Server, free_ports
@@ -70,7 +71,7 @@ def served(
 
 
 def _encode(model: str, tensors: dict[str, Array]) -> bytes:
-    request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": "score"}])
+    request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": SCORE}])
     for name, array in tensors.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
         request.raw_input_contents.append(array.tobytes())

@@ -13,6 +13,7 @@ from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
+from serving.protocol import packed
 
 TABLES, DENSE = 26, 13
 NAMES = tuple(f"t{number}" for number in range(TABLES))
@@ -38,7 +39,9 @@ class BenchModel:
         rng = np.random.default_rng(seed)
         dense = rng.integers(0, 100, (count, rows, DENSE)).astype(np.float32)
         ids = zipf_rows(rng, self.rows, (count, rows, sum(self.bags)))
-        return [{"dense": values, "ids": own} for values, own in zip(dense, ids, strict=True)]
+        return [
+            {packed.DENSE: values, packed.IDS: own} for values, own in zip(dense, ids, strict=True)
+        ]
 
     def publish(
         self, repository: Path, name: str, *, int8: bool = False, shared: bool = False
@@ -57,7 +60,7 @@ class BenchModel:
     def _write_log(self, path: Path) -> Path:
         (request,) = self.requests(1, 1024, seed=1)
         lines = [",".join([*(f"d{n}" for n in range(DENSE)), *NAMES])]
-        for dense, ids in zip(request["dense"], request["ids"], strict=True):
+        for dense, ids in zip(request[packed.DENSE], request[packed.IDS], strict=True):
             bags = (" ".join(map(str, bag)) for bag in np.split(ids, np.cumsum(self.bags)[:-1]))
             lines.append(",".join([*map(str, dense), *bags]))
         path.write_text("\n".join(lines) + "\n")

@@ -17,14 +17,14 @@ from grpc.experimental.gevent import init_gevent
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from embedding_backend.base.errors import Error
-from loadtests.generator.signature import Reply, WrongReply
+from loadtests.generator.replies import Reply, WrongReply
 from loadtests.generator.traffic import Tensors
 from serving.protocol import access
+from serving.protocol.signature import datatype_of
 
 MAX_IN_FLIGHT = 900  # per worker; over HTTP each has a socket, and 1,024 is a usual limit
 
 _CONFIG_SECONDS = 30
-_DATATYPES = {"dense": "FP32", "ids": "INT64", "lengths": "INT32"}
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
@@ -65,7 +65,7 @@ class HttpLink:
             {
                 "name": name,
                 "shape": values.shape,
-                "datatype": _DATATYPES[name],
+                "datatype": datatype_of(values),
                 "parameters": {"binary_data_size": values.nbytes},
             }
             for name, values in tensors.items()
@@ -127,7 +127,7 @@ class GrpcLink:
     def infer(self, request_id: str, tensors: Tensors, output: str, timeout: float) -> Reply:
         request = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
         for name, values in tensors.items():
-            request.inputs.add(name=name, datatype=_DATATYPES[name], shape=values.shape)
+            request.inputs.add(name=name, datatype=datatype_of(values), shape=values.shape)
             request.raw_input_contents.append(values.tobytes())
         request.outputs.add(name=output)
         reply = self._call(self._stub.ModelInfer, request, timeout)

@@ -10,10 +10,11 @@ from gevent.pool import Pool
 from embedding_backend.base.errors import Error
 from loadtests.generator.links import MAX_IN_FLIGHT, Link
 from loadtests.generator.outcome import Tally
+from loadtests.generator.replies import WrongReply, check_reply
 from loadtests.generator.schedule import Schedule, arrivals
-from loadtests.generator.signature import Signature, WrongReply
-from loadtests.generator.traffic import Tensors, open_traffic
+from loadtests.generator.traffic import Tensors, checked_signature, open_traffic
 from loadtests.generator.workload import Workload
+from serving.protocol import packed
 
 _MAX_CAUSES = 20  # a message may hold a request's id, and so never repeat
 
@@ -23,7 +24,8 @@ class Sender:
         self, link: Link, workload: Workload, worker: int, workers: int, request_event: Any
     ) -> None:
         self._link, self._workload, self._event = link, workload, request_event
-        self._signature = Signature.from_config(link.config())
+        self._signature = checked_signature(link.config(), workload)
+        self._output = packed.main_output(self._signature)
         # On a thread, so that heartbeats go on while a large log or index is read.
         traffic = gevent.get_hub().threadpool.apply(self._open_traffic, (worker, workers))
         if isinstance(traffic, Exception):
@@ -71,8 +73,8 @@ class Sender:
     def _ask(self, tensors: Tensors, timeout: float) -> None:
         self._count += 1
         request_id = str(self._count)
-        reply = self._link.infer(request_id, tensors, self._signature.output, timeout)
-        self._signature.check(reply, request_id, len(tensors["ids"]))
+        reply = self._link.infer(request_id, tensors, self._output, timeout)
+        check_reply(self._signature, reply, request_id, len(tensors[packed.IDS]))
 
     def _send(self, tensors: Tensors, due: float, timeout: float, tally: Tally) -> None:
         tally.lags.append(max(0, time.perf_counter() - due))
@@ -81,8 +83,8 @@ class Sender:
         except Exception as error:  # whatever the cause, the request must count as failed
             self._note(tally, due, error)
         else:
-            tally.rows += len(tensors["ids"])
-            tally.ids += tensors["ids"].size
+            tally.rows += len(tensors[packed.IDS])
+            tally.ids += tensors[packed.IDS].size
             self._note(tally, due, None)
 
     def _note(self, tally: Tally, due: float, error: Exception | None) -> None:

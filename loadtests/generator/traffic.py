@@ -1,18 +1,20 @@
 """The tensors of requests: a replayed click log, or Zipf-distributed ids."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.store.reader import LocalStore, MappedTable
-from loadtests.generator.signature import Signature
 from loadtests.generator.workload import Workload
 from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks
+from serving.protocol import packed
+from serving.protocol.signature import Signature
 from serving.repository.layout import find_version
 
 MADE_UP_IDS = 1_000_000  # per table, when there is no repository to say
@@ -26,41 +28,50 @@ Tensors = dict[str, Array]
 Traffic = Callable[[int, float], Tensors]
 
 
+def checked_signature(config: Mapping[str, Any], workload: Workload) -> Signature:
+    """Read the signature in a model's config, and refuse a model that cannot take the workload."""
+    signature = Signature.from_config(config)
+    if not packed.is_packed(signature):
+        names = ", ".join([*signature.inputs, *signature.outputs])
+        raise InputError(f"{config.get('name')} is not a ctrserve model: its tensors are {names}")
+    if workload.row_range[1] > (max_rows := int(config["max_batch_size"])):
+        raise InputError(f"--rows {workload.rows}: {workload.model} takes at most {max_rows} rows")
+    return signature
+
+
 def open_traffic(workload: Workload, signature: Signature, worker: int, workers: int) -> Traffic:
     """The traffic of one worker. All workers agree on which ids are hot."""
-    if workload.row_range[1] > signature.max_rows:
-        raise InputError(
-            f"--rows {workload.rows}: {workload.model} takes at most {signature.max_rows} rows"
-        )
+    features = packed.feature_count(signature)
     if workload.log:
         return _Replay(Path(workload.log), signature, worker / workers)
     rng = np.random.default_rng([workload.seed, worker])
     if not workload.repository:
-        columns = [_Ids(workload.ids or MADE_UP_IDS, None)] * signature.features
+        columns = [_Ids(workload.ids or MADE_UP_IDS, None)] * features
         return _Zipf(workload, signature, columns, rng)
     folder = find_version(Path(workload.repository, workload.model))
     store = LocalStore(folder)
-    if len(store.schema.features) != signature.features:
+    if len(store.schema.features) != features:
         raise InputError(
             f"{folder} has {len(store.schema.features)} features, "
-            f"but the server's {workload.model} has {signature.features}"
+            f"but the server's {workload.model} has {features}"
         )
     tables = [_table_ids(table, workload.ids) for table in store.tables]
     owners = np.repeat(store.schema.feature_tables, [f.bag for f in store.schema.features])
-    if not len(owners):  # every usual bag is empty, and Triton refuses an empty tensor
+    if not len(owners):  # every default bag is empty, and Triton refuses an empty tensor
         owners = np.array(store.schema.feature_tables)
         return _Zipf(workload, signature, [tables[owner] for owner in owners], rng)
-    return _Zipf(workload, signature, [tables[owner] for owner in owners], rng, usual_bags=True)
+    return _Zipf(workload, signature, [tables[owner] for owner in owners], rng, default_sizes=True)
 
 
 class _Replay:
     """A log's rows in order, over and over."""
 
     def __init__(self, path: Path, signature: Signature, start_share: float) -> None:
-        if signature.dense != len(DENSE_COLUMNS) or signature.features > len(ID_COLUMNS):
+        dense, features = packed.dense_features(signature), packed.feature_count(signature)
+        if dense != len(DENSE_COLUMNS) or features > len(ID_COLUMNS):
             raise InputError(
                 f"a click log has {len(DENSE_COLUMNS)} counts and {len(ID_COLUMNS)} ids a row, but "
-                f"the model takes {signature.dense} values and {signature.features} features"
+                f"the model takes {dense} values and {features} features"
             )
         chunks, self._rows = [], 0
         for chunk in read_chunks(path):
@@ -69,8 +80,8 @@ class _Replay:
             if self._rows >= LOG_ROWS:
                 break
         self._tensors = {
-            "dense": np.concatenate([chunk.dense for chunk in chunks]),
-            "ids": np.concatenate([chunk.ids for chunk in chunks]),
+            packed.DENSE: np.concatenate([chunk.dense for chunk in chunks]),
+            packed.IDS: np.concatenate([chunk.ids for chunk in chunks]),
         }
         self._next = int(start_share * self._rows)
 
@@ -115,10 +126,12 @@ class _Zipf:
         columns: list[_Ids],
         rng: np.random.Generator,
         *,
-        usual_bags: bool = False,
+        default_sizes: bool = False,
     ) -> None:
-        self._workload, self._signature, self._rng = workload, signature, rng
-        self._usual_bags = usual_bags
+        self._workload, self._rng = workload, rng
+        self._dense_features = packed.dense_features(signature)
+        self._features = packed.feature_count(signature)
+        self._default_sizes = default_sizes
         self._counts = np.array([column.count for column in columns], np.int64)
         self._strides = np.array([_stride(column.count) for column in columns], np.int64)
         self._listed = [(n, c.listed) for n, c in enumerate(columns) if c.listed is not None]
@@ -133,11 +146,11 @@ class _Zipf:
         return {name: t[self._left : self._left + rows] for name, t in self._block.items()}
 
     def _draw(self, rows: int, now: float) -> Tensors:
-        tensors: Tensors = {"ids": self._ids(rows, now)}
-        if self._signature.dense:  # values that every transform accepts
-            tensors["dense"] = self._rng.random((rows, self._signature.dense), np.float32)
-        if not self._usual_bags:
-            tensors["lengths"] = np.ones((rows, self._signature.features), np.int32)
+        tensors: Tensors = {packed.IDS: self._ids(rows, now)}
+        if self._dense_features:  # values that every transform accepts
+            tensors[packed.DENSE] = self._rng.random((rows, self._dense_features), np.float32)
+        if not self._default_sizes:
+            tensors[packed.LENGTHS] = np.ones((rows, self._features), np.int32)
         return tensors
 
     def _ids(self, rows: int, now: float) -> Int64s:

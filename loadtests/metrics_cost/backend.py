@@ -1,14 +1,15 @@
 """The usual backend, with metrics that the benchmark can switch off and that time themselves."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from embedding_backend.base.arrays import Floats
 from loadtests.metrics_cost import BOARD, ENABLED, FLUSHING, RECORD_SECONDS, THREAD_SECONDS
 from serving.scoring.engine import Engine
+from serving.scoring.scorer import ScoredBatch
 from serving.server import metrics, model
 from serving.server.metrics import Metrics
 from serving.server.model import TritonPythonModel
@@ -17,18 +18,18 @@ __all__ = ["TritonPythonModel"]
 
 
 class _SwitchedMetrics(Metrics):
-    def __init__(self, engine: Engine, args: dict[str, str]) -> None:
+    def __init__(self, engine: Engine, args: Mapping[str, str]) -> None:
         path = Path(args["model_repository"], args["model_version"], BOARD)
         self._board: Any = np.memmap(path, np.float64, "r+").data  # quicker than the array
         self._updates = 0
         super().__init__(engine, args)
 
     def record(
-        self, requests: int, outputs: list[Floats], validate_seconds: float, reply_seconds: float
+        self, batch: ScoredBatch, requests: int, validate_seconds: float, reply_seconds: float
     ) -> None:
         if self._board[ENABLED]:
             start = time.perf_counter()
-            Metrics.record(self, requests, outputs, validate_seconds, reply_seconds)
+            Metrics.record(self, batch, requests, validate_seconds, reply_seconds)
             self._board[RECORD_SECONDS] += time.perf_counter() - start
 
     def _sum_up(self) -> None:

@@ -20,7 +20,9 @@ from serving.convert.pipeline import convert, read_source
 from serving.convert.spec import Spec
 from serving.logs.criteo import Log, read_log
 from serving.protocol.metrics_page import lookup_totals
+from serving.protocol.packed import DENSE, IDS, SCORE
 from serving.protocol.settings import Settings
+from serving.protocol.signature import json_inputs
 from serving.quality import auc, log_loss
 from serving.supervisor.server import Server, free_ports
 from serving.tools.score_log import score_log
@@ -135,12 +137,10 @@ def _median_seconds(client: Client, log: Log, rows: int) -> float:
 def _body(log: Log) -> str:
     """The log's first row as a JSON request. JSON has no NaN; log1p reads 0 the same way."""
     counts = [int(x) if x.is_integer() else x for x in np.nan_to_num(log.dense[0]).tolist()]
-    tensors = (("dense", "FP32", counts), ("ids", "INT64", log.ids[0].tolist()))
-    inputs = [
-        {"name": name, "datatype": kind, "shape": [1, len(data)], "data": data}
-        for name, kind, data in tensors
-    ]
-    return json.dumps({"inputs": inputs, "outputs": [{"name": "score"}]}, separators=(",", ":"))
+    ids, dense = json_inputs({IDS: log.ids[:1], DENSE: log.dense[:1]})
+    ids["data"], dense["data"] = log.ids[0].tolist(), counts  # Flat, which is shorter to read.
+    body = {"inputs": [dense, ids], "outputs": [{"name": SCORE}]}
+    return json.dumps(body, separators=(",", ":"))
 
 
 def _curl_score(settings: Settings, log: Log) -> float:

@@ -1,12 +1,16 @@
 """`ctrserve inspect`: what a model folder holds and how to call it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
 from serving.cli.console import out, print_table
+
+if TYPE_CHECKING:
+    from embedding_backend.store.schema import Schema
+    from serving.repository.layout import ModelInfo
 
 
 def inspect(
@@ -51,19 +55,7 @@ def _show(folder: Path) -> None:
         shared = ["dense"] * info.shared_dense + list(info.shared_features)
         out.print(f"may be sent once a request: {', '.join(shared)}")
 
-    usual = sum(feature.bag for feature in schema.features)
-    scored = info.output == "score"
-    dense = ("dense", "in", f"FP32 [B, {info.dense_features}]", f"transform: {info.transform}")
-    print_table(
-        ("tensor", "", "type, shape", ""),
-        [
-            *([dense] if info.dense_features else []),
-            ("ids", "in", "INT64 [B, L]", f"L = {usual} without lengths"),
-            ("lengths", "in", f"INT32 [B, {len(schema.features)}]", "optional"),
-            (info.output, "out", f"FP32 [B, {1 if scored else schema.width}]", ""),
-            ("delta", "out", "INT32 [B, 1]", "on request"),
-        ],
-    )
+    _show_tensors(info, schema)
     if all((f.name, f.pooling, f.bag) == (f.table, "sum", 1) for f in schema.features):
         out.print(f"\nfeatures, one id each: {', '.join(f.name for f in schema.features)}")
     else:
@@ -87,3 +79,27 @@ def _show(folder: Path) -> None:
             )
         )
     print_table(("table", "ids", ">rows", ">width", "type", ">size", "has"), lines)
+
+
+def _show_tensors(info: "ModelInfo", schema: "Schema") -> None:
+    """Print the tensors of an ordinary request. Those of a shared call are left out."""
+    from serving.protocol import packed
+    from serving.protocol.signature import ANY_SIZE
+    from serving.repository.layout import version_signature
+
+    signature = version_signature(info, schema)
+    notes = {
+        packed.DENSE: f"transform: {info.transform}",
+        packed.IDS: f"L = {sum(feature.bag for feature in schema.features)} without lengths",
+        packed.LENGTHS: "optional",
+        packed.DELTA: "on request",
+    }
+    lines = []
+    for direction, specs in (("in", signature.inputs), ("out", signature.outputs)):
+        for name, spec in specs.items():
+            if name not in (*packed.SHARED_INPUTS, packed.OWN_LENGTHS):
+                shape = ", ".join("L" if size == ANY_SIZE else str(size) for size in spec.shape)
+                lines.append(
+                    (name, direction, f"{spec.datatype} [B, {shape}]", notes.get(name, ""))
+                )
+    print_table(("tensor", "", "type, shape", ""), lines)

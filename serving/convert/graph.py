@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from embedding_backend.base.arrays import Array
 from serving.convert.weights import Cross, DenseWeights, Linear
+from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
 
 OPSET, IR_VERSION = 17, 8
 
@@ -83,7 +84,7 @@ class Builder:
 
     def model(self, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
         return helper.make_model(
-            helper.make_graph(self.nodes, "dense", inputs, [matrix("score", 1)], self.constants),
+            helper.make_graph(self.nodes, "dense", inputs, [matrix(SCORE, 1)], self.constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="ctrserve",
@@ -93,7 +94,7 @@ class Builder:
         # ONNX Runtime's Sigmoid is an approximation whose relative error is large near 0,
         # which is where click probabilities lie.
         odds_against = self.op("Exp", self.op("Neg", logit))
-        return self.op("Reciprocal", self.op("Add", odds_against, _scalar(1)), output="score")
+        return self.op("Reciprocal", self.op("Add", odds_against, _scalar(1)), output=SCORE)
 
     def _constant(self, value: Array) -> str:
         name = f"{self._prefix}_constant_{len(self.constants)}"
@@ -103,8 +104,8 @@ class Builder:
 
 def build_graph(weights: DenseWeights, features: int, transform: str) -> onnx.ModelProto:
     graph, width, vectors = Builder(), weights.width, features + 1
-    bottom = graph.mlp(graph.transform("dense", transform), weights.bottom)
-    x = graph.cross(graph.concat([bottom, "embeddings"]), weights.cross)
+    bottom = graph.mlp(graph.transform(DENSE, transform), weights.bottom)
+    x = graph.cross(graph.concat([bottom, EMBEDDINGS]), weights.cross)
     if weights.has_products:
         row, column = np.triu_indices(vectors, weights.first_diagonal)
         x = graph.concat(
@@ -112,7 +113,7 @@ def build_graph(weights: DenseWeights, features: int, transform: str) -> onnx.Mo
         )
     graph.finish_top(graph.linear(x, weights.top[0]), weights.top)
     return graph.model(
-        [matrix("dense", weights.dense_features), matrix("embeddings", features * width)]
+        [matrix(DENSE, weights.dense_features), matrix(EMBEDDINGS, features * width)]
     )
 
 

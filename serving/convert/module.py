@@ -27,6 +27,7 @@ from serving.convert.own_graph import OwnGraph, ends_in_sigmoid
 from serving.convert.source import Source
 from serving.convert.spec import GraphOutput, Spec
 from serving.convert.state_dict import stored
+from serving.protocol.packed import DENSE, EMBEDDINGS
 from serving.repository.layout import Transform
 
 TOLERANCE = 1e-5
@@ -194,8 +195,8 @@ def _export(rest: _Rest, name: str, output: str | None) -> OwnGraph:
                 rest.eval(),
                 rest.inputs(),
                 file,  # type: ignore[arg-type]
-                input_names=["dense", "embeddings"],
-                dynamic_axes={"dense": {0: "batch"}, "embeddings": {0: "batch"}},
+                input_names=[DENSE, EMBEDDINGS],
+                dynamic_axes={DENSE: {0: "batch"}, EMBEDDINGS: {0: "batch"}},
                 opset_version=OPSET,
                 dynamo=False,
             )
@@ -203,7 +204,7 @@ def _export(rest: _Rest, name: str, output: str | None) -> OwnGraph:
         cause = str(error).strip().partition("\n")[0]
         raise unsupported(f"torch cannot export its dense part to ONNX: {cause}") from error
     model = onnx.load_from_string(file.getvalue())
-    if rest.dense_names and all(value.name != "dense" for value in model.graph.input):
+    if rest.dense_names and all(value.name != DENSE for value in model.graph.input):
         raise unsupported(
             f"it ignores {', '.join(rest.dense_names)}; leave that out of the example"
         )

@@ -10,6 +10,7 @@ from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
+from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 from serving.scoring.onnx_edits import nested_graphs
 
@@ -27,7 +28,7 @@ class OwnGraph:
         graph = model.graph
         constants = {tensor.name for tensor in graph.initializer}
         self._inputs = {value.name: value for value in graph.input if value.name not in constants}
-        if self._inputs.keys() - {"dense"} != {"embeddings"} or len(graph.output) != 1:
+        if self._inputs.keys() - {DENSE} != {EMBEDDINGS} or len(graph.output) != 1:
             raise InputError(
                 f"{name} takes {', '.join(self._inputs) or 'nothing'} and has {len(graph.output)} "
                 "output(s). A dense part takes `dense` [B, D] and `embeddings` [B, sum of widths] "
@@ -42,7 +43,7 @@ class OwnGraph:
             raise InputError(
                 f'{name} ends in a sigmoid, so its output is "probability", not "logit"'
             )
-        dense = self._columns("dense") if "dense" in self._inputs else 0
+        dense = self._columns(DENSE) if DENSE in self._inputs else 0
         if dense is None:
             raise InputError(f"{name}: `dense` needs a fixed number of columns")
         self.dense_features = dense
@@ -55,7 +56,7 @@ class OwnGraph:
 
     def check_against(self, schema: Schema) -> None:
         """Refuse features that do not fit, and a graph in which rows affect each other."""
-        if (takes := self._columns("embeddings")) not in (None, schema.width):
+        if (takes := self._columns(EMBEDDINGS)) not in (None, schema.width):
             raise InputError(
                 f"{self.name} takes {takes} embedding values a row, but the {len(schema.features)} "
                 f"feature(s) give {schema.width}. List the model's features in a --spec file; the "
@@ -82,25 +83,25 @@ class OwnGraph:
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
         graph, added = model.graph, Builder()
-        _rename(graph, "score", "ctrserve_own_score")
-        dense = added.transform("dense", transform)
+        _rename(graph, SCORE, "ctrserve_own_score")
+        dense = added.transform(DENSE, transform)
         if not self.dense_features:  # the engine sends no `dense`, so make an empty one
-            dense = added.op("Gather", "embeddings", np.empty(0, np.int64), axis=1)
-        _rename(graph, "dense", dense)
+            dense = added.op("Gather", EMBEDDINGS, np.empty(0, np.int64), axis=1)
+        _rename(graph, DENSE, dense)
         added.nodes.extend(graph.node)
         own = added.op("Cast", graph.output[0].name, to=TensorProto.FLOAT)
         own = added.op("Reshape", own, np.array([-1, 1]))
         if self.gives_logit:
             added.probability(own)
         else:
-            added.op("Identity", own, output="score")
-        inputs = [self._inputs["embeddings"]]
-        inputs[:0] = [matrix("dense", self.dense_features)] if self.dense_features else []
+            added.op("Identity", own, output=SCORE)
+        inputs = [self._inputs[EMBEDDINGS]]
+        inputs[:0] = [matrix(DENSE, self.dense_features)] if self.dense_features else []
         whole = onnx.helper.make_graph(
             added.nodes,
             "dense",
             inputs,
-            [matrix("score", 1)],
+            [matrix(SCORE, 1)],
             [*graph.initializer, *added.constants],
             sparse_initializer=graph.sparse_initializer,
         )
@@ -121,7 +122,7 @@ class OwnGraph:
         return dims[1].dim_value if dims[1].HasField("dim_value") else None
 
     def _run(self, dense: Floats, embeddings: Floats) -> Array:
-        given, rows = {"dense": dense, "embeddings": embeddings}, len(embeddings)
+        given, rows = {DENSE: dense, EMBEDDINGS: embeddings}, len(embeddings)
         try:
             output = np.asarray(self._session.run(None, {n: given[n] for n in self._inputs})[0])
         except Exception as error:  # ONNX Runtime's errors share no narrower base

@@ -31,6 +31,7 @@ from serving.repository.layout import (
     SHARED_GRAPH,
     ModelInfo,
     model_info,
+    version_signature,
     versions,
 )
 from serving.scoring.engine import Engine
@@ -93,7 +94,8 @@ def convert(
     # A config that names no columns means Criteo's, which is what `ctrserve train` reads.
     parameters = {} if source.transform and columns.are_criteo else columns.as_parameter()
     log = None if calibration is None else _calibration_rows(calibration, parameters, info)
-    with NewVersion(repository, name, model_config(info, schema), parameters) as version:
+    config = model_config(version_signature(info, schema))
+    with NewVersion(repository, name, config, parameters) as version:
         checked = write_version(version.folder, source, schema, info, progress)
         quantised = None if log is None else _quantise_version(version.folder, info, log)
         written = read_manifest(version.folder).schema
@@ -158,7 +160,7 @@ def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -
     """The first chunk is read now, so that a bad log fails before the tables are written."""
     from serving.logs.for_model import read_for_model
 
-    if info.output != "score":
+    if not info.has_dense_part:
         raise InputError("--dense-dtype needs a dense part, and this source has only tables")
     chunks = read_for_model(path, from_parameters(parameters), info.dense_features)
     return itertools.chain([next(chunks)], chunks)

@@ -17,6 +17,7 @@ from onnxruntime import quantization
 from embedding_backend.base.arrays import Floats
 from embedding_backend.base.errors import InputError
 from serving.logs.criteo import Log
+from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE, by_name
 from serving.quality import auc
 from serving.scoring.engine import Engine
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
@@ -87,13 +88,11 @@ def _feeds(engine: Engine, log: Iterable[Log]) -> tuple[list[dict[str, Floats]],
     feeds, labels, rows = [], [], 0
     for part in (batch for chunk in log for batch in chunk.batches(_BATCH)):
         try:
-            request = engine.prepare(part.dense, part.ids, part.lengths)
+            request = engine.inputs.check(by_name(part.dense, part.ids, part.lengths))
         except InputError as error:
             raise InputError(f"--calibrate: {error} (row 0 is data row {rows + 1})") from error
-        pooled = engine.tables.reference(engine.tables.layout, request.bags)
-        feeds.append(
-            {"embeddings": pooled} | ({"dense": request.dense} if request.dense.size else {})
-        )
+        pooled = engine.tables.reference(request.bags)
+        feeds.append({EMBEDDINGS: pooled} | ({DENSE: request.dense} if request.dense.size else {}))
         labels += [] if part.labels is None else [part.labels]
         if (rows := rows + len(part)) >= MAX_ROWS:
             break
@@ -104,7 +103,7 @@ def _feeds(engine: Engine, log: Iterable[Log]) -> tuple[list[dict[str, Floats]],
 
 def _scores(graph: Path | bytes, feeds: list[dict[str, Floats]]) -> Any:
     session = open_session(graph, 1, [CPU_PROVIDER])
-    return np.concatenate([session.run(["score"], feed)[0][:, 0] for feed in feeds])
+    return np.concatenate([session.run([SCORE], feed)[0][:, 0] for feed in feeds])
 
 
 @contextmanager

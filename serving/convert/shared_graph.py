@@ -15,7 +15,9 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
 from serving.convert.weights import DenseWeights, Linear
+from serving.protocol.packed import DENSE, EMBEDDINGS
 from serving.repository.layout import ModelInfo
+from serving.scoring.dense import REQUEST_OF_ROW, SHARED_EMBEDDINGS
 from serving.scoring.onnx_edits import nested_graphs
 
 # Operators that treat each row of a matrix alone when their other inputs are constants.
@@ -29,16 +31,18 @@ _ROW_WISE = frozenset(
 def shared_dlrm(weights: DenseWeights, schema: Schema, info: ModelInfo) -> onnx.ModelProto:
     """The bottom MLP, the products among shared vectors, and their part of the next layer."""
     graph, width = Builder(), weights.width
-    bottom = graph.mlp(graph.transform("dense", info.transform), weights.bottom)
+    bottom = graph.mlp(graph.transform(DENSE, info.transform), weights.bottom)
     # Vector 0 is the bottom MLP's output.
     is_shared = np.array([info.shared_dense, *_shared_mask(schema, info)])
-    common = graph.concat([bottom] * info.shared_dense + ["shared"] * bool(info.shared_features))
-    own = graph.concat([bottom] * (not info.shared_dense) + ["embeddings"])
-    spread = graph.op("Gather", common, "owners", axis=0)
+    common = graph.concat(
+        [bottom] * info.shared_dense + [SHARED_EMBEDDINGS] * bool(info.shared_features)
+    )
+    own = graph.concat([bottom] * (not info.shared_dense) + [EMBEDDINGS])
+    spread = graph.op("Gather", common, REQUEST_OF_ROW, axis=0)
 
     def split_linear(layer: Linear, once: str, each: str, columns: Array, rest: Array) -> str:
         partial = graph.linear(once, Linear(layer.weight[:, columns], layer.bias))
-        addend = graph.op("Gather", partial, "owners", axis=0)
+        addend = graph.op("Gather", partial, REQUEST_OF_ROW, axis=0)
         return graph.op("Gemm", each, np.ascontiguousarray(layer.weight[:, rest]), addend, transB=1)
 
     if weights.has_products:
@@ -81,12 +85,12 @@ def shared_any(model: onnx.ModelProto, schema: Schema, info: ModelInfo) -> onnx.
     widths = [schema.tables[number].width for number in schema.feature_tables]
     renamed = {}
     if info.shared_features:
-        spread = added.op("Gather", "shared", "owners", axis=0)
+        spread = added.op("Gather", SHARED_EMBEDDINGS, REQUEST_OF_ROW, axis=0)
         mask = np.repeat(_shared_mask(schema, info), widths)
-        renamed["embeddings"] = _interleaved(added, spread, "embeddings", mask)
+        renamed[EMBEDDINGS] = _interleaved(added, spread, EMBEDDINGS, mask)
     # Constants of rank 3 or more could move the rows off the first axis.
     constants = {"", *(tensor.name for tensor in graph.initializer if len(tensor.dims) <= 2)}
-    once = {"dense"} if info.shared_dense else set()
+    once = {DENSE} if info.shared_dense else set()
     nested = len(list(nested_graphs(graph))) > 1
     for node in graph.node:
         inputs = set(node.input)
@@ -96,7 +100,7 @@ def shared_any(model: onnx.ModelProto, schema: Schema, info: ModelInfo) -> onnx.
             once.update(node.output)
         else:
             for name in sorted((once if nested else inputs & once) - renamed.keys()):
-                renamed[name] = added.op("Gather", name, "owners", axis=0)
+                renamed[name] = added.op("Gather", name, REQUEST_OF_ROW, axis=0)
             for reader in (node, *(n for inner in nested_graphs(node) for n in inner.node)):
                 reader.input[:] = [renamed.get(name, name) for name in reader.input]
         added.nodes.append(node)
@@ -136,9 +140,9 @@ def _inputs(schema: Schema, info: ModelInfo) -> Sequence[onnx.ValueInfoProto]:
     widths = np.array([schema.tables[number].width for number in schema.feature_tables])
     shared = int(widths[_shared_mask(schema, info)].sum())
     listed = [
-        matrix("dense", info.dense_features, "requests" if info.shared_dense else "batch"),
-        matrix("shared", shared, "requests"),
-        matrix("embeddings", schema.width - shared),
+        matrix(DENSE, info.dense_features, "requests" if info.shared_dense else "batch"),
+        matrix(SHARED_EMBEDDINGS, shared, "requests"),
+        matrix(EMBEDDINGS, schema.width - shared),
     ]
     filled = [value for value in listed if value.type.tensor_type.shape.dim[1].dim_value]
-    return [*filled, helper.make_tensor_value_info("owners", TensorProto.INT64, ["batch"])]
+    return [*filled, helper.make_tensor_value_info(REQUEST_OF_ROW, TensorProto.INT64, ["batch"])]

@@ -8,13 +8,12 @@ import time
 
 import numpy as np
 
-from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error
 from serving.client import TIMEOUT_SECONDS, Client
 from serving.deploy.calls import call, model_route
-from serving.protocol import access
+from serving.protocol import access, packed
+from serving.protocol.signature import Signature, json_inputs
 
-_DATATYPES = {"dense": "FP32", "ids": "INT64", "lengths": "INT32"}
 _TOLERANCE = 1e-3  # the two requests may reach different pods, and so different hardware
 _RETRY_SECONDS = 1
 
@@ -32,45 +31,37 @@ def served_models(http: str, wait_seconds: int) -> list[str]:
             time.sleep(_RETRY_SECONDS)
 
 
-def one_row(http: str, model: str) -> dict[str, Array] | None:
-    """Inputs that any ctrserve model accepts, whatever its bags; None for another kind of model."""
-    metadata = json.loads(call(http, model_route(model), timeout=TIMEOUT_SECONDS))
-    shapes = {tensor["name"]: tensor["shape"] for tensor in metadata["inputs"]}
-    if not shapes.keys() >= {"ids", "lengths"}:
-        return None
-    features = (1, shapes["lengths"][-1])
-    row: dict[str, Array] = {}
-    if "dense" in shapes:
-        row["dense"] = np.zeros((1, shapes["dense"][-1]), np.float32)
-    return row | {"ids": np.ones(features, np.int64), "lengths": np.ones(features, np.int32)}
+def model_signature(http: str, model: str) -> Signature:
+    config = call(http, model_route(model, "config"), timeout=TIMEOUT_SECONDS)
+    return Signature.from_config(json.loads(config))
 
 
-def score(http: str, grpc: str, model: str, row: dict[str, Array]) -> None:
-    inputs = [
-        {"name": name, "datatype": _DATATYPES[name], "shape": array.shape, "data": array.tolist()}
-        for name, array in row.items()
-    ]
-    route, body = model_route(model, "infer"), json.dumps({"inputs": inputs}, separators=(",", ":"))
+def score(http: str, grpc: str, model: str, signature: Signature) -> None:
+    row, name = packed.example_row(signature), packed.main_output(signature)
+    route = model_route(model, "infer")
+    body = json.dumps({"inputs": json_inputs(row)}, separators=(",", ":"))
     reply = json.loads(call(http, route, body, timeout=TIMEOUT_SECONDS))
-    output = next(t for t in reply["outputs"] if t["name"] in ("score", "embeddings"))
+    over_http = next(output["data"] for output in reply["outputs"] if output["name"] == name)
     with Client(grpc, model) as client:
-        over_grpc = client.predict(row.get("dense"), row["ids"], row["lengths"])[0]
-    if not np.allclose(output["data"], over_grpc, rtol=_TOLERANCE, atol=_TOLERANCE):
-        raise Error(f"{model} gave {output['data']} over HTTP, but {over_grpc} over gRPC")
-    result = f"{over_grpc[0]:.6f}" if output["name"] == "score" else f"of width {len(over_grpc)}"
-    print(f"{model} version {reply['model_version']}: {output['name']} {result}, on HTTP and gRPC")
+        (over_grpc,) = client.predict(row.get(packed.DENSE), row[packed.IDS], row[packed.LENGTHS])
+    if not np.allclose(over_http, over_grpc, rtol=_TOLERANCE, atol=_TOLERANCE):
+        raise Error(f"{model} gave {over_http} over HTTP, but {over_grpc} over gRPC")
+    result = f"{over_grpc[0]:.6f}" if name == packed.SCORE else f"of width {len(over_grpc)}"
+    print(f"{model} version {reply['model_version']}: {name} {result}, on HTTP and gRPC")
     key = f' -H "{access.API_HEADER}: ${access.API_KEY}"' if access.read_key(access.API_KEY) else ""
     print(f"  {shlex.join(['curl', f'http://{http}{route}', '-d', body])}{key}")
 
 
 def check(http: str, grpc: str, wait_seconds: int) -> None:
-    rows = {model: one_row(http, model) for model in served_models(http, wait_seconds)}
-    for model, row in rows.items():
-        if row is None:
-            print(f"{model}: skipped, as it is not a ctrserve model")
+    signatures = {
+        model: model_signature(http, model) for model in served_models(http, wait_seconds)
+    }
+    for model, signature in signatures.items():
+        if packed.is_packed(signature):
+            score(http, grpc, model, signature)
         else:
-            score(http, grpc, model, row)
-    if not any(rows.values()):
+            print(f"{model}: skipped, as it is not a ctrserve model")
+    if not any(map(packed.is_packed, signatures.values())):
         raise Error(f"{http} serves no ctrserve model")
 
 

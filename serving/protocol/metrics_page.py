@@ -2,9 +2,12 @@
 
 import contextlib
 import http.client
+import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from prometheus_client.parser import text_fd_to_metric_families
+from prometheus_client.samples import Sample
 
 from embedding_backend.base.errors import Error, InputError
 
@@ -14,47 +17,32 @@ LOOKUP_COUNTERS = {
     "unknown": "ctrserve_unknown_ids_total",
 }
 
-_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
-_SAMPLE = re.compile(r"^(\w+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
-_ESCAPE = re.compile(r"\\(.)")
 
-
-@dataclass(frozen=True)
-class Sample:
-    name: str
-    labels: dict[str, str]
-    value: float
-
-
-def samples(page: str) -> Iterator[Sample]:
-    """The series on a page in Prometheus's text format."""
-    for name, labels, value in _SAMPLE.findall(page):
-        pairs = _LABEL.findall(labels)
-        yield Sample(
-            name, {key: _ESCAPE.sub(_unescaped, text) for key, text in pairs}, float(value)
-        )
-
-
-def _unescaped(escape: re.Match[str]) -> str:
-    return "\n" if escape[1] == "n" else escape[1]
+def samples(page: str, prefix: str | tuple[str, ...] = "") -> Iterator[Sample]:
+    """Parse the series on a page whose names start with `prefix`. Parsing the rest takes time."""
+    # Without the TYPE comments, the parser does not add `_total` to the names of counters.
+    lines = (line for line in page.split("\n") if line.startswith(prefix) and line[:1] != "#")
+    for family in text_fd_to_metric_families(io.StringIO("\n".join(lines))):
+        yield from family.samples
 
 
 class Scraper:
-    """Reads HOST:METRICS_PORT over one connection, so a load balancer keeps it on one server."""
+    """A reader of one metrics page. It keeps its connection, and so stays on one server."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, timeout: float = 10) -> None:
         self._address = address.removeprefix("http://").removesuffix("/metrics").rstrip("/")
         host, _, port = self._address.rpartition(":")
         if not re.fullmatch(r"[^/\s]+", host) or not port.isdecimal() or int(port) >= 1 << 16:
             raise InputError(f"the metrics address must be HOST:PORT, not {address!r}")
-        self._connection = http.client.HTTPConnection(self._address, timeout=10)
+        self._connection = http.client.HTTPConnection(self._address, timeout=timeout)
 
-    def samples(self) -> Iterator[Sample]:
-        return samples(self._page())
+    def samples(self, prefix: str | tuple[str, ...] = "") -> Iterator[Sample]:
+        return samples(self._page(), prefix)
 
     def lookup_totals(self, model: str) -> dict[str, int]:
         """Hits, misses and unknown ids of a model, over its tables, versions and instances."""
-        own = [sample for sample in self.samples() if sample.labels.get("model") == model]
+        counted = self.samples(tuple(LOOKUP_COUNTERS.values()))
+        own = [sample for sample in counted if sample.labels.get("model") == model]
         return {
             key: round(sum(sample.value for sample in own if sample.name == name))
             for key, name in LOOKUP_COUNTERS.items()

@@ -6,10 +6,6 @@ from typing import Any
 
 MAX_ROWS = 8192
 
-QUEUE_SECONDS = 1  # of queued work, for a model whose config has no queue policy
-
-DEFAULTED = "defaulted"  # the output that a model has only with on_outage=default
-
 LOG_PREFIX = "ctrserve: "  # tells the backend's lines from Triton's
 
 

@@ -3,28 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
 from embedding_backend.base.errors import FormatError
-from embedding_backend.store.schema import Schema
 from serving.protocol.options import ModelOptions
-from serving.protocol.settings import DEFAULTED, MAX_ROWS
-from serving.repository.layout import ModelInfo
+from serving.protocol.settings import MAX_ROWS
+from serving.protocol.signature import ANY_SIZE, Signature
 
 
-def model_config(info: ModelInfo, schema: Schema) -> str:
-    """The config's text. It holds only numbers and fixed words: no user's text, not even NAME."""
-    features = len(schema.features)
-    inputs = [_input("ids", "INT64", -1, optional=False), _input("lengths", "INT32", features)]
-    if info.dense_features:
-        inputs.insert(0, _input("dense", "FP32", info.dense_features, optional=info.shared_dense))
-    if info.shared_dense:
-        inputs.append(_input("shared_dense", "FP32", -1))
-    if info.shared_features:
-        inputs += [_input("shared_ids", "INT64", -1), _input("shared_lengths", "INT32", -1)]
-        inputs.append(_input("own_lengths", "INT32", features - len(info.shared_features)))
-    width = 1 if info.output == "score" else schema.width
+def model_config(signature: Signature) -> str:
+    """Write a new model's config. It holds only numbers and fixed words, and no user's text."""
+    inputs = [
+        spec.config_entry(name, ragged=ANY_SIZE in spec.shape)
+        for name, spec in signature.inputs.items()
+    ]
+    outputs = [spec.config_entry(name) for name, spec in signature.outputs.items()]
     separator = ",\n  "
     return f"""\
 backend: "python"
@@ -34,18 +28,12 @@ input [
   {separator.join(inputs)}
 ]
 output [
-  {{ name: "{info.output}" data_type: TYPE_FP32 dims: [ {width} ] }},
-  {{ name: "delta" data_type: TYPE_INT32 dims: [ 1 ] }}
+  {separator.join(outputs)}
 ]
-# Requests that queue while a batch runs are joined into the next one; none waits for company.
+# Requests that queue while a batch runs are joined into the next one, with no added delay.
 dynamic_batching {{ }}
 parameters {{ key: "max_ids_per_row" value {{ string_value: "{ModelOptions.max_ids_per_row}" }} }}
 """
-
-
-def _input(name: str, kind: str, columns: int, *, optional: bool = True) -> str:
-    flags = " allow_ragged_batch: true" * (columns < 0) + " optional: true" * optional
-    return f'{{ name: "{name}" data_type: TYPE_{kind} dims: [ {columns} ]{flags} }}'
 
 
 def read_config(path: Path) -> str:
@@ -62,12 +50,6 @@ def parse_config(text: str) -> Any:
     return text_format.Parse(text, model_config_pb2.ModelConfig())
 
 
-def signature(text: str) -> str:
-    """A config's tensors, such as `dense FP32 [13], ids INT64 [-1]`."""
-    config = parse_config(text)
-    return ", ".join(
-        f"{tensor.name} {model_config_pb2.DataType.Name(tensor.data_type)[5:]} {list(tensor.dims)}"
-        for group in (config.input, config.output)
-        for tensor in sorted(group, key=lambda tensor: tensor.name)
-        if tensor.name != DEFAULTED  # the user's to add
-    )
+def config_signature(text: str) -> Signature:
+    config = json_format.MessageToDict(parse_config(text), preserving_proto_field_name=True)
+    return Signature.from_config(config)

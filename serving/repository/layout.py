@@ -10,6 +10,9 @@ from msgspec import Meta
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.base.validation import parse_record
 from embedding_backend.store.manifest import MANIFEST, Manifest, read_manifest
+from embedding_backend.store.schema import Schema
+from serving.protocol.packed import SCORE, packed_signature
+from serving.protocol.signature import Signature
 
 CONFIG = "config.pbtxt"
 DENSE_GRAPH = "dense.onnx"
@@ -33,6 +36,10 @@ class ModelInfo:
     shared_dense: bool = False
 
     @property
+    def has_dense_part(self) -> bool:
+        return self.output == SCORE
+
+    @property
     def shares(self) -> bool:
         return bool(self.shared_features) or self.shared_dense
 
@@ -42,6 +49,18 @@ def model_info(folder: Path, manifest: Manifest) -> ModelInfo:
         return parse_record(ModelInfo, manifest.model, "its model section")
     except InputError as error:
         raise FormatError(f"{folder / MANIFEST} is damaged: {error}") from error
+
+
+def version_signature(info: ModelInfo, schema: Schema) -> Signature:
+    """Derive a version's signature from its manifest."""
+    return packed_signature(
+        dense_features=info.dense_features,
+        features=len(schema.features),
+        shared_features=len(info.shared_features),
+        shared_dense=info.shared_dense,
+        output=info.output,
+        output_width=1 if info.has_dense_part else schema.width,
+    )
 
 
 def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:

@@ -19,7 +19,8 @@ from typing import Self
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import atomic_write, sync
-from serving.repository.config import parse_config, read_config, signature
+from serving.protocol.packed import DEFAULTED
+from serving.repository.config import config_signature, parse_config, read_config
 from serving.repository.layout import CONFIG, versions
 
 STAGING_PREFIX = ".ctrserve-staging-"
@@ -111,7 +112,11 @@ class NewVersion:
     def _check_tensors(self) -> None:
         path = self._model / CONFIG
         if path.exists():
-            old, new = signature(read_config(path)), signature(self._config)
+            # As text, which leaves out the order and what is optional. The user may add DEFAULTED.
+            old, new = (
+                str(config_signature(text).without_output(DEFAULTED))
+                for text in (read_config(path), self._config)
+            )
             if old != new:
                 raise InputError(
                     f"{self._model} has the tensors {old}, but this version has {new}. "

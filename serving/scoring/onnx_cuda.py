@@ -1,8 +1,8 @@
-"""ONNX Runtime's CUDA provider, bound to buffers that are already on the device.
+"""The dense executor for GPUs: ONNX Runtime's CUDA provider, bound to buffers that are there.
 
 `synchronised` waits for the lookup, and runs on the provider's own stream. `stream` puts the
 provider on the lookup's stream instead, and `graph` also replays it as a CUDA graph; both run
-whole buckets of rows, because a graph gives stale results if a shape or an address changes.
+the padded number of rows, because a graph gives stale results if a shape or an address changes.
 """
 
 from pathlib import Path
@@ -14,20 +14,28 @@ from torch import Tensor
 
 from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.device import Gpu
+from serving.protocol.options import DenseMode, EngineOptions
+from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
+from serving.scoring.gpu_executor import GpuExecutor
 from serving.scoring.onnx_cpu import open_session
+from serving.scoring.onnx_edits import with_fp16_products
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
-class OnnxOnDevice:
-    def __init__(self, session: Any, gpu: Gpu, mode: str) -> None:
-        self._session, self._gpu, self._mode = session, gpu, mode
+class OnnxCudaExecutor(GpuExecutor):
+    """A `DenseExecutor` that runs an ONNX Runtime session on the lookup's own vectors."""
+
+    def __init__(self, session: Any, gpu: Gpu, mode: DenseMode) -> None:
+        super().__init__(gpu)
+        self._session, self._mode = session, mode
+        # A binding and its run options, for each padded number of rows and address of the vectors.
         self._fixed: dict[tuple[int, int], tuple[Any, Any]] = {}
 
-    def __call__(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+    def launch(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
         if self._mode == "synchronised":
             binding = self._bind(rows, dense, embeddings, scores)
-            self._gpu.synchronize()
+            self.gpu.synchronize()
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             return
@@ -41,11 +49,11 @@ class OnnxOnDevice:
         self._session.run_with_iobinding(*self._fixed[key])
 
     def _bind(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> Any:
-        binding, device = self._session.io_binding(), self._gpu.device
+        binding, device = self._session.io_binding(), self.gpu.device
         for bind, name, tensor in (
-            (binding.bind_input, "dense", dense),
-            (binding.bind_input, "embeddings", embeddings),
-            (binding.bind_output, "score", scores),
+            (binding.bind_input, DENSE, dense),
+            (binding.bind_input, EMBEDDINGS, embeddings),
+            (binding.bind_output, SCORE, scores),
         ):
             if columns := tensor.shape[1]:
                 where = (device.type, device.index or 0)
@@ -53,7 +61,12 @@ class OnnxOnDevice:
         return binding
 
 
-def cuda_session(graph: Path | bytes, gpu: Gpu, mode: str) -> Any:
+def open_cuda_executor(graph: Path, gpu: Gpu, options: EngineOptions) -> OnnxCudaExecutor:
+    edited = with_fp16_products(graph) if options.dense_fp16 else graph
+    return OnnxCudaExecutor(_cuda_session(edited, gpu, options.dense_mode), gpu, options.dense_mode)
+
+
+def _cuda_session(graph: Path | bytes, gpu: Gpu, mode: DenseMode) -> Any:
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         raise DeviceError(
             "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in place of "

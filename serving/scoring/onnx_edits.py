@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from embedding_backend.base.errors import InputError
+from serving.protocol.packed import DENSE
 
 
 def with_fp16_products(graph: Path) -> bytes:
@@ -25,7 +26,7 @@ def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> 
     edited = onnx.GraphProto()
     count = 0
     for node in model.graph.node:
-        if node.op_type not in kinds or "dense" in node.input:
+        if node.op_type not in kinds or DENSE in node.input:
             edited.node.append(node)
             continue
         count += 1

@@ -1,79 +1,136 @@
-"""One batch's way through a device: one lookup, then one call of the dense part."""
+"""Scoring a batch of checked requests: one run against the tables, and a result for each."""
 
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
-from embedding_backend.bags import Bags
-from embedding_backend.base.arrays import Array, Floats
-from embedding_backend.tables import Tables
-from serving.scoring.onnx_cpu import CpuDense
-from serving.scoring.shared_inputs import Request, Sharing
+import numpy as np
+
+from embedding_backend.base.arrays import Array, Floats, Int32s
+from embedding_backend.base.errors import InputError, StoreError
+from embedding_backend.store.losses import LostRows
+from embedding_backend.tables import BatchResult, Tables
+from serving.protocol.packed import DENSE, EMBEDDINGS
+from serving.scoring.dense import REQUEST_OF_ROW, SHARED_EMBEDDINGS, DenseExecutor
+from serving.scoring.packed_inputs import PackedInputs
+from serving.scoring.request import Request
+
+Result = Floats | InputError | StoreError
 
 
 @dataclass(slots=True)
-class StageSeconds:
-    """Running totals of wall time."""
+class ScoredBatch:
+    """What came of a batch of requests."""
 
-    lookup: float = 0.0
-    dense: float = 0.0
-
-    def add(self, start: float, pooled: float) -> None:
-        """A batch has just ended; it began at `start`, and its lookup ended at `pooled`."""
-        self.lookup += pooled - start
-        self.dense += time.perf_counter() - pooled
+    results: list[Result]  # for each request: its output, or why it alone failed
+    run: BatchResult  # of the requests that were looked up, joined
+    lost_ids: list[Int32s] | None = None  # `run.lost_ids`, for each request
 
 
-class Scorer(Protocol):
-    seconds: StageSeconds
-    delta: int  # the live update that the last batch saw
+class Scorer:
+    """The tables and the dense executors of one version, on any device.
 
-    def __call__(self, dense: Floats, bags: Bags, *, record: bool = True) -> Floats:
-        """The model's output for a batch. Unless `record` is set, no cache or counter changes."""
-
-
-class HostScorer:
-    """Pooled vectors come to the host: any model on a CPU, and models with no dense part."""
-
-    def __init__(self, tables: Tables, dense: CpuDense | None) -> None:
-        self._tables, self._dense = tables, dense
-        self.seconds, self.delta = StageSeconds(), 0
-
-    def __call__(self, dense: Floats, bags: Bags, *, record: bool = True) -> Floats:
-        start = time.perf_counter()
-        with self._tables.lock:
-            self.delta = self._tables.delta
-            output = self._tables.lookup.pool(self._tables.layout, bags, record=record)
-        pooled = time.perf_counter()
-        if self._dense is not None:
-            output = self._dense(dense, output)
-        if record:
-            self.seconds.add(start, pooled)
-        return output
-
-
-class SharedScorer:
-    """Shared calls on a CPU: their common inputs are looked up, and run, once a request."""
+    With no `executor` the output is the pooled vectors. With no `shared_executor`, which runs the
+    graph for shared calls, those calls are broadcast.
+    """
 
     def __init__(
-        self, tables: Tables, sharing: Sharing, dense: CpuDense, totals: Scorer, shared_dense: bool
+        self,
+        tables: Tables,
+        inputs: PackedInputs,
+        executor: DenseExecutor | None,
+        shared_executor: DenseExecutor | None = None,
     ) -> None:
-        self._tables, self._sharing, self._dense = tables, sharing, dense
-        self._totals, self._shared_dense = totals, shared_dense
+        self._tables, self._inputs = tables, inputs
+        self._executor, self._shared_executor = executor, shared_executor
 
-    def __call__(self, request: Request, *, record: bool = True) -> Floats:
-        assert request.owners is not None
-        start, lookup, sharing = time.perf_counter(), self._tables.lookup, self._sharing
-        each: dict[str, Array] = {"owners": request.owners}
-        once: dict[str, Array] = {}
-        (once if self._shared_dense else each)["dense"] = request.dense
-        with self._tables.lock:  # held over both lookups, so that they see one delta
-            self._totals.delta = self._tables.delta
-            each["embeddings"] = lookup.pool(sharing.own, request.bags, record=record)
-            if sharing.shared and request.shared:
-                once["shared"] = lookup.pool(sharing.shared, request.shared, record=record)
-        pooled = time.perf_counter()
-        scores = self._dense.run(each, once)
-        if record:
-            self._totals.seconds.add(start, pooled)
-        return scores
+    def score(self, requests: Sequence[Request], *, default_lost_rows: bool = False) -> ScoredBatch:
+        """Score requests as one batch.
+
+        A request that needs rows which the remote store cannot give fails alone. With
+        `default_lost_rows`, those rows read default vectors instead.
+        """
+        try:
+            run = self._run_joined(requests)
+        except LostRows as loss:
+            if not default_lost_rows:
+                return self._score_the_rest(requests, loss)
+            run = self.run(self._inputs.join(requests), default_lost_rows=True)
+        results: list[Result] = [*_split(run.output, requests)]
+        if self._executor is not None and not np.isfinite(run.output).all():
+            results = [_unless_unscored(scores) for scores in _split(run.output, requests)]
+        lost_ids = None if run.lost_ids is None else _split(run.lost_ids, requests)
+        return ScoredBatch(results, run, lost_ids)
+
+    def run(
+        self, request: Request, *, dry_run: bool = False, default_lost_rows: bool = False
+    ) -> BatchResult:
+        """Run one ordinary request, with the options of `Tables.run`."""
+        executor = self._executor
+
+        def dense_part(vectors: Sequence[Any]) -> Floats:
+            assert executor is not None
+            return executor.run(request.bags.rows, {DENSE: request.dense}, {EMBEDDINGS: vectors[0]})
+
+        return self._tables.run(
+            [request.bags],
+            None if executor is None else dense_part,
+            dry_run=dry_run,
+            default_lost_rows=default_lost_rows,
+        )
+
+    def run_shared(self, request: Request, *, dry_run: bool = False) -> BatchResult:
+        """Run shared calls, whose shared inputs are looked up and computed once a request."""
+        executor = self._shared_executor
+        assert executor is not None
+        assert request.request_of_row is not None
+        inputs: dict[str, Array] = {DENSE: request.dense, REQUEST_OF_ROW: request.request_of_row}
+        bags = {EMBEDDINGS: request.bags}
+        if request.shared_bags is not None:
+            bags[SHARED_EMBEDDINGS] = request.shared_bags
+
+        def dense_part(vectors: Sequence[Any]) -> Floats:
+            return executor.run(request.bags.rows, inputs, dict(zip(bags, vectors, strict=True)))
+
+        return self._tables.run(list(bags.values()), dense_part, dry_run=dry_run)
+
+    def _run_joined(self, requests: Sequence[Request]) -> BatchResult:
+        if not any(request.bags.rows for request in requests):
+            width = self._tables.layout.width if self._executor is None else 1
+            return BatchResult(np.empty((0, width), np.float32), self._tables.delta, 0.0, 0.0)
+        shared = self._inputs.shared
+        if shared and self._shared_executor and all(r.request_of_row is not None for r in requests):
+            return self.run_shared(shared.join(requests))
+        return self.run(self._inputs.join(requests))
+
+    def _score_the_rest(self, requests: Sequence[Request], loss: LostRows) -> ScoredBatch:
+        """Fail the requests that need lost rows, and score the others again without them."""
+        bags = self._inputs.join(requests).bags
+        lost_ids = _split(bags.per_row(loss.among(bags.tables, bags.ids)), requests)
+        rest = self.score([r for r, lost in zip(requests, lost_ids, strict=True) if not lost.any()])
+        answered = iter(rest.results)
+        results = [_unavailable(lost, loss) if lost.any() else next(answered) for lost in lost_ids]
+        return ScoredBatch(results, rest.run)
+
+
+def _split(rows: Array, requests: Sequence[Request]) -> list[Array]:
+    """Give each request its part of a batch's rows."""
+    parts, start = [], 0
+    for request in requests:
+        parts.append(rows[start : start + request.bags.rows])
+        start += request.bags.rows
+    return parts
+
+
+def _unavailable(lost_ids: Int32s, loss: LostRows) -> StoreError:
+    row = np.flatnonzero(lost_ids)[0]
+    return StoreError(f"ids: row {row} cannot be looked up now, since {loss}")
+
+
+def _unless_unscored(scores: Floats) -> Floats | InputError:
+    bad = np.flatnonzero(~np.isfinite(scores))
+    if len(bad):
+        return InputError(
+            f"dense: row {bad[0]} has no score, because its values are beyond the model's range"
+        )
+    return scores

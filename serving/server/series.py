@@ -1,5 +1,6 @@
 """Series on Triton's metrics page, updated only where a value has changed."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,14 +10,27 @@ import triton_python_backend_utils as pb_utils
 
 from embedding_backend.base.arrays import Array
 
+_COUNTER_ENDINGS = ("_total", "_bucket", "_count", "_sum")
+
+
+def instance_labels(args: Mapping[str, str]) -> dict[str, str]:
+    """The labels that every series of this process has, from the arguments that Triton gives it.
+
+    No two processes may share a series, since Triton frees it when the first of them unloads. An
+    instance's name is not enough for that, because a reloaded version overlaps its namesake.
+    """
+    return {"model": args["model_name"], "version": args["model_version"], "pid": str(os.getpid())}
+
 
 class Family:
-    """One metric name, with a series for each set of labels."""
+    """One metric, with a series for each set of labels.
 
-    def __init__(
-        self, name: str, meaning: str, labels: Sequence[Mapping[str, str]], *, gauge: bool = False
-    ) -> None:
-        kind = pb_utils.MetricFamily.GAUGE if gauge else pb_utils.MetricFamily.COUNTER
+    As in Prometheus, the end of its name says whether it is a counter; otherwise it is a gauge.
+    """
+
+    def __init__(self, name: str, meaning: str, labels: Sequence[Mapping[str, str]]) -> None:
+        is_counter = name.endswith(_COUNTER_ENDINGS)
+        kind = pb_utils.MetricFamily.COUNTER if is_counter else pb_utils.MetricFamily.GAUGE
         self._family: Any = pb_utils.MetricFamily(f"ctrserve_{name}", meaning, kind)
         self._series = [self._family.Metric(labels=dict(each)) for each in labels]
         self._sent = np.zeros(len(labels))

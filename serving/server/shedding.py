@@ -1,90 +1,105 @@
-"""Under lasting overload, refuses the oldest requests so that the others stay on time.
+"""Load shedding: under lasting overload, the oldest requests are refused so the rest stay on time.
 
 Triton's own queue limits cannot be the default. With any of them set, its batcher is not woken
 when a batch ends, so a request that came during the batch waits for the next request, or 0.5 s.
 
 Instead, an instance that has been busy for a while reads the queue's length from the metrics
-page. What it could not answer within QUEUE_SECONDS at its present rate is refused, unscored.
-The launcher mixes this class into each version's own.
+page, which is the only place where Triton shows it to a Python model. What the instance could not
+answer within QUEUE_SECONDS at its present rate is refused, unscored.
 """
 
 import contextlib
-import json
 import math
 import os
 import time
-from http.client import HTTPConnection, HTTPException
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from embedding_backend.base.errors import Error
 from serving.protocol.environment import METRICS_ADDRESS
-from serving.protocol.settings import QUEUE_SECONDS, instance_count
-from serving.server.series import Family
+from serving.protocol.metrics_page import Scraper
+from serving.protocol.settings import instance_count
+from serving.server.series import Family, instance_labels
 
-LOOK_SECONDS = 0.2  # of work between two looks at the queue
-IDLE_SECONDS = 0.1  # a pause this long shows that the queue was empty
+QUEUE_SECONDS = 1  # of queued work that is allowed
+CHECK_SECONDS = 0.2  # of work between two checks of the queue
+IDLE_SECONDS = 0.1  # A pause this long shows that the queue was empty.
 
+_QUEUE_LENGTH = "nv_inference_pending_request_count"
 _REFUSAL = f"overloaded: over {QUEUE_SECONDS} s of work is queued; try again shortly"
 
 
-class Shedding:
-    def initialize(self, args: dict[str, str]) -> None:
-        model: Any = super()  # the version's own class, which is known only once it is mixed in
-        self._model = model
-        self._model.initialize(args)
-        self._peers = instance_count(json.loads(args["model_config"]))
-        own = {"model": args["model_name"], "version": args["model_version"]}
-        self._queue_labels = [f'{label}="{value}"' for label, value in own.items()]
-        own["pid"] = str(os.getpid())
-        self._shed = Family("shed_requests_total", "Requests refused for overload", [own])
-        self._shed_total = 0
-        self._ended = -math.inf
-        self._excess, self._was_over, self._rate = 0, False, 0.0
-        self._looked, self._answered = 0.0, 0
+class Shedder:
+    """The load shedding of one model instance. `args` are Triton's."""
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def __init__(self, args: Mapping[str, str], instances: int, metrics_address: str) -> None:
+        self._instances, self._metrics_address = instances, metrics_address
+        self._queue_labels = {"model": args["model_name"], "version": args["model_version"]}
+        self._series = Family(
+            "shed_requests_total", "Requests refused for overload", [instance_labels(args)]
+        )
+        self._shed_total = 0
+        self._last_batch_ended = -math.inf
+        self._last_check = 0.0
+        self._answered_since_check = 0
+        self._requests_per_second = 0.0
+        self._was_overloaded = False  # at the last check
+        self._to_refuse = 0
+
+    def answer_or_refuse(
+        self, requests: list[Any], answer: Callable[[list[Any]], list[Any]]
+    ) -> list[Any]:
+        """Return a batch's responses: refusals for its oldest requests, if due, then `answer`'s."""
         now = time.monotonic()
-        if now - self._ended > IDLE_SECONDS:
-            self._excess, self._was_over, self._looked, self._answered = 0, False, now, 0
-        elif now - self._looked > LOOK_SECONDS:
-            self._look(now)
-        responses = self._refuse(min(self._excess, len(requests))) if self._excess else []
+        if now - self._last_batch_ended > IDLE_SECONDS:
+            self._to_refuse, self._was_overloaded = 0, False
+            self._last_check, self._answered_since_check = now, 0
+        elif now - self._last_check > CHECK_SECONDS:
+            self._check_queue(now)
+        responses = self._refuse(min(self._to_refuse, len(requests))) if self._to_refuse else []
         if kept := requests[len(responses) :]:
-            self._answered += len(kept)
-            responses += self._model.execute(kept)
-        self._ended = time.monotonic()
+            self._answered_since_check += len(kept)
+            responses += answer(kept)
+        self._last_batch_ended = time.monotonic()
         return responses
 
-    def finalize(self) -> None:
-        self._shed.close()
-        self._model.finalize()
+    def close(self) -> None:
+        self._series.close()
 
-    def _look(self, now: float) -> None:
-        self._rate = self._answered / (now - self._looked) or self._rate
-        self._looked, self._answered = now, 0
-        excess = int(self._queued() / self._peers - self._rate * QUEUE_SECONDS)
+    def _check_queue(self, now: float) -> None:
+        if self._answered_since_check:
+            self._requests_per_second = self._answered_since_check / (now - self._last_check)
+        self._last_check, self._answered_since_check = now, 0
+        own_share = self._queue_length() / self._instances
+        excess = int(own_share - self._requests_per_second * QUEUE_SECONDS)
         # Twice in a row, since one slow batch understates the rate and a burst passes by itself.
-        self._excess = excess if excess > 0 and self._was_over else 0
-        self._was_over = excess > 0
+        self._to_refuse = excess if excess > 0 and self._was_overloaded else 0
+        self._was_overloaded = excess > 0
 
     def _refuse(self, count: int) -> list[Any]:
-        self._excess -= count
+        self._to_refuse -= count
         self._shed_total += count
-        self._shed.update([self._shed_total])
-        # An error for each: one that is shared between responses crashes Triton.
+        self._series.update([self._shed_total])
+        # Each has an error of its own, since one that is shared between responses crashes Triton.
         code = pb_utils.TritonError.UNAVAILABLE
         errors = (pb_utils.TritonError(_REFUSAL, code) for _ in range(count))
         return [pb_utils.InferenceResponse([], error) for error in errors]
 
-    def _queued(self) -> float:
-        """Requests behind the batch in hand; 0 if the page cannot be read."""
-        link = HTTPConnection(os.environ[METRICS_ADDRESS], timeout=1)
-        with contextlib.closing(link), contextlib.suppress(OSError, HTTPException):
-            link.request("GET", "/metrics")
-            for line in link.getresponse().read().decode(errors="replace").splitlines():
-                if line.startswith("nv_inference_pending_request_count") and all(
-                    label in line for label in self._queue_labels
-                ):
-                    return float(line.rpartition(" ")[2])
+    def _queue_length(self) -> float:
+        """The number of requests behind the batch in hand, or 0 if the page cannot be read."""
+        scraper = Scraper(self._metrics_address, timeout=1)
+        with contextlib.closing(scraper), contextlib.suppress(Error):
+            for sample in scraper.samples(_QUEUE_LENGTH):
+                if self._queue_labels.items() <= sample.labels.items():
+                    return sample.value
         return 0
+
+
+def open_shedder(args: Mapping[str, str], config: dict[str, Any]) -> Shedder | None:
+    """Return a shedder, unless the config has a queue policy or no supervisor runs this Triton."""
+    address = os.environ.get(METRICS_ADDRESS)
+    if not address or "default_queue_policy" in config.get("dynamic_batching", {}):
+        return None
+    return Shedder(args, instance_count(config), address)

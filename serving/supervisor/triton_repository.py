@@ -10,21 +10,11 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from serving.protocol.settings import DEFAULTED, Settings
+from serving.protocol.packed import COUNT_SPEC, DEFAULTED
+from serving.protocol.settings import Settings
 from serving.repository.config import parse_config
 from serving.repository.layout import CONFIG
 from serving.supervisor.version_choice import VersionChoice, VersionFolder
-
-_SHEDDING_FILE = "with_shedding.py"
-_SHEDDING_SOURCE = """\
-from serving.server.shedding import Shedding
-
-from . import model
-
-
-class TritonPythonModel(Shedding, model.TritonPythonModel):
-    pass
-"""
 
 
 class TritonRepository:
@@ -50,9 +40,8 @@ class TritonRepository:
             _remove(links)
             links.mkdir()
             for entry in version.folder.iterdir():
-                if entry.name not in ("__pycache__", _SHEDDING_FILE):
+                if entry.name != "__pycache__":
                     (links / entry.name).symlink_to(entry.absolute())
-            (links / _SHEDDING_FILE).write_text(_SHEDDING_SOURCE)
 
     def prune(self, name: str, kept: Collection[VersionFolder]) -> None:
         """Remove a model's other versions, or with none kept, the model."""
@@ -77,12 +66,9 @@ def overridden(text: str, versions: list[int], settings: Settings, *, gpu: bool)
     for key, value in settings.parameters.items():
         config.parameters[key].string_value = value
     outage = config.parameters.get("on_outage")
-    if (
-        outage
-        and outage.string_value == "default"
-        and all(o.name != DEFAULTED for o in config.output)
-    ):
-        config.output.add(name=DEFAULTED, data_type=model_config_pb2.TYPE_INT32, dims=[1])
+    may_default = outage is not None and outage.string_value == "default"
+    if may_default and all(output.name != DEFAULTED for output in config.output):
+        text_format.Merge(f"output {COUNT_SPEC.config_entry(DEFAULTED)}", config)
     kinds = model_config_pb2.ModelInstanceGroup
     if settings.instances is not None:
         del config.instance_group[1:]
@@ -91,8 +77,6 @@ def overridden(text: str, versions: list[int], settings: Settings, *, gpu: bool)
         group.count = settings.instances or group.count or 1
         if not gpu:
             del group.gpus[:]
-    if not config.dynamic_batching.HasField("default_queue_policy"):
-        config.default_model_filename = config.default_model_filename or _SHEDDING_FILE
     return text_format.MessageToString(config)
 
 

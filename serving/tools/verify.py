@@ -26,7 +26,7 @@ class Scored:
 def score(folder: Path, log: Path) -> Scored:
     """A version's scores for a log, computed in this process on the CPU."""
     engine = Engine.load(folder, device="cpu", cache=0)
-    if engine.info.output != "score":
+    if not engine.info.has_dense_part:
         raise InputError(f"{folder} has no dense part: it returns embeddings, not scores")
     scores: list[Floats] = []
     labels, rows = [], 0

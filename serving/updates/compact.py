@@ -101,8 +101,8 @@ def _check(store: LocalStore, overlay: Overlay, folded: LocalStore) -> None:
         changed = rng.choice(patch.entries()[0], _CHECKED_IDS)
         ids = np.concatenate([changed, known_ids(store, number, _CHECKED_IDS, rng)])
         bags = layout.bags(ids.reshape(-1, 1))
-        before = pool(layout, bags, overlay.locate(bags.tables, bags.ids, store.locate))
-        if before.tobytes() != pool(layout, bags, folded.locate(bags.tables, bags.ids)).tobytes():
+        before = pool(bags, overlay.locate(bags.tables, bags.ids, store.locate))
+        if before.tobytes() != pool(bags, folded.locate(bags.tables, bags.ids)).tobytes():
             raise Error(f"the compacted table {name!r} gives other rows; nothing was published")
 
 

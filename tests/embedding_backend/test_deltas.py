@@ -63,7 +63,7 @@ def test_no_tier_serves_a_stale_row(mixed, tmp_path, monkeypatch, device, tier, 
         if quick:
             check(tables, twin, twin.request(rng, 40, ragged=number % 2 == 0))
     bags = tables.layout.bags(*request)
-    assert_same_bits(tables.reference(tables.layout, bags), twin.pool(*request))
+    assert_same_bits(tables.reference(bags), twin.pool(*request))
     if quick:
         reopened = open_on(device, folder, size, **options)
         assert (reopened.delta, reopened.delta_fault) == (len(deltas), None)
@@ -104,9 +104,8 @@ def test_a_batch_sees_all_of_a_delta_or_none_of_it(tmp_path, device):
     while not done.wait(0.0005) or tables.delta not in seen:
         # Sizes vary, so that a GPU records graphs while rows are being uploaded.
         bags = tables.layout.bags(rng.choice(ids, int(2 ** rng.uniform(0, 11))))
-        with tables.lock:
-            named, pooled = tables.delta, tables.lookup.pool(tables.layout, bags)
-        assert (pooled == named).all()
-        seen.add(named)
+        result = tables.run([bags])
+        assert (result.output == result.delta).all()
+        seen.add(result.delta)
     thread.join()
     assert 12 in seen

@@ -12,6 +12,7 @@ from embedding_backend.remote.client import fetch, pipeline
 from embedding_backend.remote.layout import catalog
 from serving import Engine
 from serving.convert.spec import Spec
+from tests.support.batches import checked, score_together
 from tests.support.devices import open_on
 from tests.support.dlrm import FEATURES, Dlrm, shared_call
 from tests.support.models import Twin, assert_same_bits, random_table
@@ -156,11 +157,11 @@ class TestOneBatch:
     def test_only_the_requests_that_need_it_fail(self, outage, shared):
         dlrm, engine, calls, lacking, _ = outage
         requests = [
-            engine.prepare(*own, once) if shared else engine.prepare(*plain[:2], None)
+            checked(engine, *own, once) if shared else checked(engine, *plain[:2], None)
             for plain, own, once in calls
         ]
         for result, (plain, _, _), lacks in zip(
-            engine.score(requests), calls, lacking, strict=True
+            score_together(engine, requests), calls, lacking, strict=True
         ):
             if lacks:
                 assert isinstance(result, StoreError)
@@ -172,8 +173,9 @@ class TestOneBatch:
 
     def test_defaults_are_flagged_and_counted_and_not_as_unknown(self, outage):
         dlrm, engine, calls, lacking, gone = outage
-        requests = [engine.prepare(*own, once) for _, own, once in calls]
-        results, flags = engine.score_with_defaults(requests)
+        requests = [checked(engine, *own, once) for _, own, once in calls]
+        batch = engine.scorer.score(requests, default_lost_rows=True)
+        results, flags = batch.results, batch.lost_ids
         unknown = 0
         for result, own, (plain, _, _), lacks in zip(results, flags, calls, lacking, strict=True):
             dense, ids, _ = plain

@@ -4,20 +4,33 @@ import numpy as np
 import pytest
 
 from embedding_backend.base.errors import InputError
+from loadtests.generator.replies import Reply, WrongReply, check_reply
 from loadtests.generator.schedule import Schedule, arrivals
-from loadtests.generator.signature import Reply, Signature, WrongReply
-from loadtests.generator.traffic import open_traffic
+from loadtests.generator.traffic import checked_signature, open_traffic
 from loadtests.generator.workload import Workload
 from serving.logs.criteo import read_log
+from serving.protocol.signature import Signature
 from serving.training.synthetic import write_synthetic_log
 from tests.support.dlrm import Dlrm
 
-SMALL = Signature(dense=3, features=4, output="score", width=1, max_rows=8192)
-CRITEO = Signature(dense=13, features=26, output="score", width=1, max_rows=8192)
+
+def config(dense, features):
+    inputs = {"dense": ("FP32", dense), "ids": ("INT64", -1), "lengths": ("INT32", features)}
+    return {
+        "max_batch_size": 8192,
+        "input": [
+            {"name": n, "data_type": f"TYPE_{t}", "dims": [d]} for n, (t, d) in inputs.items()
+        ],
+        "output": [{"name": "score", "data_type": "TYPE_FP32", "dims": [1]}],
+    }
 
 
-def traffic(signature=SMALL, worker=0, **options):
-    return open_traffic(Workload("127.0.0.1:1", "m", **options), signature, worker, 2)
+SMALL, CRITEO = config(3, 4), config(13, 26)
+
+
+def traffic(model=SMALL, worker=0, **options):
+    workload = Workload("127.0.0.1:1", "m", **options)
+    return open_traffic(workload, checked_signature(model, workload), worker, 2)
 
 
 def hottest(ids, count):
@@ -121,6 +134,6 @@ def test_arrivals_follow_the_shape(shape, fifths):
 )
 def test_a_wrong_reply_is_caught(change, message):
     right = vars(Reply("7", "score", "FP32", (2, 1), np.float32([0, 1]).tobytes()))
-    SMALL.check(Reply(**right), "7", 2)
+    check_reply(Signature.from_config(SMALL), Reply(**right), "7", 2)
     with pytest.raises(WrongReply, match=message):
-        SMALL.check(Reply(**right | change), "7", 2)
+        check_reply(Signature.from_config(SMALL), Reply(**right | change), "7", 2)

@@ -11,6 +11,7 @@ from serving import Engine
 from serving.convert.graph import Builder, matrix
 from serving.convert.own_graph import OwnGraph
 from serving.convert.pipeline import convert
+from tests.support.batches import checked, score_together
 from tests.support.dlrm import Dlrm
 
 
@@ -47,7 +48,7 @@ def test_joined_requests_get_their_own_rows_from_one_lookup(models, monkeypatch)
     )
     for ragged in ([False] * 3, [True, False, True]):
         requests = [dlrm.request(rng, 2 + n, ragged=kind) for n, kind in enumerate(ragged)]
-        results = engine.score([engine.prepare(*request) for request in requests])
+        results = score_together(engine, [checked(engine, *request) for request in requests])
         for request, scores in zip(requests, results, strict=True):
             np.testing.assert_allclose(scores, dlrm.scores(*request), atol=1e-6)
     assert len(lookups) == 2
@@ -86,7 +87,7 @@ def test_a_row_that_overflows_the_model_fails_its_own_request_only(tmp_path):
     engine = Engine.load(dlrm.publish(tmp_path, "cross"))
     dense, ids, _ = dlrm.request(np.random.default_rng(0), 2)
     huge = np.array([dense[0], [3e38, -3e38, 3e38]], np.float32)
-    good, bad = engine.score([engine.prepare(d, ids, None) for d in (dense, huge)])
+    good, bad = score_together(engine, [checked(engine, d, ids, None) for d in (dense, huge)])
     np.testing.assert_allclose(good, dlrm.scores(dense, ids), atol=1e-6)
     assert "row 1 has no score" in str(bad)
 
@@ -125,7 +126,9 @@ def test_a_row_that_the_graph_refuses_fails_its_own_request_only(tmp_path):
     engine = Engine.load(convert(dlrm.source().with_graph(own), dlrm.spec, tmp_path, "m").folder)
     ids = dlrm.request(np.random.default_rng(0), 3)[1]
     hours = ([0, 5, 23], [1, 24, 2], [7, 7, 8])
-    results = engine.score([engine.prepare(np.tile(h, (3, 1)).T, ids, None) for h in hours])
+    results = score_together(
+        engine, [checked(engine, np.tile(h, (3, 1)).T, ids, None) for h in hours]
+    )
     np.testing.assert_array_equal([results[0], results[2]], hourly[np.array(hours[::2]), None])
     assert "row 1 has no score" in str(results[1])
 

@@ -14,10 +14,11 @@ from serving import Engine
 from serving.convert.pipeline import describe, write_version
 from serving.protocol.options import DENSE_MODES
 from serving.repository.layout import model_info
-from serving.scoring.engine import FP16_TOLERANCE, TOLERANCE
-from serving.scoring.gpu import GpuScorer
-from serving.scoring.onnx_cpu import CPU_PROVIDER, CpuDense, open_session
-from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxOnDevice
+from serving.scoring.dense import run_on_host
+from serving.scoring.gpu_executor import GpuExecutor
+from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
+from serving.scoring.onnx_cpu import CPU_PROVIDER, OnnxCpuExecutor, open_session
+from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxCudaExecutor
 from serving.scoring.onnx_edits import with_fp16_products
 from tests.support.devices import ON_GPU, needs_gpu, open_on
 from tests.support.dlrm import Dlrm
@@ -40,7 +41,7 @@ def tables(model):
 
 def engine_with(tables, part):
     info = model_info(tables.store.folder, tables.store.manifest)
-    return Engine(tables, info, GpuScorer(tables, part))
+    return Engine(tables, info, part)
 
 
 def assert_scores(engine, dlrm, tolerance=1e-5):
@@ -54,13 +55,13 @@ def assert_scores(engine, dlrm, tolerance=1e-5):
 @pytest.mark.parametrize("mode", DENSE_MODES[:2])
 def test_onnx_runtime_reads_the_pooled_vectors_in_place(model, tables, mode):
     session = open_session(model[1] / "dense.onnx", 1, [CPU_PROVIDER])
-    assert_scores(engine_with(tables, OnnxOnDevice(session, tables.lookup.gpu, mode)), model[0])
+    assert_scores(engine_with(tables, OnnxCudaExecutor(session, tables.gpu, mode)), model[0])
 
 
 @needs_gpu
 def test_a_dense_part_on_the_lookups_stream_gets_each_batchs_vectors(model, tables):
-    engine = engine_with(tables, TorchCopy(tables.lookup.gpu, model[0].weights, "log1p"))
-    engine.check_against(CpuDense(model[1] / "dense.onnx", 1), TOLERANCE)
+    engine = engine_with(tables, TorchCopy(tables.gpu, model[0].weights, "log1p"))
+    engine.checks.compare_with(OnnxCpuExecutor(model[1] / "dense.onnx", 1), TOLERANCE)
     assert_scores(engine, model[0])
 
 
@@ -103,16 +104,17 @@ def test_a_lookup_that_goes_wrong_is_refused_at_load(model, monkeypatch, lost):
 
 
 def test_a_dense_part_that_returns_stale_scores_is_refused_at_load(model, tables, monkeypatch):
-    monkeypatch.setattr("serving.scoring.engine._WARM_UP", ((4, False), (4, False)))
-    dense, seen = CpuDense(model[1] / "dense.onnx", 1), []
+    monkeypatch.setattr("serving.scoring.load_checks._SAMPLES", ((4, False), (4, False)))
+    dense, seen = OnnxCpuExecutor(model[1] / "dense.onnx", 1), []
 
-    def stale(rows, values, embeddings, scores):
-        if not seen:
-            seen.append(dense(values.cpu().numpy(), embeddings.cpu().numpy()))
-        scores.copy_(scores.new_tensor(seen[0]))
+    class Stale(GpuExecutor):
+        def launch(self, rows, values, embeddings, scores):
+            if not seen:
+                seen.append(run_on_host(dense, values.cpu().numpy(), embeddings.cpu().numpy()))
+            scores.copy_(scores.new_tensor(seen[0]))
 
     with pytest.raises(DeviceError, match="failed the check at load"):
-        engine_with(tables, stale).check_against(dense, TOLERANCE)
+        engine_with(tables, Stale(tables.gpu)).checks.compare_with(dense, TOLERANCE)
 
 
 @needs_gpu

@@ -13,6 +13,7 @@ from serving.convert.graph import build_graph
 from serving.convert.own_graph import OwnGraph
 from serving.convert.pipeline import convert
 from serving.convert.spec import read_spec
+from tests.support.batches import checked, score_together
 from tests.support.dlrm import FEATURES, Dlrm, shared_call
 
 SHARES = [
@@ -55,9 +56,9 @@ def test_shared_calls_alone_joined_and_mixed(tmp_path, kind, features, dense):
     for (rows, own, shared), scores in zip(calls, expected, strict=True):
         np.testing.assert_allclose(engine.predict(*own, **shared), scores, atol=2e-6)
         np.testing.assert_allclose(engine.predict(*rows), scores, atol=2e-6)
-    prepared = [engine.prepare(*own, shared) for _, own, shared in calls]
-    for requests in (prepared, [engine.prepare(*calls[0][0]), *prepared[1:]]):
-        joined = np.concatenate(engine.score(requests))
+    prepared = [checked(engine, *own, shared) for _, own, shared in calls]
+    for requests in (prepared, [checked(engine, *calls[0][0]), *prepared[1:]]):
+        joined = np.concatenate(score_together(engine, requests))
         np.testing.assert_allclose(joined, np.concatenate(expected), atol=2e-6)
 
 
@@ -114,6 +115,8 @@ def test_a_version_cannot_change_what_is_shared_and_padding_must_be_zeros(tmp_pa
     engine = Engine.load(publish(model("dot", ("user",), False), "dot", tmp_path))
     with pytest.raises(InputError, match="shares user, and callers rely on that"):
         publish(model("dot", ("item",), False), "dot", tmp_path)
-    assert engine.sharing.unfolded({"shared_ids": np.array([[5], [0]])})["shared_ids"] == [5]
+    assert engine.inputs.shared.without_padding({"shared_ids": np.array([[5], [0]])})[
+        "shared_ids"
+    ] == [5]
     with pytest.raises(InputError, match="and then only zeros"):
-        engine.sharing.unfolded({"shared_ids": np.array([[5], [6]])})
+        engine.inputs.shared.without_padding({"shared_ids": np.array([[5], [6]])})

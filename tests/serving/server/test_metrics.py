@@ -17,7 +17,6 @@ from embedding_backend.base.errors import Error, InputError
 from serving import Client, ServerError
 from serving.protocol.environment import METRICS_ADDRESS
 from serving.protocol.metrics_page import lookup_totals, samples
-from serving.supervisor import triton_repository
 from serving.supervisor.binary import find_triton
 from serving.supervisor.server import free_ports
 from tests.support.dlrm import Dlrm
@@ -87,12 +86,10 @@ def triton(tmp_path_factory):
     for name, settings in (("pair", (2, "10%")), ("other", (1, "0"))):
         with (server.repository / name / "config.pbtxt").open("a") as config:
             config.write(SETTINGS % settings)
-    # `pair` sheds load as under `ctrserve serve`; `other` is the folder as convert left it.
-    (server.repository / "pair/1" / triton_repository._SHEDDING_FILE).write_text(
-        triton_repository._SHEDDING_SOURCE
-    )
-    with (server.repository / "pair/config.pbtxt").open("a") as config:
-        config.write(f'default_model_filename: "{triton_repository._SHEDDING_FILE}"\n')
+    # `pair` sheds load as under `ctrserve serve`; `other` has a queue policy instead.
+    config = server.repository / "other/config.pbtxt"
+    policy = "dynamic_batching { default_queue_policy { } }"
+    config.write_text(config.read_text().replace("dynamic_batching { }", policy))
     found = find_triton(folder / "backends")
     command = [
         *found.command,
@@ -201,6 +198,10 @@ def test_prometheus_answers_every_dashboard_and_alert_query(triton, tmp_path):
         assert ODD in api("label/table/values")
         healthy = ["ok"] * len(alerts)
         eventually(lambda: [r["health"] for r in api("rules")["groups"][0]["rules"]] == healthy)
+
+
+def test_a_queue_policy_takes_the_place_of_shedding(triton):
+    assert {s.labels["model"] for s in triton.series("ctrserve_shed_requests_total")} == {"pair"}
 
 
 def test_unloading_takes_only_its_own_series(triton):

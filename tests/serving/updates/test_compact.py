@@ -36,7 +36,7 @@ def test_scores_counts_and_priorities_survive_two_compactions(model, monkeypatch
         done = compact(model.path)
         assert (done.folded, done.carried, done.now_hashed) == (3, 0, now_hashed)
         engine = Engine.load(done.folder, cache="20%", eviction="custom")
-        assert (engine.tables.delta, engine.tables.overlay.bytes) == (0, 0)
+        assert (engine.tables.delta, engine.tables.overlay_bytes) == (0, 0)
         assert_same_bits(engine.predict(*request), before)
         model.check(engine.tables)
         check_files(done.folder)

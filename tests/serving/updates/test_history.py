@@ -81,7 +81,7 @@ def test_a_delta_that_does_not_fit_is_reported_and_tried_again(model, monkeypatc
     tables = model.open()
     model.update()
     with monkeypatch.context() as patch:
-        patch.setattr(tables.lookup, "stage", exhausted)
+        patch.setattr(tables.lookup, "prepare_overlay", exhausted)
         assert tables.refresh() == 0
     assert "do not fit in memory" in tables.delta_fault
     assert (tables.refresh(), tables.delta_fault) == (1, None)

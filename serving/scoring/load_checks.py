@@ -1,0 +1,79 @@
+"""What a version runs before it serves: a warm-up, and checks against the reference executor.
+
+These are all dry runs, so they change no cache and no counter.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from embedding_backend.base.errors import DeviceError, FormatError
+from embedding_backend.tables import Tables
+from serving.protocol import packed
+from serving.repository.layout import DENSE_GRAPH, ModelInfo
+from serving.scoring.dense import DenseExecutor, run_on_host
+from serving.scoring.packed_inputs import PackedInputs
+from serving.scoring.request import Request
+from serving.scoring.scorer import Scorer
+
+TOLERANCE = 2e-5  # between an executor's probabilities and the reference's
+FP16_TOLERANCE = 5e-3  # the same, with dense_fp16
+SHARED_TOLERANCE = 1e-4  # between the two graphs, which do the same sums in another order
+
+_CHECK_ROUNDS = 3  # ONNX Runtime replays a CUDA graph only from its third run.
+# Each sample's rows, and whether its bags are ragged. Between them they run every kernel.
+_SAMPLES = ((1, False), (7, True), (256, False), (256, False), (100, True))
+_SHARED_SAMPLE_ROWS = (5, 1, 20)
+
+
+class LoadChecks:
+    """Made-up requests for one version, and the checks that use them."""
+
+    def __init__(
+        self, tables: Tables, info: ModelInfo, inputs: PackedInputs, scorer: Scorer
+    ) -> None:
+        self._tables, self._info, self._inputs, self._scorer = tables, info, inputs, scorer
+
+    def warm_up(self) -> None:
+        for request in self._samples():
+            self._scorer.run(request, dry_run=True)
+
+    def compare_with(self, reference: DenseExecutor, tolerance: float) -> None:
+        """Refuse an executor whose scores are not those of `reference`. This also warms it."""
+        tables, requests = self._tables, self._samples()
+        expected = [run_on_host(reference, r.dense, tables.reference(r.bags)) for r in requests]
+        for _ in range(_CHECK_ROUNDS):
+            for request, scores in zip(requests, expected, strict=True):
+                error = np.abs(self._scorer.run(request, dry_run=True).output - scores).max()
+                if not error <= tolerance:
+                    raise DeviceError(
+                        f"{tables.device} failed the check at load: its scores differ from the "
+                        f"CPU's by {error:.1e}, and {tolerance:.0e} is allowed. Leave dense_mode "
+                        "and dense_fp16 unset, or serve on the CPU"
+                    )
+
+    def compare_shared_graph(self, graph: Path) -> None:
+        """Refuse a graph for shared calls that does not score as their broadcast rows do."""
+        shared, rng = self._inputs.shared, np.random.default_rng(0)
+        assert shared is not None
+        calls = []
+        for rows in _SHARED_SAMPLE_ROWS:
+            ids, _ = self._tables.sample_request(rows, seed=rows, ragged=False)
+            dense = rng.random((rows, self._info.dense_features)).astype(np.float32)
+            calls.append(shared.from_rows(dense, ids))
+        joined = shared.join(calls)
+        scores = self._scorer.run_shared(joined, dry_run=True).output
+        expected = self._scorer.run(shared.broadcast(joined), dry_run=True).output
+        error = np.abs(scores - expected).max()
+        if not error <= SHARED_TOLERANCE:
+            raise FormatError(f"{graph} scores {error:.1e} away from {DENSE_GRAPH}")
+
+    def _samples(self) -> list[Request]:
+        requests = []
+        for seed, (rows, ragged) in enumerate(_SAMPLES):
+            dense = np.random.default_rng(seed).random((rows, self._info.dense_features))
+            if self._info.transform != "none":  # It takes raw counts, of which some are missing.
+                dense = np.where(dense < 0.1, np.nan, 1000 * dense**8)
+            ids, lengths = self._tables.sample_request(rows, seed, ragged=ragged)
+            requests.append(self._inputs.check(packed.by_name(dense, ids, lengths)))
+        return requests
