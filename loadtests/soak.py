@@ -179,15 +179,15 @@ class Load:
 
 @dataclass(frozen=True)
 class Usage:
-    """Summed over the launcher, Triton and the backends. Mapped tables are not counted."""
+    """Summed over the supervisor, Triton and the backends. Mapped tables are not counted."""
 
     mebibytes: float
     descriptors: int
 
 
-def usage(launcher: psutil.Process) -> Usage:
+def usage(supervisor: psutil.Process) -> Usage:
     memory = descriptors = 0
-    for process in (launcher, *launcher.children(recursive=True)):
+    for process in (supervisor, *supervisor.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             info = process.memory_info()
             memory, descriptors = memory + info.rss - info.shared, descriptors + process.num_fds()
@@ -230,7 +230,7 @@ def soak(folder: Path, minutes: float) -> bool:
     gap = minutes * 60 / periods / (DELTAS_PER_VERSION + 2)
     steps = [("delta", model.new_delta)] * DELTAS_PER_VERSION + [("swap", model.new_version)]
     events: dict[str, list[tuple[float, float]]] = {"delta": [], "swap": []}
-    with served(model) as (launcher, load):
+    with served(model) as (supervisor, load):
         print(f"{RATE} requests/s of {REQUEST_ROWS} rows; deltas of {DELTA_ROWS:,} rows")
         stop, start, peak = threading.Event(), time.monotonic(), 0.0
         sender = threading.Thread(target=load.run, args=(RATE, np.inf, stop))
@@ -246,12 +246,12 @@ def soak(folder: Path, minutes: float) -> bool:
                     while model.state not in load.first_seen:
                         if time.monotonic() > published + 4 * _TIMEOUT_SECONDS:
                             raise Error(f"the server never reached {model.state}")
-                        peak = max(peak, usage(launcher).mebibytes)
+                        peak = max(peak, usage(supervisor).mebibytes)
                         time.sleep(0.1)
                     events[kind].append((published, load.first_seen[model.state]))
                     time.sleep(_AFTERMATH_SECONDS)
                 time.sleep(max(0, opened + (len(steps) + 1) * gap - time.monotonic()))
-                now = usage(launcher)
+                now = usage(supervisor)
                 print(
                     f"{time.monotonic() - start:4.0f} s: {now.mebibytes:4.0f} MiB, "
                     f"{now.descriptors} descriptors, {summary(load.replies[first:])}",
@@ -276,7 +276,7 @@ def soak(folder: Path, minutes: float) -> bool:
 
 def overload(folder: Path) -> bool:
     model = Model(folder, OVERLOAD_ROWS)
-    with served(model) as (launcher, load):
+    with served(model) as (supervisor, load):
         for rate in (RATE * 2**doublings for doublings in itertools.count()):
             replies = load.run(rate, 2)  # until the server cannot keep up
             answered = [reply for reply in replies if reply.outcome == "right"]
@@ -287,7 +287,9 @@ def overload(folder: Path) -> bool:
         print(f"Capacity: {capacity:.0f} requests/s of {OVERLOAD_ROWS} rows")
         for factor, seconds in ((0.5, 3), *[(3, OVERLOAD_SECONDS)] * 3, (0.5, 1), (0.5, 3)):
             replies = load.run(factor * capacity, seconds)
-            print(f"{factor} x capacity for {seconds} s: {usage(launcher).mebibytes:.0f} MiB after")
+            print(
+                f"{factor} x capacity for {seconds} s: {usage(supervisor).mebibytes:.0f} MiB after"
+            )
             for outcome in sorted({reply.outcome for reply in replies}, reverse=True):
                 print(f"  {outcome:8}{summary([r for r in replies if r.outcome == outcome])}")
     return all(reply.outcome in ("right", "refused") for reply in load.replies)

@@ -56,7 +56,7 @@ def hot_set(slots: Slots, rules: Policy, now: int) -> HotSet:
 def save_hot_set(path: Path, store: BaseStore, hot: HotSet) -> None:
     names = np.array([table.name for table in store.schema.tables])
     path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as aside, aside.open("wb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         np.savez(file, format_version=HOT_SET_VERSION, names=names, **vars(hot))
 
 

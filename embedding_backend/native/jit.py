@@ -7,8 +7,6 @@ from typing import ParamSpec, TypeVar, cast
 
 import numba
 
-import embedding_backend
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -24,7 +22,7 @@ def source_digest(package: Path) -> str:
 
 # numba's cache watches only the file that defines a kernel, not the helpers and constants that are
 # compiled into it. Naming each kernel after the whole package keeps stale code from running.
-_SOURCE_DIGEST = source_digest(Path(embedding_backend.__file__).parent)
+_SOURCE_DIGEST = source_digest(Path(__file__).parents[1])
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:

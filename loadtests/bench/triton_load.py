@@ -18,7 +18,8 @@ from loadtests.bench.rounds import Seconds
 from serving.protocol.packed import SCORE
 from serving.protocol.settings import Settings
 from serving.repository.layout import CONFIG
-from serving.supervisor.server import Server, free_ports
+from serving.supervisor.ports import free_ports
+from serving.supervisor.server import Server
 
 _PATIENT = "dynamic_batching { default_queue_policy { } }"  # no limit, and no load shedding
 

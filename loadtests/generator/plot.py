@@ -19,8 +19,8 @@ def write_plot(report: Report, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     _latency(figure.add_subplot(1, 2, 1), report)
     _hit_rate(figure.add_subplot(1, 2, 2), report)
-    with atomic_write(path) as aside:
-        figure.savefig(aside, format="png", dpi=110)
+    with atomic_write(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=110)
 
 
 def _latency(axes: Axes, report: Report) -> None:

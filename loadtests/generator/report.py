@@ -102,8 +102,8 @@ def write_report(report: Report, folder: Path) -> Path:
         (folder / "report.json", json.dumps(figures, indent=2)),
         (page, _page(report)),
     ):
-        with atomic_write(path) as aside:
-            aside.write_text(text + "\n", encoding="utf-8", errors="replace")
+        with atomic_write(path) as temporary:
+            temporary.write_text(text + "\n", encoding="utf-8", errors="replace")
     return page
 
 

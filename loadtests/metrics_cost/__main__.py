@@ -22,7 +22,8 @@ from serving.convert import pipeline
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
 from serving.protocol.settings import Settings
-from serving.supervisor.server import Server, free_ports
+from serving.supervisor.ports import free_ports
+from serving.supervisor.server import Server
 
 TABLES, TABLE_ROWS, WIDTH, DENSE = 26, 20_000, 16, 13
 ROUND_SECONDS = 0.04  # short, so that both rounds of a pair meet the same machine

@@ -24,7 +24,8 @@ from serving.protocol.packed import DENSE, IDS, SCORE
 from serving.protocol.settings import Settings
 from serving.protocol.signature import json_inputs
 from serving.quality import auc, log_loss
-from serving.supervisor.server import Server, free_ports
+from serving.supervisor.ports import free_ports
+from serving.supervisor.server import Server
 from serving.tools.score_log import score_log
 from serving.training.checkpoint import save_checkpoint
 from serving.training.synthetic import write_synthetic_log

@@ -65,5 +65,5 @@ def _output(path: Path | None) -> Iterator[TextIO]:
             yield file
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path.resolve()) as aside, aside.open("w") as file:
+        with atomic_write(path.resolve()) as temporary, temporary.open("w") as file:
             yield file

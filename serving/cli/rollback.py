@@ -21,8 +21,7 @@ def rollback(
     ] = False,
 ) -> None:
     """Pin an earlier version. Running servers switch to it, and stay on it until --release."""
-    from serving.repository.layout import PIN, find_version, versions
-    from serving.supervisor.version_choice import check_complete
+    from serving.repository.layout import PIN, check_complete, find_version, versions
 
     if not (found := versions(model)):
         find_version(model)  # says what else it is
@@ -45,7 +44,7 @@ def rollback(
         numbers = ", ".join(version.name for version in found)
         raise InputError(f"{model} has no version {to}; it has {numbers}")
     check_complete(target)
-    with atomic_write(model / PIN) as aside:
-        aside.write_text(f"{target.name}\n")
+    with atomic_write(model / PIN) as temporary:
+        temporary.write_text(f"{target.name}\n")
     out.print(f"Pinned {model} to version {target.name}.")
     out.print("No newer version is served until you run this command with --release.")

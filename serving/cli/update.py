@@ -52,8 +52,7 @@ def update(
     from embedding_backend.cache.size import parse_size
     from embedding_backend.formats.registry import read_tables
     from embedding_backend.store.manifest import read_manifest
-    from serving.repository.layout import find_version, versions
-    from serving.supervisor.version_choice import check_complete
+    from serving.repository.layout import check_complete, find_version, versions
     from serving.updates.changes import collect, match_tables, table_number
     from serving.updates.publish import publish
 

@@ -45,9 +45,9 @@ class Remote:
         """Download one file, whole or not at all, and return its SHA-256."""
         target, modified = folder / path, self.files[path].modified
         target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(target) as aside:
-            self.store.get_file(f"{self.url}/{path}", str(aside))
-            os.utime(aside, (modified, modified))
+        with atomic_write(target) as temporary:
+            self.store.get_file(f"{self.url}/{path}", str(temporary))
+            os.utime(temporary, (modified, modified))
         with target.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -22,7 +22,7 @@ from embedding_backend.base.files import atomic_write, sync
 from embedding_backend.store.history import DELTAS
 from embedding_backend.store.manifest import MANIFEST, TABLES, read_manifest
 from serving.deploy.bucket import Bucket, Remote, Stamp
-from serving.protocol import environment
+from serving.protocol.status import served_versions, status_folder
 from serving.repository.layout import BACKEND_FILE, CONFIG, PIN, models, versions
 
 KEPT_VERSIONS = 2  # the newest, and one for the server to fall back on
@@ -118,7 +118,7 @@ class Copy:
             self._update_version(offered[number], target / number)
         if "" in wanted:
             kept += self._update_current(model, target, config)
-        served = environment.served_versions(environment.status_folder())
+        served = served_versions(status_folder())
         for version in versions(target):
             if version.name in kept:
                 continue
@@ -211,22 +211,22 @@ def _complete_manifest(version: Remote, *, tables: bool) -> bytes:
 
 
 def _fetch_version(version: Remote, target: Path, *, tables: bool) -> None:
-    aside = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(aside, ignore_errors=True)
+    temporary = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(temporary, ignore_errors=True)
     try:
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            copies = pool.map(lambda path: version.copy(path, aside), version.files)
+            copies = pool.map(lambda path: version.copy(path, temporary), version.files)
             digests = dict(zip(version.files, copies, strict=True))
-        listed = read_manifest(aside, tables=tables).files
+        listed = read_manifest(temporary, tables=tables).files
         for path, entry in (listed if tables else _without_tables(listed)).items():
             if digests.get(path) != entry.sha256:
                 raise FormatError(f"{version.url}/{path} is damaged: its checksum is wrong")
         if target.exists():  # its number was used again
             _remove(target)
-        aside.rename(target)
+        temporary.rename(target)
         sync(target.parent)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
     size = sum(stamp.size for stamp in version.files.values())
     print(f"fetched {version.url}: {size:,} bytes", flush=True)
 
@@ -246,8 +246,8 @@ def _update_deltas(version: Remote, target: Path) -> None:
 def _write(path: Path, content: bytes) -> None:
     """Only if it differs: the server takes a new config as a reason to retry a failed version."""
     if not path.is_file() or path.read_bytes() != content:
-        with atomic_write(path) as aside:
-            aside.write_bytes(content)
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(content)
 
 
 def _remove(folder: Path) -> None:

@@ -7,22 +7,23 @@ from pathlib import Path
 from embedding_backend.base.errors import Error
 from serving.deploy.calls import call, model_route
 from serving.protocol import environment, heartbeat
+from serving.protocol.status import served_versions, status_folder
 
 
 def check_live(status: Path, address: str, stall_seconds: int) -> None:
-    """Nothing is wrong that the launcher has not noticed.
+    """Nothing is wrong that the supervisor has not noticed.
 
     It withdraws its list of models while it restarts Triton, and exits if that does not help.
     """
     if not status.is_dir():
         raise Error(f"no server has started: there is no folder {status}")
-    if environment.served_versions(status) is not None:
+    if served_versions(status) is not None:
         _check_progress(status, address, stall_seconds)
 
 
 def check_ready(status: Path, address: str, stall_seconds: int) -> None:
     """Triton and every instance are making progress, and each served model is ready."""
-    models = environment.served_versions(status)
+    models = served_versions(status)
     if models is None:
         raise Error("the server is loading its models, restarting or stopped")
     if not models:
@@ -53,7 +54,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.stall_seconds < 1:
         parser.error("--stall-seconds must be 1 or more")
-    status = environment.status_folder()
+    status = status_folder()
     if status is None:
         parser.error(f"set {environment.STATUS_DIR} to one folder for the server and its probes")
     try:

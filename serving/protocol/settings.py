@@ -26,7 +26,7 @@ class Settings:
     # These override the `parameters` in each model's config.
     parameters: dict[str, str] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)  # None: anyone may ask for scores
-    admin_key: str | None = field(default=None, repr=False)  # None: only the launcher has one
+    admin_key: str | None = field(default=None, repr=False)  # None: only the supervisor has one
     tls: tuple[Path, Path] | None = None  # gRPC's certificate chain and private key
     store: str | None = field(default=None, repr=False)  # a URL, which may hold a password
 

@@ -76,6 +76,13 @@ def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:
     return manifest
 
 
+def check_complete(folder: Path, *, tables: bool = True) -> None:
+    """Refuse a version of ours that is incomplete, at less cost than a load."""
+    check_graphs(folder, tables=tables)
+    if not (folder / BACKEND_FILE).is_file():
+        raise FormatError(f"{folder / BACKEND_FILE} is missing")
+
+
 def versions(model: Path) -> list[Path]:
     """A model's version folders, oldest first."""
     entries = model.iterdir() if model.is_dir() else ()

@@ -106,8 +106,8 @@ class NewVersion:
             if key not in present
         ]
         if added or not path.exists():
-            with atomic_write(path) as aside:
-                aside.write_text("".join([text.rstrip("\n"), "\n", *added]), encoding="utf-8")
+            with atomic_write(path) as temporary:
+                temporary.write_text("".join([text.rstrip("\n"), "\n", *added]), encoding="utf-8")
 
     def _check_tensors(self) -> None:
         path = self._model / CONFIG

@@ -15,11 +15,11 @@ import triton_python_backend_utils as pb_utils
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error, InputError, StoreError
-from serving.protocol.environment import status_folder
 from serving.protocol.heartbeat import Heartbeat
 from serving.protocol.packed import COUNT_SPEC, DEFAULTED, DELTA
 from serving.protocol.settings import LOG_PREFIX
 from serving.protocol.signature import Signature
+from serving.protocol.status import reporting_load_failure, status_folder
 from serving.scoring.request import Request
 from serving.server.instance import Instance, model_options
 from serving.server.metrics import Metrics
@@ -32,6 +32,25 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         """Load and warm the version. Triton reports it ready only after this returns."""
         _log_to_stderr(args["model_name"])
+        with reporting_load_failure(
+            status_folder(), args["model_name"], int(args["model_version"])
+        ):
+            self._load(args)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """Answer a dynamic batch with one lookup and one dense call. A bad request fails alone."""
+        if self._shedder is None:
+            return self._answer(requests)
+        return self._shedder.answer_or_refuse(requests, self._answer)
+
+    def finalize(self) -> None:
+        if self._shedder is not None:
+            self._shedder.close()
+        self._heartbeat.close()
+        self._metrics.close()
+        self._instance.close()
+
+    def _load(self, args: dict[str, str]) -> None:
         _check_tensor_round_trip()
         config = json.loads(args["model_config"])
         self._options = model_options(args["model_name"], config)
@@ -48,19 +67,6 @@ class TritonPythonModel:
         name = f"model {args['model_name']} version {args['model_version']} (process {os.getpid()})"
         self._heartbeat = Heartbeat(status_folder(), name)
         log.info("version %s is warm on %s", args["model_version"], self._engine.tables.device)
-
-    def execute(self, requests: list[Any]) -> list[Any]:
-        """Answer a dynamic batch with one lookup and one dense call. A bad request fails alone."""
-        if self._shedder is None:
-            return self._answer(requests)
-        return self._shedder.answer_or_refuse(requests, self._answer)
-
-    def finalize(self) -> None:
-        if self._shedder is not None:
-            self._shedder.close()
-        self._heartbeat.close()
-        self._metrics.close()
-        self._instance.close()
 
     def _answer(self, requests: list[Any]) -> list[Any]:
         with self._heartbeat:

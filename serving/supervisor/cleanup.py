@@ -1,8 +1,8 @@
-"""Clearing up after a launcher that was killed.
+"""Clearing up after a supervisor that was killed.
 
-A launcher keeps everything in one locked scratch folder, and names Triton's shared memory after
-it. Run as a script, this module leads Triton's process group and waits for the launcher to die.
-When a whole container is killed it dies too, and the next launcher clears up instead.
+A supervisor keeps everything in one locked scratch folder, and names Triton's shared memory after
+it. Run as a script, this module leads Triton's process group and waits for the supervisor to die.
+When a whole container is killed it dies too, and the next supervisor clears up instead.
 It uses the standard library only.
 """
 
@@ -60,10 +60,10 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _outlive_launcher(scratch: Path) -> None:
+def _outlive_supervisor(scratch: Path) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    sys.stdin.read()  # only the launcher holds the other end
+    sys.stdin.read()  # only the supervisor holds the other end
     group = os.getpid()
     if os.fork() == 0:  # a leader cannot leave its group
         os.setsid()
@@ -73,4 +73,4 @@ def _outlive_launcher(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    _outlive_launcher(Path(sys.argv[1]))
+    _outlive_supervisor(Path(sys.argv[1]))

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import re
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 from urllib.parse import quote
 
 import grpc
@@ -12,9 +12,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from embedding_backend.base.errors import Error
 from serving.protocol.access import ADMIN_HEADER, key_headers
 from serving.protocol.settings import Settings
-from serving.supervisor.process import LoadError
-
-_CAUSE = re.compile(r"version (\d+) is at UNAVAILABLE state: (?:\w+: )*(?!unloaded)([^\n]+)")
+from serving.protocol.status import take_load_failures
+from serving.supervisor.load_errors import LoadError, failure_in_reply
 
 
 class Interrupted(Error):
@@ -27,16 +26,16 @@ class Control:
     With TLS they cannot: the certificate is for another name, from an issuer unknown here.
     """
 
-    def __init__(self, settings: Settings, admin_key: str, seconds: int) -> None:
+    def __init__(self, settings: Settings, admin_key: str, seconds: int, status: Path) -> None:
+        self._status = status
         self._settings, self._key, self._seconds = settings, admin_key, seconds
 
     def load(self, model: str) -> None:
         """Returns once the versions in the model's config have taken over from any others."""
+        take_load_failures(self._status)  # These would be from an earlier load.
         if refusal := self._call("load", model):
-            found = _CAUSE.search(refusal)
-            if found:
-                raise LoadError(model, int(found[1]), found[2].rstrip(";"))
-            raise LoadError(model, None, refusal.strip())
+            recorded = [f for f in take_load_failures(self._status) if f.model == model]
+            raise LoadError(recorded[0] if recorded else failure_in_reply(model, refusal))
 
     def unload(self, model: str) -> None:
         if refusal := self._call("unload", model):

@@ -16,20 +16,11 @@ from embedding_backend.base.errors import Error
 from serving.protocol import heartbeat
 from serving.protocol.settings import LOG_PREFIX
 from serving.supervisor import cleanup
+from serving.supervisor.load_errors import LoadError, failure_in_log
 
 # Triton waits for ever on a stub that cannot start, so these lines end the start instead.
 _FATAL = re.compile(r"error while loading shared libraries|Fatal Python error|stub: .*not found")
-_LOAD_FAILURE = re.compile(r"failed to load '(.+?)' version (\d+): (?:\w+: )*(.+?)(?:\\n|\"?$)")
 _ECHO = "Failed to create instance"  # the cause of a load failure again, with a traceback
-
-
-class LoadError(Error):
-    """Triton could not load a model. `version` is None if no one version is to blame."""
-
-    def __init__(self, model: str, version: int | None, cause: str) -> None:
-        what = f"model {model}" if version is None else f"model {model} version {version}"
-        super().__init__(f"{what} did not load: {cause.rstrip('.')}")
-        self.model, self.version = model, version
 
 
 class Process:
@@ -68,14 +59,13 @@ class Process:
         self._relay = threading.Thread(target=self._relay_output, name="relay", daemon=True)
         self._relay.start()
 
-    def check_starting(self) -> None:
-        """Raise the reason, if Triton will never be ready."""
+    def start_failure(self) -> Error | None:
+        """Why Triton will never be ready, as far as its log and its exit show."""
         if ended := self._triton.poll() is not None:
             self._relay.join(2)
-        if self._start_failure:
-            raise self._start_failure
-        if ended:
-            raise self.failure("Triton did not start")
+        if self._start_failure or not ended:
+            return self._start_failure
+        return self.failure("Triton did not start")
 
     def failure(self, headline: str) -> Error:
         return Error("\n".join([f"{headline}. Its last words:", *self._lines.copy()]))
@@ -118,9 +108,8 @@ class Process:
                 for secret in self._secrets:
                     line = line.replace(secret, "[key]")
                 self._lines.append(line.rstrip())
-                if found := _LOAD_FAILURE.search(line):  # whoever asked for the load reports it
-                    failure = LoadError(found[1], int(found[2]), found[3].replace('\\"', '"'))
-                    self._start_failure = self._start_failure or failure
+                if failure := failure_in_log(line):  # Whoever asked for the load reports it.
+                    self._start_failure = self._start_failure or LoadError(failure)
                     continue
                 if _FATAL.search(line) and not self._start_failure:
                     self._start_failure = self.failure("Triton's Python backend did not start")

@@ -1,44 +1,45 @@
 """Runs Triton, keeps it in step with the repository, and starts it again when it fails."""
 
 import contextlib
-import json
 import logging
 import math
+import os
 import secrets
 import threading
 import time
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Annotated, Self
+
+from msgspec import Meta
 
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import Error, StoreError
-from embedding_backend.base.files import atomic_write
+from embedding_backend.base.validation import from_text
 from embedding_backend.remote.client.url import STORE
-from serving.protocol import access, environment, heartbeat
+from serving.protocol import access, environment, heartbeat, status
 from serving.protocol.settings import Settings
 from serving.supervisor import cleanup, ports
 from serving.supervisor.binary import find_triton
 from serving.supervisor.control import Control
-from serving.supervisor.ports import free_ports
-from serving.supervisor.process import LoadError, Process
+from serving.supervisor.load_errors import LoadError
+from serving.supervisor.process import Process
 from serving.supervisor.triton_repository import TritonRepository
 from serving.supervisor.watcher import Watcher
-
-__all__ = ["Server", "free_ports"]
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 1800  # warming a large cache from a slow disk takes minutes
 DRAIN_SECONDS = 30  # for requests in flight, on SIGTERM
 INTERRUPT_SECONDS = 3  # on Ctrl-C: an idle keep-alive client would use up the whole drain
-FOLLOW_SECONDS = 0.5
+POLL_SECONDS = 0.5
 MOST_FAILURES = 5  # in a row
 HEALTHY_SECONDS = 60  # of serving end a row of failures
 
 _CHECK_SECONDS = 0.3  # longer than a heartbeat, so that two checks have one between them
 _STORE_PAUSE_SECONDS = 1
 _RESTART_PAUSE_SECONDS = 0.25  # times the failures before this one
+_Seconds = Annotated[int, Meta(ge=1, le=1_000_000)]  # Triton takes milliseconds in 32 bits.
 
 
 class Server:
@@ -51,7 +52,7 @@ class Server:
         self._process: Process | None = None
         self._failure: BaseException | None = None
         self._closing = threading.Event()
-        self._following = threading.Lock()  # held by whoever uses the follower
+        self._watching = threading.Lock()  # held by whoever uses the watcher
         self._supervisor = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
         self._grace = 0
         self._cleanup = contextlib.ExitStack()
@@ -68,7 +69,7 @@ class Server:
             stack.callback(self._close)
             self._start(first=True)
             self._supervisor.start()
-            threading.Thread(target=self._follow, name="follower", daemon=True).start()
+            threading.Thread(target=self._watch_repository, name="watcher", daemon=True).start()
             self._cleanup = stack.pop_all()
         return self
 
@@ -93,13 +94,11 @@ class Server:
 
     def _configure(self, scratch: Path) -> None:
         settings, self._scratch = self.settings, scratch
-        self._start_seconds = environment.seconds(environment.START_SECONDS) or START_SECONDS
-        self._stall_seconds = (
-            environment.seconds(environment.STALL_SECONDS) or heartbeat.STALL_SECONDS
-        )
+        self._start_seconds = _seconds_in(environment.START_SECONDS) or START_SECONDS
+        self._stall_seconds = _seconds_in(environment.STALL_SECONDS) or heartbeat.STALL_SECONDS
         gpu = choose_device(settings.device) != "cpu"
         triton_repository = TritonRepository(scratch / "models", settings, gpu=gpu)
-        self._store_wait = environment.seconds(environment.STORE_WAIT_SECONDS) or 0
+        self._store_wait = _seconds_in(environment.STORE_WAIT_SECONDS) or 0
         store = None
         if settings.store is not None:
             from serving.supervisor.store_check import StoreCheck
@@ -120,10 +119,10 @@ class Server:
             "--disable-auto-complete-config",  # which would start each backend twice
             "--log-info=false",
         ]
-        if age := environment.seconds(environment.GRPC_CONNECTION_SECONDS):
+        if age := _seconds_in(environment.GRPC_CONNECTION_SECONDS):
             # Clients then reconnect, and so find new replicas. Calls in flight are not cut short.
             self._command.append(f"--grpc-max-connection-age={age * 1000}")
-        self._status = environment.status_folder() or scratch / "status"
+        self._status = status.status_folder() or scratch / "status"
         self._status.mkdir(parents=True, exist_ok=True)
         self._variables = triton.environment | {
             environment.STATUS_DIR: str(self._status),
@@ -145,7 +144,7 @@ class Server:
         keys = [key for key in (self._admin_key, self.settings.api_key) if key]
         # A restart waits out any outage: leaving would help nobody.
         deadline, said = time.monotonic() + (self._store_wait if first else math.inf), ""
-        with self._following:
+        with self._watching:
             while True:
                 self._stop()
                 try:
@@ -171,31 +170,39 @@ class Server:
             log.info("waiting for another try: %s", error)
         if self._closing.wait(_STORE_PAUSE_SECONDS):
             raise error
-        self._watcher.forget_failures(only_the_store=True)
+        self._watcher.forget_failures(only_store_faults=True)
         return str(error)
 
     def _wait_until_ready(self, process: Process) -> None:
         deadline = time.monotonic() + self._start_seconds
         while not ports.answers(self.settings):
-            process.check_starting()
+            self._check_starting(process)
             if self._closing.wait(0.05) or time.monotonic() > deadline:
                 raise process.failure(f"Triton was not ready after {self._start_seconds} s")
         self._announce(self.models)
 
+    def _check_starting(self, process: Process) -> None:
+        """Raise the reason, if Triton will never be ready. A backend's record comes first."""
+        # A backend writes its record before Triton hears of the failure, hence this order.
+        reported = process.start_failure()
+        if recorded := status.take_load_failures(self._status):
+            raise LoadError(recorded[0])
+        if reported:
+            raise reported
+
     def _announce(self, models: dict[str, list[int]]) -> None:
-        """For the probes and the copy from S3. The repository may be ahead of what is served."""
-        with atomic_write(self._status / environment.SERVED_MODELS) as aside:
-            aside.write_text(json.dumps(models))
+        """Tell the probes and the copy from S3 what is served. The repository may be ahead."""
+        status.publish_served_versions(self._status, models)
         self._announced = models
 
-    def _follow(self) -> None:
-        control = Control(self.settings, self._admin_key, self._start_seconds)
-        while not self._closing.wait(FOLLOW_SECONDS):
-            with self._following:
+    def _watch_repository(self) -> None:
+        control = Control(self.settings, self._admin_key, self._start_seconds, self._status)
+        while not self._closing.wait(POLL_SECONDS):
+            with self._watching:
                 process = self._process
                 try:
                     if process and process.ready:
-                        self._watcher.follow(control)
+                        self._watcher.poll(control)
                 except Exception:  # serving goes on, and so must this thread
                     log.exception("the repository was not followed")
 
@@ -204,7 +211,7 @@ class Server:
             failures = 0
             while True:
                 started = time.monotonic()
-                if not (cause := self._watch()):
+                if not (cause := self._wait_for_fault()):
                     return
                 failures = failures if time.monotonic() - started < HEALTHY_SECONDS else 0
                 failures = self._recover(cause, failures)
@@ -213,7 +220,7 @@ class Server:
         finally:
             self._closing.set()
 
-    def _watch(self) -> str | None:
+    def _wait_for_fault(self) -> str | None:
         """Returns the first fault, or None when the server closes."""
         before: list[str] = []
         while not self._closing.wait(_CHECK_SECONDS):
@@ -244,18 +251,19 @@ class Server:
                 if self._closing.is_set():
                     return failures
                 cause = str(error)
-                with self._following:
+                with self._watching:
                     self._watcher.forget_failures()
             else:
                 log.info("serving again: %s", ", ".join(self.models))
                 return failures
 
     def _stop(self, grace_seconds: int = 0) -> None:
-        (self._status / environment.SERVED_MODELS).unlink(missing_ok=True)
+        status.withdraw_served_versions(self._status)
         process, self._process = self._process, None
         if process:
             process.stop(grace_seconds if process.ready else 0)
         heartbeat.forget_dead(self._status)
+        status.take_load_failures(self._status)  # These would be taken for the next run's.
 
     def _close(self) -> None:
         self._closing.set()
@@ -264,3 +272,8 @@ class Server:
                 self._supervisor.join()
         finally:
             self._stop(self._grace)
+
+
+def _seconds_in(variable: str) -> int | None:
+    text = os.environ.get(variable)
+    return int(from_text(text, _Seconds, variable)) if text else None

@@ -60,7 +60,7 @@ class TritonRepository:
 
 
 def overridden(text: str, versions: list[int], settings: Settings, *, gpu: bool) -> str:
-    """A config with the launcher's choices. On GPUs, `settings.instances` counts per GPU."""
+    """A config with the supervisor's choices. On GPUs, `settings.instances` counts per GPU."""
     config = parse_config(text)
     config.version_policy.specific.versions[:] = sorted(versions)
     for key, value in settings.parameters.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from embedding_backend.base.errors import Error, FormatError, NotPushed, StoreError
 from embedding_backend.store.manifest import MANIFEST
 from serving.repository.config import parse_config, read_config
-from serving.repository.layout import BACKEND_FILE, CONFIG, check_graphs, pinned_version, versions
+from serving.repository.layout import CONFIG, pinned_version, versions
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,3 @@ def choose(
         reasons.append(FormatError(f"{model} has no version that its version_policy names"))
         raise reasons[0]
     return VersionChoice(model, config, tuple(chosen)), reasons
-
-
-def check_complete(folder: Path, *, tables: bool = True) -> None:
-    """Refuse a version of ours that is incomplete, at less cost than a load."""
-    check_graphs(folder, tables=tables)
-    if not (folder / BACKEND_FILE).is_file():
-        raise FormatError(f"{folder / BACKEND_FILE} is missing")

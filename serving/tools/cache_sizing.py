@@ -103,5 +103,5 @@ def draw(plan: CacheSizing, title: str, path: Path) -> None:
     axes.margins(x=0.12)
     axes.grid(alpha=0.3)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as aside:
-        figure.savefig(aside, format="png", dpi=110)
+    with atomic_write(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=110)

@@ -80,8 +80,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         {key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()},
         {_METADATA_KEY: json.dumps(description)},
     )
-    with atomic_write(path) as aside:
-        aside.write_bytes(data)
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(data)
 
 
 def is_checkpoint(path: Path) -> bool:

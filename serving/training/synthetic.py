@@ -22,7 +22,10 @@ _CHUNK_ROWS = 20_000
 def write_synthetic_log(path: Path, rows: int, seed: int) -> None:
     """Write labelled tab-separated rows with Zipf-distributed ids; the seed fixes the bytes."""
     random = np.random.default_rng(seed)
-    with atomic_write(path) as aside, aside.open("w", encoding="ascii", newline="\n") as file:
+    with (
+        atomic_write(path) as temporary,
+        temporary.open("w", encoding="ascii", newline="\n") as file,
+    ):
         for start in range(0, rows, _CHUNK_ROWS):
             columns = _columns(min(_CHUNK_ROWS, rows - start), random)
             file.writelines("\t".join(row) + "\n" for row in zip(*columns, strict=True))

@@ -1,4 +1,4 @@
-"""Real Triton, called with plain tritonclient and with our own."""
+"""What is particular to a server: plain tritonclient, batching, metrics, its start and end."""
 
 import hashlib
 import shutil
@@ -16,10 +16,12 @@ from tritonclient.utils import InferenceServerException
 
 from serving import Client, ServerError
 from serving.protocol.metrics_page import lookup_totals
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 from tests.support.dlrm import Dlrm, shared_call
 from tests.support.plain import plain_infer
 from tests.support.servers import ctrserve, eventually, port_flags, serve
+
+pytestmark = pytest.mark.server
 
 DLRM, SHARING = Dlrm(), Dlrm(seed=1)
 SHARING.spec = replace(SHARING.spec, shared_features=("user", "history"), shared_dense=True)
@@ -48,29 +50,16 @@ def server(repository):
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_both_clients_get_torchs_scores(server, protocol):
-    rng = np.random.default_rng(0)
-    with Client(server.url(protocol), "model", protocol) as client:
-        for rows, ragged in ((1, False), (300, True), (300, False)):
-            request = DLRM.request(rng, rows, ragged=ragged)
-            np.testing.assert_allclose(client.predict(*request), DLRM.scores(*request), atol=1e-6)
-        dense, ids, lengths = DLRM.request(rng, 3, ragged=True)
-        empty = (dense, ids[:, :0], lengths * 0)
-        np.testing.assert_allclose(client.predict(*empty), DLRM.scores(*empty), atol=1e-6)
+def test_plain_tritonclient_gets_torchs_scores(server, protocol):
+    dense, ids, lengths = DLRM.request(np.random.default_rng(0), 3, ragged=True)
     reply = plain_infer(server, protocol, "model", dense=dense, ids=ids, lengths=lengths)
     np.testing.assert_allclose(reply.as_numpy("score"), DLRM.scores(dense, ids, lengths), atol=1e-6)
     assert reply.as_numpy("delta").tolist() == [[0]] * 3
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_shared_calls_and_ordinary_ones_reach_the_same_model(server, protocol):
+def test_plain_tritonclient_pads_a_shared_call(server, protocol):
     rng = np.random.default_rng(5)
-    with Client(server.url(protocol), "sharing", protocol) as client:
-        for rows, ragged in ((1, False), (3, True), (8200, False)):
-            spelled, own, shared = shared_call(SHARING, rng, rows, ragged=ragged)
-            expected = SHARING.scores(*spelled)
-            np.testing.assert_allclose(client.predict(*own, **shared), expected, atol=2e-6)
-            np.testing.assert_allclose(client.predict(*spelled), expected, atol=2e-6)
     (dense, ids, _), (_, own, _), shared = shared_call(SHARING, rng, 3)
     tensors = {"ids": own, "shared_dense": shared["shared_dense"].reshape(3, 1)}
     padded = np.append(shared["shared_ids"], [0, 0]).reshape(3, 2)
@@ -91,21 +80,11 @@ def bad_requests():
     dense, ids, lengths = DLRM.request(np.random.default_rng(1), 4, ragged=True)
     good = {"dense": dense, "ids": ids, "lengths": lengths}
 
-    def changed(name, value):
-        array = good[name].copy()
-        array[2, 1] = value
-        return {**good, name: array}
-
     return [
-        (changed("lengths", -1), "lengths: row 2 has the negative length -1 for feature 'item'"),
-        (changed("lengths", (1 << 31) - 1), "lengths: row 2 adds up to"),
-        (changed("dense", np.inf), "dense: row 2, column 1 is infinite"),
-        (changed("dense", np.nan), "dense: row 2, column 1 is NaN"),
-        ({"dense": dense, "ids": ids[:, :5]}, "each row has 5 ids"),
+        ({**good, "lengths": -np.ones_like(lengths)}, "lengths: row 0 has the negative length -1"),
         ({"dense": dense, "lengths": lengths}, "ids"),
         ({"ids": ids, "lengths": lengths}, "dense"),
         ({**good, "ids": np.zeros((4, 4097), np.int64)}, "over the limit of 4096"),
-        ({**good, "dense": dense[:, :2]}, "unexpected shape for input 'dense'"),
         ({"dense": np.zeros((8193, 3), np.float32), "ids": np.zeros((8193, 7), np.int64)}, "8192"),
     ]
 
@@ -146,15 +125,13 @@ def test_requests_are_joined_and_a_bad_one_fails_alone(server):
             assert result == "INVALID_ARGUMENT"
 
 
-def test_a_flood_of_unknown_ids_is_counted_and_changes_no_score(server):
+def test_unknown_ids_and_hits_are_counted(server):
     rng = np.random.default_rng(3)
-    dense, ids, _ = DLRM.request(rng, 64)
+    request, flood = DLRM.request(rng, 64), rng.integers(1 << 40, 1 << 62, (8192, 7))
     with Client(server.grpc, "model") as client:
-        before = client.predict(dense, ids)
-        flood = rng.integers(1 << 40, 1 << 62, (8192, 7))
+        client.predict(*request)
         for _ in range(3):
             client.predict(np.zeros((8192, 3)), flood)
-        np.testing.assert_array_equal(client.predict(dense, ids), before)
     eventually(lambda: lookup_totals(server.metrics, "model")["unknown"] >= 3 * flood.size)
     assert lookup_totals(server.metrics, "model")["hits"] > 0
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 from tests.support.servers import eventually
 from tests.support.tools import conda_bin
 

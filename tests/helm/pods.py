@@ -14,7 +14,7 @@ import urllib.request
 from pathlib import Path
 
 from serving.supervisor.binary import find_triton
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 from tests.helm.chart import dockerfile, pod_spec
 from tests.support.servers import eventually, interrupt
 

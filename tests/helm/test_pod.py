@@ -27,7 +27,7 @@ from serving import Client, ServerError
 from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
-from serving.protocol.environment import served_versions
+from serving.protocol.status import served_versions
 from serving.supervisor.server import INTERRUPT_SECONDS, free_ports
 from tests.helm.chart import CHART, IMAGE, helm, render
 from tests.helm.pods import Release
@@ -36,6 +36,8 @@ from tests.support.dlrm import Dlrm
 from tests.support.faulty import fault, make_faulty
 from tests.support.models import random_table
 from tests.support.servers import ctrserve, eventually, port_flags
+
+pytestmark = pytest.mark.server
 
 STALL_SECONDS = 3
 MODEL = Dlrm()
@@ -182,17 +184,17 @@ class TestModelsOnAVolume:
     def test_liveness_fails_only_for_what_the_launcher_has_not_noticed(self, release):
         served = release.volume("Deployment", "tmp") / "status/models.json"
         restarts = release.log.read_text().count("serving again")
-        launcher = psutil.Process(release.process.pid)
-        launcher.suspend()
+        supervisor = psutil.Process(release.process.pid)
+        supervisor.suspend()
         try:
             descendants(release, "triton_python")[0].kill()
             assert "has died" in eventually(lambda: release.probe("liveness"))
             assert "has died" in release.probe("readiness")
-            served.unlink()  # as the launcher does first
+            served.unlink()  # as the supervisor does first
             assert release.probe("liveness") is None
             assert "restarting" in release.probe("readiness")
         finally:
-            launcher.resume()
+            supervisor.resume()
         eventually(lambda: release.log.read_text().count("serving again") > restarts, 120)
         assert release.probe("readiness") is None
 
@@ -294,5 +296,7 @@ def test_a_bad_variable_is_named(volume):
 
 
 def test_probes_import_nothing_heavy():
-    code = "import sys, serving.deploy.probe; sys.exit('numpy' in sys.modules)"
+    code = (
+        "import sys, serving.deploy.probe; sys.exit(bool({'numpy', 'msgspec'} & set(sys.modules)))"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

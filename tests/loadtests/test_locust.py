@@ -12,9 +12,11 @@ import pytest
 
 import loadtests
 from serving.protocol.metrics_page import samples
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 from tests.support.dlrm import Dlrm
 from tests.support.servers import eventually, serve
+
+pytestmark = pytest.mark.server
 
 LOCUST = [
     sys.executable,

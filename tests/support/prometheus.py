@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 from tests.support.servers import eventually
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 
 CTRSERVE = str(Path(sys.executable).parent / "ctrserve")
 

@@ -69,7 +69,7 @@ class Cluster:
         return [node for node in nodes[firsts.argsort()].tolist() if node != NOBODY]
 
     def describe(self, cause: str, node: int = NOBODY) -> str:
-        """Every message about a store names it thus, which is how the launcher knows one."""
+        """Make a message that names the store, and the node, and that holds no password."""
         if self.url.password:  # a server that does not know a command repeats its arguments
             cause = cause.replace(f"'{self.url.password}'", "[password]")
         where = "" if node == NOBODY or self._single else f", node {self.addresses[node]}"

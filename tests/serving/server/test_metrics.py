@@ -18,11 +18,13 @@ from serving import Client, ServerError
 from serving.protocol.environment import METRICS_ADDRESS
 from serving.protocol.metrics_page import lookup_totals, samples
 from serving.supervisor.binary import find_triton
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 from tests.support.dlrm import Dlrm
 from tests.support.models import Twin
 from tests.support.prometheus import ALERTS, DASHBOARD, DOCS, STORE, documented_metrics, scraping
 from tests.support.servers import eventually, port_flags
+
+pytestmark = pytest.mark.server
 
 ODD = 'a"b\\n} 7,model="other" é'
 SELECTOR = re.compile(r"\b(?:ctrserve|nv)_\w+(?:\{[^}]*\})?")

@@ -13,10 +13,12 @@ from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.writer import sealed
 from serving import Client, Engine, ServerError
 from serving.cli.rollback import rollback
-from serving.supervisor.server import free_ports
+from serving.supervisor.ports import free_ports
 from serving.supervisor.version_choice import choose
 from tests.support.dlrm import Dlrm
 from tests.support.servers import ctrserve, eventually, port_flags, serve
+
+pytestmark = pytest.mark.server
 
 MODELS = [Dlrm(0), Dlrm(1)]
 REQUEST = MODELS[0].request(np.random.default_rng(0), 8)
@@ -115,6 +117,21 @@ def test_a_start_falls_back_from_a_bad_version_and_a_pin_outlasts_it(model, orig
             rollback(model.with_name("pinned"), release=True)
             server.wait_for("model pinned serves version 2")
             assert which(pinned) == 1
+
+
+def test_a_version_whose_backend_leaves_no_record_is_passed_over_too(model, originals):
+    def add_unimportable(number):
+        aside = shutil.copytree(originals[1], model / ".aside")
+        backend = aside / "model.py"
+        backend.write_text(backend.read_text().replace("serving", "absent_"))
+        aside.rename(model / str(number))
+
+    add_unimportable(2)
+    with serve(model.parent) as server, Client(server.grpc, "ads") as client:
+        assert "version 2 did not load: No module named 'absent_'" in server.log.read_text()
+        add_unimportable(3)
+        server.wait_for("version 3 did not load: No module named 'absent_'")
+        assert which(client) == 0
 
 
 def test_a_model_with_no_good_version_is_one_error(model, originals):

@@ -1,0 +1,84 @@
+"""The status folder, in which a server's processes leave records for each other.
+
+| file | written by | read by | says |
+| models.json | the supervisor | probes, the copy from S3 | which versions are being served |
+| PID.failed | a backend | the supervisor | why a version did not load |
+| PID-*.beat | a backend | the supervisor, probes | that it is making progress; see `heartbeat` |
+
+Probes import this module, so it uses the standard library only.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from embedding_backend.base.errors import StoreError
+from embedding_backend.base.files import atomic_write
+from serving.protocol.environment import STATUS_DIR
+
+_SERVED_MODELS = "models.json"
+_FAILED = ".failed"
+
+
+@dataclass(frozen=True)
+class LoadFailure:
+    """Why a model did not load."""
+
+    model: str
+    version: int | None  # None if no one version is the cause
+    cause: str
+    # Whether the remote store failed. The version may then be sound, and a later try may succeed.
+    store_fault: bool = False
+
+    def __str__(self) -> str:
+        version = "" if self.version is None else f" version {self.version}"
+        return f"model {self.model}{version} did not load: {self.cause.rstrip('.')}"
+
+
+def status_folder() -> Path | None:
+    folder = os.environ.get(STATUS_DIR)
+    return Path(folder).absolute() if folder else None
+
+
+def served_versions(folder: Path | None) -> dict[str, list[int]] | None:
+    """Each model's served versions, or None while the server is loading, restarting or stopped."""
+    try:
+        return None if folder is None else dict(json.loads((folder / _SERVED_MODELS).read_bytes()))
+    except FileNotFoundError:
+        return None
+
+
+def publish_served_versions(folder: Path, versions: dict[str, list[int]]) -> None:
+    with atomic_write(folder / _SERVED_MODELS) as temporary:
+        temporary.write_text(json.dumps(versions))
+
+
+def withdraw_served_versions(folder: Path) -> None:
+    (folder / _SERVED_MODELS).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reporting_load_failure(folder: Path | None, model: str, version: int) -> Iterator[None]:
+    """Leave a record of an error in the block, before the error goes on to Triton."""
+    try:
+        yield
+    except Exception as error:
+        if folder is not None:
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            failure = LoadFailure(model, version, cause, isinstance(error, StoreError))
+            path = folder / f"{os.getpid()}{_FAILED}"
+            with contextlib.suppress(OSError), atomic_write(path) as temporary:
+                temporary.write_text(json.dumps(asdict(failure)))
+        raise
+
+
+def take_load_failures(folder: Path) -> list[LoadFailure]:
+    """Read the records that backends have left, and remove them."""
+    failures = []
+    for path in sorted(folder.glob(f"*{_FAILED}")):
+        failures.append(LoadFailure(**json.loads(path.read_bytes())))
+        path.unlink()
+    return failures

@@ -1,0 +1,1 @@
+from serving.server.model import TritonPythonModel  # noqa: F401
