@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # Development pins one torch; the package itself accepts a range.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench bench-store gpu-check install-check
+.PHONY: demo test test-quick lint bench bench-store gpu-check install-check
 
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-quick: lint
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not server'
 
 # From the source tree, with the venv's Python if there is one and otherwise the machine's own.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))

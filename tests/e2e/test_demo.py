@@ -17,6 +17,8 @@ from serving.logs.criteo import read_log
 from serving.training.synthetic import write_synthetic_log
 from tests.support.servers import ctrserve, serve
 
+pytestmark = pytest.mark.server
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
@@ -11,6 +12,8 @@ from serving.protocol.metrics_page import samples
 from serving.updates.compact import compact
 from tests.support.deltas import Model
 from tests.support.servers import eventually, serve
+
+pytestmark = pytest.mark.server
 
 SWAPS, DELTAS_A_SWAP, CLIENTS = 5, 10, 2
 TOLERANCE = 1e-5

@@ -25,6 +25,8 @@ from tests.support.dlrm import Dlrm
 from tests.support.faulty import fault, make_faulty
 from tests.support.servers import eventually, serve
 
+pytestmark = pytest.mark.server
+
 MODEL = Dlrm()
 REQUEST = MODEL.request(np.random.default_rng(0), 3, ragged=True)
 SCORES = MODEL.scores(*REQUEST)
@@ -35,7 +37,7 @@ GOOD = list(zip(("dense", "ids", "lengths"), ("FP32", "INT64", "INT32"), REQUEST
 
 @pytest.fixture(scope="module")
 def gate(tmp_path_factory):
-    """repo/ads sheds load as the launcher has it do, and repo/own a very short queue of its own."""
+    """repo/ads sheds load, and repo/own has a very short queue of its own."""
     folder = tmp_path_factory.mktemp("requests")
     make_faulty(MODEL.publish(folder / "repo", "ads"), folder)
     config = shutil.copytree(folder / "repo/ads", folder / "repo/own") / "config.pbtxt"

@@ -9,6 +9,8 @@ from serving.training.checkpoint import load_checkpoint
 from tests.support.plain import plain_infer
 from tests.support.servers import ctrserve, serve
 
+pytestmark = pytest.mark.server
+
 TORCHREC = ("dlrm_criteo_onehot", "dlrm_multihot_shared", "dcn_onehot")
 SHARED_SPEC = """
 features = [

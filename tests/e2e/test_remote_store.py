@@ -24,6 +24,8 @@ from tests.support.servers import ctrserve, eventually, serve
 from tests.support.stores import held_by, push, without_rows
 from tests.support.valkey_fixtures import PASSWORD
 
+pytestmark = pytest.mark.server
+
 
 @pytest.fixture(scope="module")
 def fleet(running_cluster, tmp_path_factory):

@@ -3,9 +3,12 @@
 import json
 import subprocess
 
+import pytest
 import yaml
 
 from tests.support.prometheus import ALERTS, DASHBOARD, STORE, program
+
+pytestmark = pytest.mark.server
 
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
 MODEL = {"namespace": "n", "job": "j", "model": "m"}

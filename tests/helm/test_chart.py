@@ -9,6 +9,8 @@ import yaml
 from serving.supervisor.server import DRAIN_SECONDS, INTERRUPT_SECONDS
 from tests.helm.chart import CHART, IMAGE, PVC, STORE, helm, only, pod_spec, render
 
+pytestmark = pytest.mark.server
+
 EVERYTHING = IMAGE | {
     "models": {"s3": {"url": "s3://bucket/repo", "secretName": "keys", "diskSize": "20Gi"}},
     "device": "cuda",

@@ -8,6 +8,8 @@ from tests.helm.chart import CHART, IMAGE, PVC, STORE, helm, only, render
 from tests.helm.cluster import control_plane
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.server
+
 SERVERS = "--selector=app.kubernetes.io/component=server"
 MODES = {
     "cpu": PVC,

@@ -18,6 +18,8 @@ from tests.support import prometheus, valkey
 from tests.support.dlrm import Dlrm
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.server
+
 PASSWORD = "hunter2"
 PLAIN = "valkey://valkey.example:6379"
 S3 = IMAGE | {"models": {"s3": {"url": "s3://bucket/repo", "diskSize": "1Gi"}}}
@@ -192,8 +194,8 @@ def test_a_pod_without_rows_waits_for_the_push_job_and_scores(bucket, tmp_path):
                     shown.append(reply.read().decode())
             names = {s.name for s in samples(shown[-1]) if s.name.startswith(prometheus.STORE)}
             assert names == prometheus.documented_metrics(store=True)
-            launcher = psutil.Process(release.process.pid)
-            for process in (launcher, *launcher.children(recursive=True)):
+            supervisor = psutil.Process(release.process.pid)
+            for process in (supervisor, *supervisor.children(recursive=True)):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     shown += process.cmdline()
 

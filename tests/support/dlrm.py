@@ -2,9 +2,12 @@
 
 import numpy as np
 import torch
+from onnx import TensorProto
 
 from embedding_backend.store.schema import Feature
 from loadtests.fixtures.models import random_weights
+from serving.convert.graph import Builder, matrix
+from serving.convert.own_graph import OwnGraph
 from serving.convert.reference import torch_model
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
@@ -17,6 +20,15 @@ FEATURES = (
     Feature("history", "item", "sum", bag=3),
     Feature("tags", "tags", "mean", bag=2),
 )
+HOURLY = np.linspace(0.1, 0.9, 24, dtype=np.float32)
+
+
+def hourly_graph():
+    """A user's graph that reads the first dense value as an index into HOURLY."""
+    graph = Builder("own")
+    first = graph.op("Gather", "dense", np.array([0]), axis=1)
+    graph.op("Gather", HOURLY, graph.op("Cast", first, to=TensorProto.INT64), output="score")
+    return OwnGraph(graph.model([matrix("dense", 3), matrix("embeddings", 32)]), "g", "probability")
 
 
 class Dlrm:

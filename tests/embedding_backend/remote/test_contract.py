@@ -6,6 +6,8 @@ from tests.embedding_backend import test_contract as contract
 from tests.support.devices import ON_GPU, open_on
 from tests.support.stores import PATIENT, push, replica_of
 
+pytestmark = pytest.mark.server
+
 globals().update({name: test for name, test in vars(contract).items() if name.startswith("test_")})
 
 # Device, strategy, cache and host cache.

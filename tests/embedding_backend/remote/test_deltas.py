@@ -12,6 +12,8 @@ from serving.updates.to_store import StorePublisher
 from tests.support.deltas import Model, varied
 from tests.support.stores import PATIENT, connect, push, replica_of
 
+pytestmark = pytest.mark.server
+
 
 class Setting:
     def __init__(self, root, server):

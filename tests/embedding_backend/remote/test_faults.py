@@ -19,6 +19,8 @@ from tests.support.models import Twin, assert_same_bits, random_table
 from tests.support.servers import eventually
 from tests.support.stores import PATIENT, connect, held_by, push, replica_of
 
+pytestmark = pytest.mark.server
+
 
 def answers(tables, data):
     try:

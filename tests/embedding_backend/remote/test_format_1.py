@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from serving import Engine
-from tests.serving.updates.test_format_1 import KEPT
+from tests.support.kept import KEPT
 from tests.support.models import assert_same_bits
 from tests.support.stores import PATIENT, push, replica_of
+
+pytestmark = pytest.mark.server
 
 
 @pytest.mark.parametrize("options", [{"cache": "20%", "host_cache": 0}, {"host_cache": "100%"}])
@@ -21,4 +23,6 @@ def test_the_kept_store_is_served(server, tmp_path, options):
     assert engine.tables.delta == 1
     with np.load(KEPT / "expected.npz") as kept:
         assert_same_bits(engine.tables.pool(kept["ids"], kept["lengths"]), kept["embeddings"])
+        scores = engine.predict(kept["dense"], kept["ids"], kept["lengths"])
+        np.testing.assert_allclose(scores, kept["scores"], atol=1e-5)
     assert push(KEPT / "model/1", server.url).written == 0

@@ -23,6 +23,8 @@ from tests.support import valkey
 from tests.support.models import Twin, assert_same_bits, random_table
 from tests.support.stores import PATIENT, connect, locate, push, replica_of
 
+pytestmark = pytest.mark.server
+
 
 def check(twin, folder, url, **options):
     tables = open_tables(folder, store=url, **{"host_cache": 0, **PATIENT, **options})

@@ -9,6 +9,8 @@ from embedding_backend.base.errors import Error
 from serving.deploy.fetch import Copy
 from tests.support.dlrm import Dlrm
 
+pytestmark = pytest.mark.server
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):

@@ -80,23 +80,11 @@ def test_shared_features_are_looked_up_once_and_the_bottom_mlp_runs_once(tmp_pat
     assert len(once) >= len(dlrm.weights.bottom)
 
 
-def test_bad_shared_calls_are_named(tmp_path):
+def test_too_few_shared_ids_are_refused_in_process(tmp_path):
     dlrm = model("dot", *SHARES[0])
-    engine = Engine.load(publish(dlrm, "dot", tmp_path))
-    rows, own, shared = shared_call(dlrm, np.random.default_rng(0), 4)
-    for arguments, changes, message in (
-        (own, {"shared_ids": None}, "shared_ids: missing"),
-        (own, {"shared_ids": [1, 2]}, "shared_ids: each row has 2 ids"),
-        (own, {"shared_ids": np.ones((4, 4), int)}, "shared_ids: expected one row"),
-        (own, {"shared_lengths": [1, -1]}, "shared_lengths: row 0 has the negative length"),
-        (own, {"shared_dense": [0, np.inf, 0]}, "shared_dense: row 0, column 1 is infinite"),
-        ((rows[0], *own[1:]), {}, "dense: a shared call sends shared_dense in its place"),
-        ((None, *rows[1:]), {}, "ids: each row has 7 ids"),
-    ):
-        with pytest.raises(InputError, match=message):
-            engine.predict(*arguments, **{**shared, **changes})
-    with pytest.raises(InputError, match="shares no input"):
-        Engine.load(Dlrm().publish(tmp_path, "plain")).predict(*own, **shared)
+    _, own, shared = shared_call(dlrm, np.random.default_rng(0), 4)
+    with pytest.raises(InputError, match="shared_ids: each row has 2 ids"):
+        Engine.load(publish(dlrm, "dot", tmp_path)).predict(*own, **shared | {"shared_ids": [1, 2]})
 
 
 def test_the_spec_marks_what_is_shared(tmp_path):

@@ -17,6 +17,8 @@ from tests.support.certificates import tls_files
 from tests.support.dlrm import Dlrm
 from tests.support.servers import serve
 
+pytestmark = pytest.mark.server
+
 API_KEY, ADMIN_KEY = "c2VjcmV0+/api==", "secret-admin"
 MODEL = Dlrm()
 REQUEST = MODEL.request(np.random.default_rng(0), 4)

@@ -1,4 +1,4 @@
-"""The launcher brings Triton back, gives up in the end, and leaves nothing behind."""
+"""The supervisor brings Triton back, gives up in the end, and leaves nothing behind."""
 
 import contextlib
 import os
@@ -17,6 +17,8 @@ from tests.support.dlrm import Dlrm
 from tests.support.faulty import fault, make_faulty
 from tests.support.servers import eventually, serve
 
+pytestmark = pytest.mark.server
+
 MODEL = Dlrm()
 REQUEST = MODEL.request(np.random.default_rng(0), 4)
 
@@ -29,7 +31,7 @@ def gate(tmp_path_factory):
 
 
 def traces(server):
-    """The launcher's processes, and their shared memory."""
+    """The supervisor's processes, and their shared memory."""
     children = psutil.Process(server.process.pid).children(recursive=True)
     mapped = {Path(m.path) for child in children for m in child.memory_maps()}
     regions = [path for path in mapped if path.parent == Path("/dev/shm")]
@@ -85,7 +87,7 @@ def test_each_kind_of_fault_is_survived_until_there_are_too_many(gate):
         assert are_gone(*before)
 
 
-def test_a_killed_launcher_leaves_nothing_and_a_killed_container_is_cleared_up(gate, tmp_path):
+def test_a_killed_supervisor_leaves_nothing_and_a_killed_container_is_cleared_up(gate, tmp_path):
     variables = os.environ | {"TMPDIR": str(tmp_path)}
     with serve(gate / "repo", env=variables) as server:
         children, stale = traces(server)
