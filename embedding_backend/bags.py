@@ -1,4 +1,4 @@
-"""From a request's `ids` and `lengths` to the flat, checked bags that every kernel reads.
+"""The step from a request's `ids` and `lengths` to the flat, checked bags that kernels read.
 
 Padding ids are dropped and modulo tables are wrapped here, so no cache or kernel knows of either.
 """
@@ -38,10 +38,10 @@ class Bags:
     ids: Int64s  # [N]
     tables: Int32s  # [N]: each id's table
     offsets: Int32s  # [rows * F + 1]
-    regular: bool  # every bag has its feature's usual size
+    regular: bool  # every bag has its feature's default size
 
     def per_row(self, marked: Array) -> Int32s:
-        """How many of each row's ids are marked, given bool [N]."""
+        """Count the marked ids in each row, given bool [N]."""
         before = np.concatenate([[0], marked.cumsum()])
         features = (len(self.offsets) - 1) // self.rows
         return np.diff(before[self.offsets[::features]]).astype(np.int32)
@@ -57,9 +57,10 @@ class FeatureLayout:
         defaults = []
         members: dict[tuple[int, RowType], list[int]] = {}
         for number, table_number in enumerate(schema.feature_tables):
-            table, mean = schema.tables[table_number], schema.features[number].pooling == "mean"
+            table = schema.tables[table_number]
+            mean = schema.features[number].pooling == "mean"
             padding = (table.padding_id is not None, table.padding_id or 0)
-            wrap = table.modulo * table.rows
+            wrap = table.rows if table.modulo else 0
             self.features[number] = (number, table_number, self.width, mean, wrap, *padding)
             members.setdefault((table.width, table.dtype), []).append(number)
             defaults.append(np.broadcast_to(np.array(table.default, np.float32), table.width))
@@ -70,11 +71,16 @@ class FeatureLayout:
         self.default_sizes = np.array([feature.bag for feature in schema.features], np.int64)
         self.ids_per_row = int(self.default_sizes.sum())
         self.one_hot = len(self.groups) == 1 and bool((self.default_sizes == 1).all())
-        self._rewrites = bool(self.features["wrap"].any() or self.features["padded"].any())
+        self._rewrites_ids = bool(self.features["wrap"].any() or self.features["padded"].any())
+        # A number of rows, and the tables and offsets of so many regular ones. They are one value,
+        # so that another thread never sees a mixture.
         self._regular = (0, np.empty(0, np.int32), np.zeros(1, np.int32))
 
     def bags(self, ids: ArrayLike, lengths: ArrayLike | None = None) -> Bags:
-        """Check `ids` [B, L] and `lengths` [B, F]; a fault names the input, row and cause."""
+        """Check `ids` [B, L] and `lengths` [B, F], and return their bags.
+
+        An error names the input, the row and the cause.
+        """
         ids = as_ids(ids)
         if ids.ndim != 2:
             raise InputError(f"ids: expected shape [rows, ids per row], got {list(ids.shape)}")
@@ -88,7 +94,7 @@ class FeatureLayout:
                 f"ids: each row has {columns} ids, but without lengths this model takes "
                 f"{self.ids_per_row}"
             )
-        if self._rewrites:
+        if self._rewrites_ids:
             rewritten = self._ragged(ids, np.tile(self.default_sizes, (rows, 1)))
             if len(rewritten.ids) < ids.size:
                 return rewritten
@@ -96,7 +102,10 @@ class FeatureLayout:
         return self.regular(rows, ids.reshape(-1))
 
     def regular(self, rows: int, ids: Int64s) -> Bags:
-        """Bags of the usual sizes. Their tables and offsets are a prefix of shared arrays."""
+        """Return bags of the default sizes, given flat ids that have been checked.
+
+        Their `tables` and `offsets` are a prefix of arrays that all such batches share.
+        """
         capacity, tables, offsets = self._regular
         if rows > capacity:
             capacity = max(rows, min(2 * capacity, MAX_IDS // max(1, self.ids_per_row)))
@@ -111,7 +120,7 @@ class FeatureLayout:
         )
 
     def join(self, parts: Sequence[Bags]) -> Bags:
-        """The rows of several requests, one after another."""
+        """Return the rows of several requests as one batch, in order."""
         if len(parts) == 1:
             return parts[0]
         rows = sum(part.rows for part in parts)
@@ -135,6 +144,7 @@ class FeatureLayout:
         return checked
 
     def _ragged(self, ids: Int64s, lengths: Int64s) -> Bags:
+        """Return bags of the sizes in `lengths`, with padding dropped and modulo ids wrapped."""
         flat, tables = np.empty(ids.size, np.int64), np.empty(ids.size, np.int32)
         offsets = np.empty(lengths.size + 1, np.int32)
         row = _flatten(self.features, ids, lengths, flat, tables, offsets)
@@ -156,7 +166,10 @@ class FeatureLayout:
 def _flatten(
     features: Array, ids: Int64s, lengths: Int64s, flat: Int64s, tables: Int32s, offsets: Int32s
 ) -> int:
-    """Returns the first row with bad lengths, or the number of rows."""
+    """Fill `flat`, `tables` and `offsets`.
+
+    Returns the first row with bad lengths, or the number of rows if there is none.
+    """
     total, bag = 0, 0
     offsets[0] = 0
     for row in range(len(ids)):

@@ -12,5 +12,5 @@ Int64s = NDArray[np.int64]
 
 
 def ceil_divide(total: int, size: int) -> int:
-    """How many parts of `size` hold `total`. It is exact for numbers that a float would round."""
+    """Return `total / size` rounded up. It is exact for numbers that a float would round."""
     return (total + size - 1) // size

@@ -1,4 +1,7 @@
-"""Which device to use. Asks the CUDA driver itself, so that a CPU server never imports torch."""
+"""The choice of a device.
+
+It asks the CUDA driver itself, so that a CPU server never imports torch.
+"""
 
 import ctypes
 import importlib.util
@@ -11,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def gpu_count() -> int:
+    """Return how many GPUs the CUDA driver sees, which is 0 if there is no driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -29,15 +33,16 @@ def choose_device(device: str) -> str:
     if not parsed:
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
     number = int(parsed[1] or 0)
-    obstacle = _obstacle(number)
+    reason = _why_unusable(number)
     if device == "auto":
-        log.info("device auto: using %s", f"cpu, because {obstacle}" if obstacle else "cuda")
-    elif obstacle:
-        raise DeviceError(f"device {device} was asked for, but {obstacle}")
-    return "cpu" if obstacle else f"cuda:{number}"
+        log.info("device auto: using %s", f"cpu, because {reason}" if reason else "cuda")
+    elif reason:
+        raise DeviceError(f"device {device} was asked for, but {reason}")
+    return "cpu" if reason else f"cuda:{number}"
 
 
-def _obstacle(number: int) -> str | None:
+def _why_unusable(number: int) -> str | None:
+    """Return why the GPU of this number cannot be used, or None if it can."""
     count = gpu_count()
     if count == 0:
         return "no CUDA GPU was found"

@@ -22,4 +22,4 @@ class StoreError(Error, RuntimeError):
 
 
 class NotPushed(StoreError):
-    """The store answers, and does not have a version whole."""
+    """The store answers, but does not hold a complete copy of the version."""

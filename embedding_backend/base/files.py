@@ -1,4 +1,4 @@
-"""Durable writes: a file is written aside, synced, then renamed."""
+"""Durable writes: a file is written under a temporary name, synced, and then renamed."""
 
 import os
 import secrets
@@ -19,11 +19,11 @@ def sync(path: Path) -> None:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path to write, which replaces `path` only if the block ends without an error."""
-    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        yield aside
-        sync(aside)
-        aside.replace(path)
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
         sync(path.parent)
     finally:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -8,11 +8,12 @@ from embedding_backend.base.errors import InputError
 
 
 def as_ids(ids: ArrayLike) -> Int64s:
-    """Ids as contiguous int64, unsigned ones by their bit pattern."""
+    """Return ids as contiguous int64. Unsigned ones keep their bit pattern."""
     return as_integers(ids, "ids")
 
 
 def as_integers(values: ArrayLike, name: str) -> Int64s:
+    """Return integers as contiguous, writable int64. `name` is the input's, for messages."""
     array = _as_array(values, name)
     # Writable too, because numba would compile each kernel again for a read-only array.
     if array.dtype == np.int64 and array.flags.carray:
@@ -26,7 +27,7 @@ def as_integers(values: ArrayLike, name: str) -> Int64s:
 
 
 def as_floats(values: ArrayLike, name: str) -> Floats:
-    """Contiguous float32; what is too large for it becomes infinite."""
+    """Return numbers as contiguous float32. One that is too large for that becomes infinite."""
     array = _as_array(values, name)
     if array.dtype == np.float32 and array.flags.c_contiguous:
         return array

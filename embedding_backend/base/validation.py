@@ -88,13 +88,13 @@ def parse_section(given: object, keys: Collection[str], where: str) -> dict[str,
 
 
 def suggestion(key: str, known: Collection[str], show: Callable[[str], str] = str) -> str:
-    """The end of a message about an unknown key: the nearest known one, or else all of them."""
+    """Return the end of a message about an unknown key: the nearest known one, or all of them."""
     close = difflib.get_close_matches(key.lower(), known, 1)
     return f"did you mean {show(close[0])}?" if close else f"it takes {', '.join(known)}"
 
 
 def _requirement(annotation: Any) -> str:
-    """What a value must be, in words."""
+    """Say in words what a value of this type must be."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         meta = arguments[1]

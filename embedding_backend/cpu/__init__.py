@@ -1,1 +1,1 @@
-"""The CPU kernels, in numba."""
+"""The lookup on a CPU, and its kernels in numba."""

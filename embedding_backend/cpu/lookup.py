@@ -45,9 +45,9 @@ class CpuLookup:
         if not dry_run:
             self.source.commit()
             if self._cache is None:
-                _tally(bags.tables, locations, self._totals)
+                _count_uncached(bags.tables, locations, self._totals)
             elif probed is not None:
-                _tally_overlaid(bags.tables, probed, self._totals)
+                _count_overlaid(bags.tables, probed, self._totals)
         return pooled
 
     def feed(
@@ -59,7 +59,7 @@ class CpuLookup:
 
     def prepare_overlay(self, overlay: Overlay, _lock: threading.Lock) -> Callable[[], None]:
         # An empty batch, so that the first real one does not wait for numba.
-        _tally_overlaid(np.empty(0, np.int32), np.empty(0, np.int64), self._totals)
+        _count_overlaid(np.empty(0, np.int32), np.empty(0, np.int64), self._totals)
 
         def swap() -> None:
             self._overlay = overlay if overlay.patches else None
@@ -74,14 +74,15 @@ class CpuLookup:
 
 
 @kernel
-def _tally(tables: Int32s, locations: Int64s, totals: Int64s) -> None:
+def _count_uncached(tables: Int32s, locations: Int64s, totals: Int64s) -> None:
+    """Count each id as a miss or as unknown, for a lookup that has no cache."""
     for i in range(len(tables)):
         totals[np.uint32(tables[i]), UNKNOWNS if locations[i] == UNKNOWN else MISSES] += 1
 
 
 @kernel
-def _tally_overlaid(tables: Int32s, probed: Int64s, totals: Int64s) -> None:
-    """Count the ids that the cache never saw."""
+def _count_overlaid(tables: Int32s, probed: Int64s, totals: Int64s) -> None:
+    """Count the ids that the overlay answered, which the cache never saw."""
     for i in range(len(tables)):
         if probed[i] != UNCHANGED:
             totals[np.uint32(tables[i]), UNKNOWNS if probed[i] == UNKNOWN else HITS] += 1

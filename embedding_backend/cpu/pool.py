@@ -1,4 +1,4 @@
-"""Pool: locations to summed rows.
+"""Pooling on a CPU: from the locations of a batch's rows to the sum or mean of each bag.
 
 A location is an address, so a row in a cache and a row in a file go through the same decoder.
 A bag is summed left to right in float32, starting from its first row; a mean then divides once.
@@ -28,7 +28,7 @@ PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by it
 
 
 def pool(bags: Bags, locations: Int64s) -> Floats:
-    """float32 [rows, layout.width], from each id's location."""
+    """Pool the bags, given each id's location. Returns float32 [rows, layout.width]."""
     layout = bags.layout
     out = aligned_empty(bags.rows * layout.width, np.float32).reshape(bags.rows, layout.width)
     for (width, dtype), members in layout.groups.items():
@@ -41,8 +41,14 @@ def pool(bags: Bags, locations: Int64s) -> Floats:
 
 
 @helper
-def _decode(form: tuple[int, int], location: int, default: int, column: int, like: Any) -> Any:
-    codec, size = form
+def _decode(
+    row_format: tuple[int, int], location: int, default: int, column: int, like: Any
+) -> Any:
+    """Read a row's values from `column` on, as many as the vector `like` has lanes.
+
+    `row_format` is the codec and the bytes in a row. `default` is the default vector's address.
+    """
+    codec, size = row_format
     if location == UNKNOWN:
         return simd.load_fp32(default + 4 * column, like)
     if codec == FP32:
@@ -55,52 +61,63 @@ def _decode(form: tuple[int, int], location: int, default: int, column: int, lik
 
 
 @helper
-def _row(form: tuple[int, int], at: int, last: int, default: int, column: int, like: Any) -> Any:
-    """Some columns of the row whose location is stored at `at`."""
+def _read_row(
+    row_format: tuple[int, int], at: int, last: int, default: int, column: int, like: Any
+) -> Any:
+    """Decode some columns of the row whose location is stored at `at`, and prefetch a later row.
+
+    `last` is the address of the batch's last location.
+    """
     if column == 0:
-        size = min(form[1], PREFETCHED_BYTES)
+        size = min(row_format[1], PREFETCHED_BYTES)
         coming = peek(min(at + 8 * AHEAD, last), np.int64)
         for offset in range(0, size, CACHE_LINE):
             prefetch(coming + offset)
         if size % CACHE_LINE and CACHE_LINE % size:  # such rows may start inside a line
             prefetch(coming + size - 1)
-    return _decode(form, peek(at, np.int64), default, column, like)
+    return _decode(row_format, peek(at, np.int64), default, column, like)
 
 
 @helper
-def _sum(
-    form: tuple[int, int], bag: tuple[int, int, int, int], mean: int, column: int, like: Any
+def _sum_bag(
+    row_format: tuple[int, int], bag: tuple[int, int, int, int], mean: int, column: int, like: Any
 ) -> Any:
+    """Pool some columns of one bag. An empty bag gives `like`, which is all zeros."""
     at, length, last, default = bag
     if length == 0:
         return like
-    total = _row(form, at, last, default, column, like)
+    total = _read_row(row_format, at, last, default, column, like)
     if length == 1:
         return total
     for i in range(1, length):
-        total = simd.add(total, _row(form, at + 8 * i, last, default, column, like))
+        total = simd.add(total, _read_row(row_format, at + 8 * i, last, default, column, like))
     return simd.divide(total, np.float32(length)) if mean else total
 
 
 @cache
 def _kernels_for(width: int, dtype: RowType) -> tuple[Callable[..., None], Callable[..., None]]:
-    form = (CODECS[dtype], row_bytes(dtype, width))
+    """Return the kernels `copy_rows` and `sum_bags` for one width and row type."""
+    row_format = (CODECS[dtype], row_bytes(dtype, width))
     blocks = (width - 1) // BLOCK  # whole blocks before the last one
     rest = width - blocks * BLOCK
 
     def copy_rows(defaults: Floats, locations: Int64s, out: Floats) -> None:
-        """One id a bag and one width: the output is the rows, end to end."""
+        """Write the rows end to end, which is enough with one id a bag and one width."""
         at, target = address(locations), address(out)
         last = at + 8 * (len(locations) - 1)
         start = address(defaults)
         for _ in range(len(out)):
             for default in range(start, start + 4 * len(defaults), 4 * width):
                 for column in range(0, blocks * BLOCK, BLOCK):
-                    simd.store(
-                        target + 4 * column, _row(form, at, last, default, column, zeros(BLOCK))
+                    simd.write_fp32(
+                        target + 4 * column,
+                        _read_row(row_format, at, last, default, column, zeros(BLOCK)),
                     )
                 column = blocks * BLOCK
-                simd.store(target + 4 * column, _row(form, at, last, default, column, zeros(rest)))
+                simd.write_fp32(
+                    target + 4 * column,
+                    _read_row(row_format, at, last, default, column, zeros(rest)),
+                )
                 at += 8
                 target += 4 * width
 
@@ -112,6 +129,7 @@ def _kernels_for(width: int, dtype: RowType) -> tuple[Callable[..., None], Calla
         locations: Int64s,
         out: Floats,
     ) -> None:
+        """Pool the bags of `members`, the features that have this width and row type."""
         first = address(locations)
         last = first + 8 * (len(locations) - 1)
         for row in range(len(out)):
@@ -125,10 +143,14 @@ def _kernels_for(width: int, dtype: RowType) -> tuple[Callable[..., None], Calla
                 target, mean = out_row + 4 * member.column, member.mean
                 bag = (first + 8 * start, length, last, default)
                 for column in range(0, blocks * BLOCK, BLOCK):
-                    simd.store(target + 4 * column, _sum(form, bag, mean, column, zeros(BLOCK)))
+                    simd.write_fp32(
+                        target + 4 * column, _sum_bag(row_format, bag, mean, column, zeros(BLOCK))
+                    )
                 column = blocks * BLOCK
-                simd.store(target + 4 * column, _sum(form, bag, mean, column, zeros(rest)))
+                simd.write_fp32(
+                    target + 4 * column, _sum_bag(row_format, bag, mean, column, zeros(rest))
+                )
 
-    for function in (copy_rows, sum_bags):  # a cache file for each
+    for function in (copy_rows, sum_bags):  # numba names its cache files after these.
         function.__qualname__ = f"{function.__name__}_{dtype}x{width}"
     return kernel(copy_rows), kernel(sum_bags)

@@ -11,6 +11,7 @@ MIX_B = 0x94D049BB133111EB
 
 @helper
 def mix(key: int | np.int64 | np.uint64) -> np.uint64:
+    """Return the 64-bit hash of an id."""
     bits = np.uint64(key)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(MIX_A)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(MIX_B)

@@ -1,8 +1,8 @@
-"""What numba lacks: prefetch, reads by address, and explicit vectors.
+"""Operations that numba lacks: prefetch, reads by address, and explicit vectors.
 
-LLVM does not vectorise a copy whose width is known only at run time, so the kernels spell their
-vectors out. It splits a wide vector into whatever registers the processor has. Addresses are
-int64, and need no alignment.
+LLVM does not vectorise a copy whose width is known only at run time, so the kernels use explicit
+vectors. LLVM splits a wide one into whatever registers the processor has. Addresses are int64, and
+need no alignment.
 """
 
 import mmap
@@ -44,6 +44,7 @@ def _load(builder: Any, address: Any, kind: Any) -> Any:
 
 
 def _splat(builder: Any, value: Any, lanes: int) -> Any:
+    """Emit a vector that has `value` in every lane."""
     empty = ir.Constant(ir.VectorType(value.type, lanes), None)
     first = builder.insert_element(empty, value, _I32(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, lanes), None))
@@ -76,7 +77,7 @@ def read_ahead(_typing: Any, page: Any, size: Any) -> Any:
 
 @_intrinsic
 def address(_typing: Any, array: Any) -> Any:
-    """Where an array's data starts."""
+    """Return the address at which an array's data starts."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
@@ -87,7 +88,7 @@ def address(_typing: Any, array: Any) -> Any:
 
 @_intrinsic
 def peek(_typing: Any, address: Any, dtype: Any) -> Any:
-    """The number at an address: `peek(address, np.uint32)`."""
+    """Read the number at an address, as in `peek(address, np.uint32)`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _load(builder, args[0], context.get_value_type(signature.return_type))
@@ -97,7 +98,7 @@ def peek(_typing: Any, address: Any, dtype: Any) -> Any:
 
 @_intrinsic
 def copy_bytes(_typing: Any, target: Any, source: Any, count: Any) -> Any:
-    """memcpy."""
+    """Copy `count` bytes from one address to another, as memcpy does."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         to, origin = (builder.inttoptr(address, _I8.as_pointer()) for address in args[:2])
@@ -108,7 +109,7 @@ def copy_bytes(_typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 @_intrinsic
 def matches(_typing: Any, address: Any, key: Any, lanes: Any) -> Any:
-    """A bit for each of `lanes` int64s at an address, set where it equals `key`."""
+    """Compare `lanes` int64s at an address with `key`. Returns a bit for each that is equal."""
     count = lanes.literal_value
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
@@ -121,7 +122,7 @@ def matches(_typing: Any, address: Any, key: Any, lanes: Any) -> Any:
 
 @_intrinsic
 def lowest_bit(_typing: Any, bits: Any) -> Any:
-    """The position of the lowest set bit."""
+    """Return the position of the lowest set bit."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
@@ -148,7 +149,7 @@ load_uint8 = _loader(_I8, lambda builder, stored, kind: builder.uitofp(stored, k
 
 @_intrinsic
 def zeros(_typing: Any, lanes: Any) -> Any:
-    """A vector of zeros; `lanes` is a constant."""
+    """Return a vector of zeros. `lanes` must be a constant."""
     vector = _Vector(lanes.literal_value)
 
     def emit(context: Any, _builder: Any, _signature: Any, _args: Any) -> Any:
@@ -158,7 +159,9 @@ def zeros(_typing: Any, lanes: Any) -> Any:
 
 
 @_intrinsic
-def store(_typing: Any, address: Any, vector: Any) -> Any:
+def write_fp32(_typing: Any, address: Any, vector: Any) -> Any:
+    """Write a vector's lanes to an address."""
+
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
 
@@ -178,5 +181,5 @@ def _arithmetic(instruction: str) -> Callable[..., Any]:
     return _intrinsic(operate)
 
 
-# (vector, vector or number). Each rounds once and is never fused, exactly as NumPy computes.
+# Each takes a vector, and a vector or a number. It rounds once and is never fused, as in NumPy.
 add, multiply, divide = _arithmetic("fadd"), _arithmetic("fmul"), _arithmetic("fdiv")

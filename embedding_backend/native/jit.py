@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 def source_digest(package: Path) -> str:
-    """A hash of the path and the contents of every Python file in a package."""
+    """Return a hash of the path and the contents of every Python file in a package."""
     digest = hashlib.sha256()
     for path in sorted(package.rglob("*.py")):
         digest.update(path.relative_to(package).as_posix().encode())

@@ -18,7 +18,7 @@ def aligned_zeros(count: int, dtype: DTypeLike) -> Array:
 
 
 def aligned_copy(array: Array) -> Array:
-    """An array's bytes, as uint8."""
+    """Return a copy of an array's bytes, as flat uint8."""
     copy = aligned_empty(array.nbytes, np.uint8)
     copy[:] = array.reshape(-1).view(np.uint8)
     return copy
