@@ -15,6 +15,7 @@ from embedding_backend.cpu.lookup import CpuLookup
 from embedding_backend.options import TableOptions
 from embedding_backend.remote.client.url import parse_url
 from embedding_backend.store.base import BaseStore, RowSource
+from embedding_backend.store.manifest import PRIORITIES
 from embedding_backend.store.reader import LocalStore
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def open_tiers(folder: Path, options: TableOptions) -> Tiers:
 
         spare = resources.memory_available() * FILTER_MEMORY_SHARE / options.instances
         store = RemoteStore(folder, parse_url(options.store), options.store_timeout_ms, int(spare))
-    scored = [(store.has(n, "scores"), table.rows) for n, table in enumerate(store.schema.tables)]
+    scored = [(store.has(n, PRIORITIES), table.rows) for n, table in enumerate(store.schema.tables)]
     has_priorities = any(has for has, _ in scored) and all(has for has, rows in scored if rows)
     policy = choose_policy(options.eviction, options.steps_per_epoch, has_priorities=has_priorities)
     saved = None if options.hot_set is None else load_hot_set(Path(options.hot_set), store)

@@ -113,7 +113,7 @@ class HostCache:
         def keep_own(array: Array) -> int:
             return keep(array if array.flags.writeable else aligned_copy(array))
 
-        self._extents = self._store.copied(self.geometry.whole, keep_own)
+        self._extents = self._store.relocated_extents(self.geometry.whole, keep_own)
         starts = []
         for group in self.geometry.groups:
             rows = aligned_empty(group.slots * group.row_bytes, np.uint8)

@@ -20,6 +20,7 @@ from embedding_backend.cache.policy import ADAPTIVE, CUSTOM, Policy
 from embedding_backend.cache.slots import Slots, empty_slots
 from embedding_backend.native.memory import aligned_zeros
 from embedding_backend.store.base import UNKNOWN, BaseStore
+from embedding_backend.store.manifest import COUNTS, PRIORITIES
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def warm_slots(store: BaseStore, geometry: Geometry, rules: Policy, saved: HotSe
     """A directory holding the saved ids first, and then the hottest by counts or scores."""
     slots = empty_slots(geometry)
     routes = geometry.routes([0] * len(geometry.groups))
-    kind = "scores" if rules.strategy == CUSTOM else "counts"
+    kind = PRIORITIES if rules.strategy == CUSTOM else COUNTS
     for group in geometry.groups:
         offers = []
         if saved is not None:

@@ -17,7 +17,6 @@ from embedding_backend.gpu.common import NOW
 from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.upkeep_kernels import STRIPES
 from embedding_backend.store.base import BaseStore
-from embedding_backend.store.reader import LocalStore
 
 VECTOR_BYTES = 16  # the widest load
 _UPLOAD_BYTES = 64 << 20
@@ -38,7 +37,7 @@ class DeviceCache:
 
         self.rows = [gpu.zeros(g.slots * g.row_bytes, torch.uint8) for g in geometry.groups]
         routes = geometry.routes([rows.data_ptr() for rows in self.rows])
-        extents = store.copied(geometry.whole, self._keep)
+        extents = store.relocated_extents(geometry.whole, self._keep)
         for number in geometry.filtered:
             words = store.filter(number)
             routes["filter_at"][number], routes["filter_words"][number] = (
@@ -46,11 +45,12 @@ class DeviceCache:
                 len(words),
             )
         if zero_copy:
-            assert isinstance(store, LocalStore)
-            extents[geometry.partial] = store.copied(geometry.partial, self._pin)[geometry.partial]
-            for number in geometry.partial if policy.strategy == CUSTOM else ():
-                if (priorities := store.tables[number].priorities) is not None:
-                    routes["priorities_at"][number] = self._pin(priorities)
+            partial = geometry.partial
+            extents[partial] = store.relocated_extents(partial, self._pin)[partial]
+            if policy.strategy == CUSTOM:
+                for number in partial:
+                    if (priorities := store.priorities_by_row(number)) is not None:
+                        routes["priorities_at"][number] = self._pin(priorities)
         self.routes, self.extents = (
             self.upload(array.view(np.int64)) for array in (routes, extents)
         )

@@ -9,12 +9,12 @@ from embedding_backend.remote.client.keys import SENTINEL
 from embedding_backend.remote.layout.catalog import Record
 from embedding_backend.remote.layout.partitions import bucket_ids, routes
 from embedding_backend.remote.layout.placement import sentinel_value
-from embedding_backend.store.base import Whole
+from embedding_backend.store.base import WholeTable
 from embedding_backend.store.index import index_in_memory
 from embedding_backend.store.schema import Schema
 
 
-def download(cluster: Cluster, record: Record, schema: Schema, number: int) -> Whole:
+def download(cluster: Cluster, record: Record, schema: Schema, number: int) -> WholeTable:
     table, placement = schema.tables[number], record.placement
     prefix, cut = placement.prefix(record.version), routes(schema, placement.buckets)
     first = int(cut["first"][number])
@@ -40,4 +40,4 @@ def download(cluster: Cluster, record: Record, schema: Schema, number: int) -> W
         count += len(own)
     if count != table.rows:
         raise StoreError(cluster.describe(cause))
-    return rows, index_in_memory(ids) if table.hashed else None
+    return WholeTable(rows, index_in_memory(ids) if table.hashed else None)

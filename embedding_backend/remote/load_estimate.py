@@ -13,6 +13,7 @@ from embedding_backend.cache.warm import warm_slots
 from embedding_backend.remote.client.resp import buckets_of
 from embedding_backend.remote.layout.partitions import routes
 from embedding_backend.store.base import UNKNOWN
+from embedding_backend.store.manifest import COUNTS
 from embedding_backend.store.reader import LocalStore
 
 
@@ -78,7 +79,7 @@ def expected_loads(
             loads += -np.expm1(-lookups[number] / rows) * rows * spare[number] / len(loads)
             continue
         cached = np.sort(held.keys[held.owners == number])
-        for ids, heat in store.heat(number, "counts"):
+        for ids, heat in store.heat(number, COUNTS):
             chances = -np.expm1(-per_count * heat) * ~_among(ids, cached)
             tally.add(np.full(len(ids), number, np.int32), ids, chances)
     return tally.by_table()

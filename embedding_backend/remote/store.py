@@ -25,10 +25,10 @@ from embedding_backend.remote.layout.deltas import RemoteHistory
 from embedding_backend.remote.layout.partitions import routes
 from embedding_backend.remote.layout.sidecars import HEAT
 from embedding_backend.store import index
-from embedding_backend.store.base import UNKNOWN, BaseStore, FetchTotals, Whole
+from embedding_backend.store.base import UNKNOWN, BaseStore, FetchTotals, WholeTable
 from embedding_backend.store.history import History
 from embedding_backend.store.losses import LostRows
-from embedding_backend.store.manifest import read_manifest, table_file
+from embedding_backend.store.manifest import PRIORITIES, read_manifest, table_file
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class RemoteStore(BaseStore):
         self._blobs = Blobs(self._cluster, record.version)
         local = [number for number, count in enumerate(record.placement.buckets) if not count]
         self._replicated = {number: self._load_replicated(number) for number in local}
-        self.extents = self.copied(local, lambda array: array.ctypes.data)
+        self.extents = self.relocated_extents(local, lambda array: array.ctypes.data)
         self._filters = self._load_filters(filter_bytes)
         self._samples: dict[int, Int64s] = {}
         self._directory = self._directory_for(record)
@@ -85,7 +85,7 @@ class RemoteStore(BaseStore):
             rows: Array = self._file(table, kind).view(HEAT)
             yield rows["id"].copy(), rows["heat"].copy()
 
-    def some_ids(self, table: int, rng: np.random.Generator) -> Int64s:
+    def sample_ids(self, table: int, rng: np.random.Generator) -> Int64s:
         if not self.schema.tables[table].hashed:
             return np.arange(min(self.schema.tables[table].rows, _SAMPLE_IDS))
         if table not in self._samples:
@@ -96,7 +96,7 @@ class RemoteStore(BaseStore):
         held = self._filters.get(table)
         return self._file(table, "filter").view(np.int64) if held is None else held
 
-    def whole(self, table: int) -> Whole:
+    def whole(self, table: int) -> WholeTable:
         if table in self._replicated:
             return self._replicated[table]
         return download(self._cluster, self._record, self.schema, table)
@@ -161,10 +161,11 @@ class RemoteStore(BaseStore):
         name = table_file(table, kind)
         return self._blobs.get(self._record.files[name], name)
 
-    def _load_replicated(self, number: int) -> Whole:
+    def _load_replicated(self, number: int) -> WholeTable:
         table = self.schema.tables[number]
         rows = self._file(number, "rows").reshape(table.rows, table.row_bytes)
-        return rows, self._file(number, "index").view(index.BUCKET) if table.hashed else None
+        buckets = self._file(number, "index").view(index.BUCKET) if table.hashed else None
+        return WholeTable(rows, buckets)
 
     def _load_filters(self, budget: int) -> dict[int, Int64s]:
         tables, filters = self.schema.tables, {}
@@ -185,5 +186,5 @@ class RemoteStore(BaseStore):
     def _scored(self) -> tuple[Int64s, Int64s, Array]:
         none = (np.empty(0, np.int64), np.empty(0, np.uint32))
         tables = range(len(self.schema.tables))
-        ids, priorities = zip(*(next(self.heat(n, "scores"), none) for n in tables), strict=True)
+        ids, priorities = zip(*(next(self.heat(n, PRIORITIES), none) for n in tables), strict=True)
         return np.cumsum([0, *map(len, ids)]), np.concatenate(ids), np.concatenate(priorities)

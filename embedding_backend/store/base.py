@@ -1,4 +1,4 @@
-"""What the tiers above need of a store, wherever its rows are."""
+"""The interface of a store, which holds all of a version's rows, locally or remotely."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -20,17 +20,26 @@ EXTENT = np.dtype(
     [(name, "i8") for name in ("rows_at", "rows", "row_bytes", "index_at", "buckets")]
 )
 
-Whole = tuple[Array, Array | None]  # a table's rows, and its index if it is hashed
+
+@dataclass(frozen=True)
+class WholeTable:
+    """All of one table, in this process's memory."""
+
+    rows: Array  # uint8 [rows, row_bytes]
+    index: Array | None  # index.BUCKET [buckets], if the table is hashed
 
 
 class RowSource(Protocol):
-    """A tier on the host."""
+    """A tier on the host that can say where rows are: a store, or a cache in front of one."""
 
     def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
-        """The location of each (table number, id), good until the next call of either method."""
+        """Return the location of each (table number, id).
+
+        The locations are valid until the next call of either method.
+        """
 
     def commit(self) -> None:
-        """The last locations are no longer needed: learn from that batch."""
+        """Let the tier learn from the last batch, whose locations are no longer needed."""
 
 
 @dataclass(slots=True)
@@ -54,7 +63,9 @@ class BaseStore(ABC):
         self.extents: Array = np.zeros(len(self.schema.tables), EXTENT)
         self.extents["rows"] = [table.rows for table in self.schema.tables]
         self.extents["row_bytes"] = [table.row_bytes for table in self.schema.tables]
-        self.extents["buckets"] = [t.hashed * bucket_count(t.rows) for t in self.schema.tables]
+        self.extents["buckets"] = [
+            bucket_count(table.rows) if table.hashed else 0 for table in self.schema.tables
+        ]
 
     @property
     def slow(self) -> bool:
@@ -62,47 +73,66 @@ class BaseStore(ABC):
         return self.on_disk or self.fetch_totals is not None
 
     def has(self, table: int, kind: str) -> bool:
-        """Whether a table was converted with `counts`, or with `priorities`."""
+        """Say whether a table was converted with a file of this kind, COUNTS or PRIORITIES."""
         return table_file(table, kind) in self.manifest.files
 
     @abstractmethod
-    def locate(self, tables: Int32s, ids: Int64s) -> Int64s: ...
+    def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
+        """Return the location of each (table number, id), as `RowSource.locate` does."""
 
     def commit(self) -> None:  # noqa: B027
-        """A store has nothing to learn."""
+        """Do nothing, since a store has nothing to learn from a batch."""
 
     @abstractmethod
     def priorities(self, tables: Int32s, ids: Int64s) -> Int64s:
-        """Each id's custom score, or 0 if it is unknown."""
+        """Return each id's priority for custom eviction, or 0 if the id is unknown."""
+
+    def priorities_by_row(self, table: int) -> Array | None:
+        """Return a table's priorities as uint32 [rows], in the order of the rows in `whole`.
+
+        Returns None if the table has none, or if the store keeps only the highest, as a remote one
+        does.
+        """
+        return None
 
     @abstractmethod
     def heat(self, table: int, kind: str) -> Iterator[tuple[Int64s, Array]]:
-        """Ids with their `counts` or `priorities`, in chunks. The coldest may be left out."""
+        """Yield a table's ids with their COUNTS or PRIORITIES, in chunks.
+
+        The coldest ids may be left out.
+        """
 
     @abstractmethod
-    def some_ids(self, table: int, rng: np.random.Generator) -> Int64s:
-        """A few hundred ids that have a row, or as many as there are."""
+    def sample_ids(self, table: int, rng: np.random.Generator) -> Int64s:
+        """Return a few hundred ids that have a row, or as many as there are."""
 
     @abstractmethod
     def filter(self, table: int) -> Int64s:
-        """The words of a hashed table's Bloom filter."""
+        """Return the words of a hashed table's Bloom filter."""
 
     @abstractmethod
-    def whole(self, table: int) -> Whole:
-        """Arrays that are writable were made for this process, and start on a cache line."""
+    def whole(self, table: int) -> WholeTable:
+        """Return all of a table's rows, and its index.
+
+        An array that is writable was made for this process, and starts on a cache line.
+        """
 
     @abstractmethod
-    def history(self) -> History: ...
+    def history(self) -> History:
+        """Open the version's deltas."""
 
-    def copied(self, tables: Iterable[int], copy: Callable[[Array], int]) -> Array:
-        """Extents in which some tables have moved to wherever `copy` puts each of their arrays."""
+    def relocated_extents(self, tables: Iterable[int], copy: Callable[[Array], int]) -> Array:
+        """Return the extents, with those of `tables` pointing wherever `copy` puts their arrays.
+
+        `copy` takes a table's rows or its index, and returns an address.
+        """
         extents = self.extents.copy()
         for number in tables:
             if not extents["rows"][number]:
                 extents["buckets"][number] = 0  # as a direct table, it has no index to copy
                 continue
-            rows, index = self.whole(number)
-            extents["rows_at"][number] = copy(rows)
-            if index is not None:
-                extents["index_at"][number] = copy(index)
+            table = self.whole(number)
+            extents["rows_at"][number] = copy(table.rows)
+            if table.index is not None:
+                extents["index_at"][number] = copy(table.index)
         return extents

@@ -1,4 +1,4 @@
-"""How a row is laid out in bytes, the same in the files and in every cache.
+"""The layout of a row in bytes, which is the same in the files and in every cache.
 
 fp32  width float32s
 fp16  width float16s, padded to 4 bytes
@@ -27,12 +27,13 @@ LARGEST = {
 
 
 def row_bytes(dtype: str, width: int) -> int:
+    """Return how many bytes an encoded row takes."""
     values = width * {"fp32": 4, "fp16": 2, "int8": 1}[dtype]
     return (values + 3) // 4 * 4 + (INT8_TRAILER if dtype == "int8" else 0)
 
 
 def encode(dtype: str, rows: Floats) -> Array:
-    """float32 [n, width] to uint8 [n, row_bytes]."""
+    """Encode float32 [n, width] as uint8 [n, row_bytes]."""
     count, width = rows.shape
     if dtype == "fp32":
         return np.ascontiguousarray(rows).view(np.uint8)
@@ -49,7 +50,7 @@ def encode(dtype: str, rows: Floats) -> Array:
 
 
 def decode(dtype: str, encoded: Array, width: int) -> Floats:
-    """uint8 [n, row_bytes] to float32 [n, width], bit for bit as the kernels decode."""
+    """Decode uint8 [n, row_bytes] to float32 [n, width], bit for bit as the kernels do."""
     if dtype == "fp32":
         return encoded.view(np.float32)
     if dtype == "fp16":

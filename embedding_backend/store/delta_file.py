@@ -1,4 +1,4 @@
-"""One delta as bytes; docs/updates.md gives the layout.
+"""The file format of one delta; docs/updates.md gives the layout.
 
 A delta names its number, its base version and the delta before it, so a file that is renamed,
 copied to another version or mixed with another history is refused like a damaged one.
@@ -27,6 +27,14 @@ _SECTION = struct.Struct("<QQQ")  # a table's number, its rows and its deletions
 
 
 @dataclass(frozen=True)
+class ChangeCounts:
+    """How much a delta changes in one table."""
+
+    rows: int
+    deletions: int
+
+
+@dataclass(frozen=True)
 class Changes:
     """What a delta does to one table. No id occurs twice."""
 
@@ -45,15 +53,20 @@ class Mark:
 
 @dataclass(frozen=True)
 class Summary:
-    """What a delta says of itself."""
+    """What a delta's header and checksum say: its place in the history, and its size."""
 
     mark: Mark
-    previous: bytes
-    sizes: dict[int, tuple[int, int]]  # rows and deletions, by table number
+    previous: bytes  # the checksum of the mark before it
+    sizes: dict[int, ChangeCounts]  # by table number
 
 
 def write_delta(path: Path, base: bytes, after: Mark, tables: Mapping[int, Changes]) -> Mark:
-    number, digest = after.number + 1, hashlib.sha256()
+    """Write the delta that follows `after`, and return its mark.
+
+    `base` is the digest of the version's manifest.
+    """
+    number = after.number + 1
+    digest = hashlib.sha256()
 
     def parts() -> Iterator[bytes | memoryview]:
         yield _HEADER.pack(_MAGIC, FORMAT_VERSION, number, base, after.checksum, len(tables))
@@ -73,12 +86,16 @@ def write_delta(path: Path, base: bytes, after: Mark, tables: Mapping[int, Chang
 
 
 def read_summary(file: IO[bytes], name: str, number: int, base: bytes, schema: Schema) -> Summary:
-    """Everything is checked but the checksum, so this reads only the file's two ends."""
+    """Read a delta's summary, and check that it is delta `number` of the version `base`.
+
+    Everything is checked but the checksum, so this reads only the file's two ends.
+    """
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     if size < _HEADER.size + CHECKSUM_BYTES:
         raise FormatError(f"{name} is truncated: it has {size:,} bytes")
-    magic, version, own, bound, previous, count = _HEADER.unpack(file.read(_HEADER.size))
+    header = _HEADER.unpack(file.read(_HEADER.size))
+    magic, version, stated_number, stated_base, previous, count = header
     if magic != _MAGIC:
         raise FormatError(f"{name} is damaged, or not a delta")
     if version != FORMAT_VERSION:
@@ -86,17 +103,19 @@ def read_summary(file: IO[bytes], name: str, number: int, base: bytes, schema: S
             f"{name} has format version {version}, and this ctrserve reads version "
             f"{FORMAT_VERSION}; a delta from a newer release needs that release"
         )
-    if bound != base:
+    if stated_base != base:
         raise FormatError(f"{name} was made for another version of the model")
-    if own != number:
-        raise FormatError(f"{name} was published as delta {own}")
+    if stated_number != number:
+        raise FormatError(f"{name} was published as delta {stated_number}")
     expected = _HEADER.size + count * _SECTION.size + CHECKSUM_BYTES
-    sections = _SECTION.iter_unpack(file.read(count * _SECTION.size * (expected <= size)))
-    sizes = {table: (rows, deleted) for table, rows, deleted in sections}
-    for table, (rows, deleted) in sizes.items():
+    # A damaged count may be huge, so the sections are read only if the file can hold them.
+    sections = _SECTION.iter_unpack(file.read(count * _SECTION.size) if expected <= size else b"")
+    sizes = {table: ChangeCounts(rows, deletions) for table, rows, deletions in sections}
+    for table, counts in sizes.items():
         if table >= len(schema.tables):
             raise FormatError(f"{name} is damaged: the model has no table number {table}")
-        expected += 8 * (rows + deleted) + rows * schema.tables[table].row_bytes
+        id_bytes = 8 * (counts.rows + counts.deletions)
+        expected += id_bytes + counts.rows * schema.tables[table].row_bytes
     if size != expected or len(sizes) != count:
         raise FormatError(
             f"{name} is truncated or damaged: it has {size:,} bytes and should have {expected:,}"
@@ -106,7 +125,7 @@ def read_summary(file: IO[bytes], name: str, number: int, base: bytes, schema: S
 
 
 def read_changes(data: Array, name: str, summary: Summary, schema: Schema) -> dict[int, Changes]:
-    """From a delta's bytes, as uint8."""
+    """Check a delta's bytes, given as uint8, and return its changes by table number."""
     if hashlib.sha256(data[:-CHECKSUM_BYTES].data).digest() != summary.mark.checksum:
         raise FormatError(f"{name} is damaged: its contents do not match its checksum")
     at = _HEADER.size + len(summary.sizes) * _SECTION.size
@@ -116,9 +135,12 @@ def read_changes(data: Array, name: str, summary: Summary, schema: Schema) -> di
         at += size
         return data[at - size : at]
 
-    ids = {t: [take(8 * n).view(np.int64) for n in sizes] for t, sizes in summary.sizes.items()}
+    changed, deleted = {}, {}
+    for table, counts in summary.sizes.items():  # The ids of all tables come before any rows.
+        changed[table] = take(8 * counts.rows).view(np.int64)
+        deleted[table] = take(8 * counts.deletions).view(np.int64)
     tables = {}
-    for table, (changed, deleted) in ids.items():
+    for table, ids in changed.items():
         size = schema.tables[table].row_bytes
-        tables[table] = Changes(changed, take(len(changed) * size).reshape(-1, size), deleted)
+        tables[table] = Changes(ids, take(len(ids) * size).reshape(-1, size), deleted[table])
     return tables

@@ -1,4 +1,4 @@
-"""A Bloom filter over a hashed table's ids: it may pass an unknown id, and never rejects a known.
+"""A Bloom filter over a hashed table's ids. It passes every known id, and a few unknown ones.
 
 All of an id's bits are in one 64-bit word, so a test is one read. Words follow the hash in the
 same order as the index's buckets, which makes building it one sequential pass.
@@ -17,10 +17,12 @@ BITS_PER_ID = 5
 
 
 def filter_words(rows: int) -> int:
+    """Return how many 64-bit words the filter of a table with so many rows has."""
     return rows // IDS_PER_WORD + 1
 
 
 def build_filter(index: Array, rows: int) -> Int64s:
+    """Return the words of the filter of the ids in a table's index."""
     words = np.zeros(filter_words(rows), np.int64)
     _fill(index, words)
     return words
@@ -28,7 +30,7 @@ def build_filter(index: Array, rows: int) -> Int64s:
 
 @helper
 def may_hold(words_at: int, words: int, key: int) -> bool:
-    """False only for an id that is not in the filter at address `words_at`."""
+    """Test an id against the filter at address `words_at`. False means that it has no row."""
     hashed = mix(key)
     bits = _bits(hashed)
     return bool(peek(words_at + 8 * spread(hashed, words), np.int64) & bits == bits)
@@ -36,6 +38,7 @@ def may_hold(words_at: int, words: int, key: int) -> bool:
 
 @helper
 def _bits(hashed: np.uint64) -> np.int64:
+    """Return the bits that an id sets in its word."""
     bits = np.int64(0)
     for bit in range(BITS_PER_ID):
         bits |= 1 << ((np.int64(hashed) >> 6 * bit) & 63)

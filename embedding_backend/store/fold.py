@@ -1,4 +1,4 @@
-"""Writing a table with its overlay folded in, in bounded memory.
+"""Writing a table with the overlay's changes merged in, in bounded memory, for compaction.
 
 Rows are copied as bytes and keep their order: rounding a rounded row again could move it.
 """
@@ -17,7 +17,7 @@ from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import FormatError
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.index import build_index
-from embedding_backend.store.manifest import table_file
+from embedding_backend.store.manifest import COUNTS, PRIORITIES, table_file
 from embedding_backend.store.overlay import UNCHANGED, Overlay
 from embedding_backend.store.reader import LocalStore, MappedTable
 from embedding_backend.store.schema import Table
@@ -27,15 +27,17 @@ from embedding_backend.store.writer import CHUNK_BYTES, chunk_rows
 def fold_table(folder: Path, store: LocalStore, overlay: Overlay, number: int) -> Table:
     """Write a changed table's files under `folder`. A direct table that gets gaps becomes hashed.
 
-    A changed id keeps its count and its custom score; a new id has 0 for both.
+    A changed id keeps its count and its priority; a new id has 0 for both.
     """
-    table, base, patch = store.schema.tables[number], store.tables[number], overlay.patches[number]
-    extras = {} if base.counts is None else {"counts": base.counts}
+    table = store.schema.tables[number]
+    base = store.tables[number]
+    patch = overlay.patches[number]
+    extras = {} if base.counts is None else {COUNTS: base.counts}
     if any(other.priorities is not None for other in store.tables):  # all tables have them, or none
-        none = np.broadcast_to(np.uint32(0), table.rows)
-        extras["scores"] = none if base.priorities is None else base.priorities
+        all_zero = np.broadcast_to(np.uint32(0), table.rows)
+        extras[PRIORITIES] = all_zero if base.priorities is None else base.priorities
 
-    def own(ids: Int64s) -> Array:
+    def table_of(ids: Int64s) -> Array:
         return np.full(len(ids), number, np.int32)
 
     def patched(locations: Int64s) -> Array:
@@ -43,15 +45,19 @@ def fold_table(folder: Path, store: LocalStore, overlay: Overlay, number: int) -
         return rows
 
     def pieces(scratch: IO[bytes]) -> Iterator[tuple[Int64s, dict[str, Array]]]:
+        """Yield ids, and what each kind of file holds for them: the old ids, and then the new."""
         step = chunk_rows(table.width + 8)  # the ids and locations take room too
         for start, ids in _in_row_order(base, step, scratch):
-            span, locations = slice(start, start + len(ids)), overlay.probe(own(ids), ids)
+            span = slice(start, start + len(ids))
+            locations = overlay.probe(table_of(ids), ids)
             kept = locations != UNKNOWN
             rows, locations = base.rows[span][kept], locations[kept]
             rows[locations != UNCHANGED] = patched(locations[locations != UNCHANGED])
-            yield ids[kept], {"rows": rows} | {k: v[span][kept] for k, v in extras.items()}
+            kept_extras = {kind: values[span][kept] for kind, values in extras.items()}
+            yield ids[kept], {"rows": rows} | kept_extras
         ids, locations = patch.entries()
-        new = np.flatnonzero((locations != UNKNOWN) & (store.locate(own(ids), ids) == UNKNOWN))
+        not_in_base = store.locate(table_of(ids), ids) == UNKNOWN
+        new = np.flatnonzero((locations != UNKNOWN) & not_in_base)
         new = new[np.argsort(ids[new])]
         for start in range(0, len(new), step):
             part = new[start : start + step]
@@ -60,20 +66,22 @@ def fold_table(folder: Path, store: LocalStore, overlay: Overlay, number: int) -
 
     paths = {kind: folder / table_file(number, kind) for kind in ("rows", *extras)}
     paths["rows"].parent.mkdir(exist_ok=True)
-    count, hashed = 0, table.hashed
+    count = 0
+    hashed = table.hashed
     with ExitStack() as stack:
         files = {kind: stack.enter_context(path.open("xb")) for kind, path in paths.items()}
-        scratch, listed = (stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in "ab")
+        scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+        ids_file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
         for ids, columns in pieces(scratch):
             hashed = hashed or not np.array_equal(ids, np.arange(count, count + len(ids)))
             count += len(ids)
-            listed.write(ids.data)
+            ids_file.write(ids.data)
             for kind, values in columns.items():
                 files[kind].write(values.reshape(-1).data)
         table = replace(table, rows=count, hashed=hashed)
         if hashed:
-            listed.seek(0)
-            blocks = iter(lambda: listed.read(CHUNK_BYTES), b"")
+            ids_file.seek(0)
+            blocks = iter(lambda: ids_file.read(CHUNK_BYTES), b"")
             chunks = (np.frombuffer(block, np.int64) for block in blocks)
             build_index(folder / table_file(number, "index"), chunks, count, _refuse_repeats)
     return table
@@ -82,8 +90,9 @@ def fold_table(folder: Path, store: LocalStore, overlay: Overlay, number: int) -
 def _in_row_order(
     table: MappedTable, step: int, scratch: IO[bytes]
 ) -> Iterator[tuple[int, Int64s]]:
-    """A row number, and the ids of up to `step` rows from there."""
-    count, by_row = len(table.rows), None
+    """Yield a table's ids in row order: a row number, and up to `step` ids from there."""
+    count = len(table.rows)
+    by_row = None
     if table.index is not None and count:
         # Reserved now, since a full disk under a mapping is a crash rather than an error.
         os.posix_fallocate(scratch.fileno(), 0, 8 * count)

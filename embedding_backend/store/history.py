@@ -30,6 +30,8 @@ _NAME = re.compile(r"([1-9][0-9]{0,8})\.delta")
 
 
 class History:
+    """The deltas in one version's folder. `start` is the mark before the first of them."""
+
     def __init__(self, version: Path, schema: Schema) -> None:
         # A server sees a folder of links, made before there may have been any delta.
         manifest = (version / MANIFEST).resolve()
@@ -42,12 +44,16 @@ class History:
         return self.folder / f"{number}.delta"
 
     def name(self, number: int) -> str:
-        """For messages."""
+        """Return what messages call a delta."""
         return str(self.path(number))
 
     def summaries(self, after: Mark | None = None) -> Iterator[Summary]:
-        """Each delta that follows `after`, or all of them; a FormatError ends a broken run."""
-        mark, numbers = after or self.start, self._numbers()
+        """Yield the summary of each delta that follows `after`, or of all of them.
+
+        It raises a FormatError on reaching one that is missing, damaged or out of sequence.
+        """
+        mark = after or self.start
+        numbers = self._numbers()
         last = max(mark.number, max(numbers, default=0))
         for number in range(mark.number + 1, last + 1):
             summary = self.summary(number)
@@ -62,6 +68,7 @@ class History:
             self.summary(number)  # a listing may skip a file that appeared while it was made
 
     def summary(self, number: int) -> Summary:
+        """Read one delta's summary, without checking its checksum."""
         try:
             with self.path(number).open("rb") as file:
                 return read_summary(file, file.name, number, self.start.checksum, self._schema)
@@ -69,17 +76,27 @@ class History:
             raise FormatError(f"{self.name(number)} is missing") from None
 
     def changes(self, summary: Summary) -> dict[int, Changes]:
-        """Read, not mapped: what is checked is what is served, whatever happens to the file."""
+        """Read and check one delta in full, and return its changes by table number.
+
+        The file is read and not mapped, so what was checked is what is served, whatever happens to
+        the file.
+        """
         path = self.path(summary.mark.number)
         return read_changes(np.fromfile(path, np.uint8), str(path), summary, self._schema)
 
-    def look(self, number: int) -> object:
-        """Something that changes when there is news for a reader at delta `number`. It is cheap."""
-        return tuple(map(_stamp, (self.folder, self.path(number), self.path(number + 1))))
+    def poll(self, number: int) -> object:
+        """Return a fingerprint that changes when there is news for a reader at delta `number`.
+
+        It is cheap, and reads no delta.
+        """
+        return tuple(map(_file_state, (self.folder, self.path(number), self.path(number + 1))))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other publishers waiting. Where folders cannot be locked, `append` still holds."""
+        """Keep other publishers waiting, and remove what killed ones left.
+
+        Where folders cannot be locked, `append` still never overwrites a delta.
+        """
         descriptor = os.open(self.folder.parent, os.O_RDONLY)
         try:
             with contextlib.suppress(OSError):
@@ -94,13 +111,13 @@ class History:
         """Publish the delta that follows `after`; FileExistsError if there is one already."""
         self.folder.mkdir(exist_ok=True)
         sync(self.folder.parent)
-        aside = self.folder / f".{secrets.token_hex(6)}.partial"
+        temporary = self.folder / f".{secrets.token_hex(6)}.partial"
         try:
-            mark = write_delta(aside, self.start.checksum, after, tables)
-            sync(aside)
-            os.link(aside, self.path(mark.number))  # unlike a rename, it never replaces a file
+            mark = write_delta(temporary, self.start.checksum, after, tables)
+            sync(temporary)
+            os.link(temporary, self.path(mark.number))  # unlike a rename, it never replaces a file
         finally:
-            aside.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         sync(self.folder)
         return mark
 
@@ -112,7 +129,8 @@ class History:
         return {int(match[1]) for match in map(_NAME.fullmatch, names) if match}
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def _file_state(path: Path) -> tuple[int, ...] | None:
+    """Return what changes when a file or folder does, or None if it is absent."""
     try:
         status = path.stat()
     except OSError:

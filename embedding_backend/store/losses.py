@@ -17,20 +17,22 @@ _noted: ContextVar[list["LostRows"] | None] = ContextVar("losses", default=None)
 
 
 class LostRows(StoreError):
+    """A remote store could not give the rows of these (table number, id) pairs."""
+
     def __init__(self, message: str, tables: Int32s, ids: Int64s) -> None:
         super().__init__(message)
         self._tables, self._ids = tables, ids
 
     def among(self, tables: Int32s, ids: Int64s) -> Array:
-        """bool [n]: which of these were lost."""
+        """Return bool [n], which says which of these ids were lost."""
         lost = np.zeros(len(ids), bool)
         for table in np.unique(self._tables):
-            own = np.flatnonzero(tables == table)
-            lost[own] = np.isin(ids[own], self._ids[self._tables == table])
+            positions = np.flatnonzero(tables == table)
+            lost[positions] = np.isin(ids[positions], self._ids[self._tables == table])
         return lost
 
     def report(self) -> None:
-        """Raise it, unless it is tolerated."""
+        """Raise this error, or within `tolerated` only add it to the list."""
         if (noted := _noted.get()) is None:
             raise self
         noted.append(self)
@@ -38,7 +40,7 @@ class LostRows(StoreError):
 
 @contextlib.contextmanager
 def tolerated() -> Iterator[list[LostRows]]:
-    """This thread's lookups read default vectors for lost rows, and list what they lost."""
+    """Let this thread's lookups read default vectors for lost rows. Yields the list of losses."""
     noted: list[LostRows] = []
     token = _noted.set(noted)
     try:

@@ -17,17 +17,25 @@ from embedding_backend.store.schema import Feature, Schema, Table
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TABLES = "tables/"
+# The kinds of table file that hold a uint32 for each row. Each is also its files' extension.
+COUNTS = "counts"  # occurrences in training, which warm the cache
+PRIORITIES = "scores"  # for the custom eviction strategy
+
 _BLOCK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class FileEntry:
+    """A file's size and checksum."""
+
     bytes: int
     sha256: str
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a version's manifest.json says."""
+
     schema: Schema
     files: dict[str, FileEntry]  # by path within the folder
     model: dict[str, Any]  # kept for the layer above, and not interpreted here
@@ -45,7 +53,10 @@ class _Content:
 
 
 def table_file(number: int, kind: str) -> str:
-    """Files go by number, so that a table's name never becomes a path."""
+    """Return the path of one of a table's files, within the version's folder.
+
+    Files go by number, so that a table's name never becomes a path.
+    """
     return f"{TABLES}{number}.{kind}"
 
 
@@ -56,8 +67,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         **asdict(manifest.schema),
         "files": {name: asdict(entry) for name, entry in manifest.files.items()},
     }
-    with atomic_write(folder / MANIFEST) as aside:
-        aside.write_text(json.dumps(content, indent=1) + "\n")
+    with atomic_write(folder / MANIFEST) as temporary:
+        temporary.write_text(json.dumps(content, indent=1) + "\n")
 
 
 def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
@@ -95,7 +106,9 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
 def check_files(folder: Path, progress: Callable[[int, int], None] | None = None) -> int:
     """Compare every file of a version with its checksum; returns how many bytes that was."""
     files = read_manifest(folder).files
-    done, total, damaged = 0, sum(entry.bytes for entry in files.values()), []
+    total = sum(entry.bytes for entry in files.values())
+    done = 0
+    damaged = []
     for name, entry in files.items():
         digest = hashlib.sha256()
         with (folder / name).open("rb") as file:
@@ -115,6 +128,7 @@ def check_files(folder: Path, progress: Callable[[int, int], None] | None = None
 
 
 def require_size(path: Path, expected: int) -> None:
+    """Raise a FormatError unless the file exists and has `expected` bytes."""
     if not path.is_file():
         raise FormatError(f"{path} is missing")
     size = path.stat().st_size

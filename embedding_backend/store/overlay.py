@@ -37,22 +37,25 @@ class Patch:
     rows: Array  # uint8 [1 + rows, row_bytes]
 
     def entries(self) -> tuple[Int64s, Int64s]:
-        """Each id, and its row's location or UNKNOWN."""
+        """Return each id, and its row's location, which is UNKNOWN if the id is deleted."""
         ids, numbers = index.entries(self.index)
         locations = self.rows.ctypes.data + numbers * self.rows.shape[1]
         return ids, np.where(numbers == DELETED, UNKNOWN, locations)
 
 
 class Overlay:
+    """The patch of each table that deltas have changed, by table number."""
+
     def __init__(self, schema: Schema, patches: Mapping[int, Patch] | None = None) -> None:
-        self.schema, self.patches = schema, patches or {}
+        self.schema = schema
+        self.patches = patches or {}
         self.bytes = sum(p.index.nbytes + p.rows.nbytes for p in self.patches.values())
         self._extents = self.extents(
             {n: (p.rows.ctypes.data, p.index.ctypes.data) for n, p in self.patches.items()}
         )
 
     def extents(self, addresses: Mapping[int, tuple[int, int]]) -> Array:
-        """As kernels see it, given where each patch's rows and index lie."""
+        """Return EXTENT [tables], given the addresses of each patch's rows and index."""
         extents = np.zeros(len(self.schema.tables), EXTENT)
         for number, patch in self.patches.items():
             rows_at, index_at = addresses[number]
@@ -60,7 +63,7 @@ class Overlay:
         return extents
 
     def updated(self, deltas: Sequence[Mapping[int, Changes]]) -> "Overlay":
-        """The overlay after more deltas, which come oldest first."""
+        """Return the overlay after more deltas, which come oldest first."""
         patches = dict(self.patches)
         for number in {number for delta in deltas for number in delta}:
             newest_first = [_entries(d[number]) for d in reversed(deltas) if number in d]
@@ -70,7 +73,7 @@ class Overlay:
         return Overlay(self.schema, patches)
 
     def probe(self, tables: Int32s, ids: Int64s) -> Int64s:
-        """Each id's location, UNKNOWN if it is deleted, or UNCHANGED."""
+        """Return each id's location in the overlay, UNKNOWN if it is deleted, or UNCHANGED."""
         locations = np.empty(len(ids), np.int64)
         _probe(self._extents, tables, ids, locations)
         return locations
@@ -78,23 +81,24 @@ class Overlay:
     def locate(
         self, tables: Int32s, ids: Int64s, below: Callable[[Int32s, Int64s], Int64s]
     ) -> Int64s:
-        """Each id's location; `below` is asked for the unchanged ones."""
+        """Return each id's location, asking `below` for those that no delta has changed."""
         return complete(self.probe(tables, ids), tables, ids, below)
 
 
 def complete(
     probed: Int64s, tables: Int32s, ids: Int64s, below: Callable[[Int32s, Int64s], Int64s]
 ) -> Int64s:
-    """What `Overlay.probe` gave, with the unchanged ids located by `below`."""
+    """Return what `Overlay.probe` gave, with the unchanged ids located by `below`."""
     return _merge(probed, below(*_unchanged(probed, tables, ids)))
 
 
 def overlay_bytes(table: Table, rows: int, deletions: int) -> int:
-    """The most that so many changes can add to an overlay."""
+    """Return the most bytes that so many changes to a table can add to an overlay."""
     return (rows + 1) * table.row_bytes + index.bucket_count(rows + deletions) * index.BUCKET_BYTES
 
 
 def _entries(changes: Changes) -> tuple[Int64s, Int64s]:
+    """Return a delta's ids and locations, in the form of `Patch.entries`."""
     locations = np.full(len(changes.ids) + len(changes.deleted), UNKNOWN, np.int64)
     offsets = np.arange(len(changes.ids)) * changes.rows.shape[1]
     locations[: len(offsets)] = changes.rows.ctypes.data + offsets
@@ -102,11 +106,13 @@ def _entries(changes: Changes) -> tuple[Int64s, Int64s]:
 
 
 def _patch(table: Table, newest_first: Sequence[tuple[Int64s, Int64s]]) -> Patch:
+    """Build a table's patch from lists of ids and locations. An id's first entry wins."""
     most = sum(len(ids) for ids, _ in newest_first)
     buckets = aligned_zeros(index.bucket_count(most), index.BUCKET)
     # Rows that turn out to be superseded leave pages that are never touched, and cost nothing.
     rows = aligned_empty((1 + most) * table.row_bytes, np.uint8).reshape(1 + most, -1)
-    rows[DELETED], used = 0, 1
+    rows[DELETED] = 0
+    used = 1
     for ids, locations in newest_first:
         used = _insert(buckets, rows, used, ids, locations)
     return Patch(buckets, rows[:used])
@@ -153,15 +159,19 @@ def _probe(extents: Array, tables: Int32s, ids: Int64s, locations: Int64s) -> No
 
 @kernel
 def _unchanged(probed: Int64s, tables: Int32s, ids: Int64s) -> tuple[Int32s, Int64s]:
-    own_tables, own_ids, count = np.empty(len(ids), np.int32), np.empty(len(ids), np.int64), 0
+    """Return the tables and ids of the entries that `probed` marks as UNCHANGED."""
+    kept_tables, kept_ids = np.empty(len(ids), np.int32), np.empty(len(ids), np.int64)
+    count = 0
     for i in range(len(ids)):
-        own_tables[count], own_ids[count] = tables[i], ids[i]
+        # Every id is written and only an unchanged one is kept, which needs no branch.
+        kept_tables[count], kept_ids[count] = tables[i], ids[i]
         count += probed[i] == UNCHANGED
-    return own_tables[:count], own_ids[:count]
+    return kept_tables[:count], kept_ids[:count]
 
 
 @kernel
 def _merge(probed: Int64s, found: Int64s) -> Int64s:
+    """Return `probed`, with its UNCHANGED entries replaced in order by those of `found`."""
     locations, count = probed.copy(), 0
     for i in range(len(probed)):
         if probed[i] == UNCHANGED:

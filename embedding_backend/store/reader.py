@@ -1,4 +1,7 @@
-"""A version folder's tables, memory-mapped: opening costs nothing and processes share pages."""
+"""The local store: a version folder's tables, memory-mapped.
+
+Opening them costs nothing, and processes share their pages.
+"""
 
 import contextlib
 import mmap
@@ -13,26 +16,34 @@ from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.native.intrinsics import peek, prefetch, read_ahead
 from embedding_backend.native.jit import helper, kernel
 from embedding_backend.store import index
-from embedding_backend.store.base import UNKNOWN, BaseStore, Whole
+from embedding_backend.store.base import UNKNOWN, BaseStore, WholeTable
 from embedding_backend.store.filter import build_filter
 from embedding_backend.store.history import History
-from embedding_backend.store.manifest import read_manifest, require_size, table_file
+from embedding_backend.store.manifest import (
+    COUNTS,
+    PRIORITIES,
+    read_manifest,
+    require_size,
+    table_file,
+)
 
 _PAGE = mmap.PAGESIZE
 _SCAN_ROWS = 1 << 20
-_REGION = 512  # sample ids come from one stretch of the files, so a cold disk is barely read
+_SAMPLE_SPAN = 512  # sample ids lie together in the files, so a cold disk is barely read
 _BLOCK = 128  # ids whose buckets are in flight at once
 
 
 @dataclass(frozen=True)
 class MappedTable:
+    """One table's files, as read-only arrays. A file that the table lacks is None."""
+
     rows: Array  # uint8 [rows, row_bytes]
     index: Array | None  # index.BUCKET [buckets]
     counts: Array | None  # uint32 [rows]
     priorities: Array | None  # uint32 [rows]
 
     def scan(self) -> Iterator[tuple[Int64s, Int64s]]:
-        """Every id with its row number, in chunks of bounded size."""
+        """Yield every id with its row number, in chunks of bounded size."""
         if self.index is None:
             for start in range(0, len(self.rows), _SCAN_ROWS):
                 numbers = np.arange(start, min(start + _SCAN_ROWS, len(self.rows)))
@@ -44,19 +55,24 @@ class MappedTable:
 
 
 class LocalStore(BaseStore):
-    """Read-only: the files are mapped without write access."""
+    """The store whose rows are in a version's folder. Files are mapped without write access."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, read_manifest(folder))
         self._mappings: list[mmap.mmap] = []
         self.tables = [self._map_table(number) for number in range(len(self.schema.tables))]
-        self.extents = self.copied(range(len(self.tables)), lambda array: array.ctypes.data)
+        self.extents = self.relocated_extents(
+            range(len(self.tables)), lambda array: array.ctypes.data
+        )
         self._priorities_at = np.array(
             [0 if t.priorities is None else t.priorities.ctypes.data for t in self.tables]
         )
 
     def expect_disk_reads(self) -> None:
-        """For tables larger than memory: read only the pages needed, a whole batch's at once."""
+        """Prepare for tables that are larger than memory.
+
+        Only the pages that are needed are then read, and a whole batch's are asked for at once.
+        """
         self.on_disk = True
         for mapping in self._mappings:
             with contextlib.suppress(OSError):
@@ -66,10 +82,10 @@ class LocalStore(BaseStore):
     def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
         locations = np.empty(len(ids), np.int64)
         if self.on_disk:
-            _request_buckets(self.extents, tables, ids)
+            _read_ahead_buckets(self.extents, tables, ids)
         _locate(self.extents, tables, ids, locations)
         if self.on_disk:
-            _request_rows(self.extents, tables, locations)
+            _read_ahead_rows(self.extents, tables, locations)
         return locations
 
     def priorities(self, tables: Int32s, ids: Int64s) -> Int64s:
@@ -78,28 +94,31 @@ class LocalStore(BaseStore):
         _to_priorities(self.extents, self._priorities_at, tables, priorities)
         return priorities
 
+    def priorities_by_row(self, table: int) -> Array | None:
+        return self.tables[table].priorities
+
     def heat(self, table: int, kind: str) -> Iterator[tuple[Int64s, Array]]:
         mapped = self.tables[table]
-        heat = mapped.priorities if kind == "scores" else mapped.counts
+        heat = mapped.priorities if kind == PRIORITIES else mapped.counts
         if heat is not None:
             for ids, rows in mapped.scan():
                 yield ids, heat[rows]
 
-    def some_ids(self, table: int, rng: np.random.Generator) -> Int64s:
+    def sample_ids(self, table: int, rng: np.random.Generator) -> Int64s:
         mapped = self.tables[table]
         size = len(mapped.rows if mapped.index is None else mapped.index)
-        start = int(rng.integers(max(1, size - _REGION + 1)))
+        start = int(rng.integers(max(1, size - _SAMPLE_SPAN + 1)))
         if mapped.index is None:
-            return np.arange(start, min(start + _REGION, size))
-        return index.entries(mapped.index[start : start + _REGION])[0]
+            return np.arange(start, min(start + _SAMPLE_SPAN, size))
+        return index.entries(mapped.index[start : start + _SAMPLE_SPAN])[0]
 
     def filter(self, table: int) -> Int64s:
         mapped = self.tables[table]
         assert mapped.index is not None
         return build_filter(mapped.index, len(mapped.rows))
 
-    def whole(self, table: int) -> Whole:
-        return self.tables[table].rows, self.tables[table].index
+    def whole(self, table: int) -> WholeTable:
+        return WholeTable(self.tables[table].rows, self.tables[table].index)
 
     def history(self) -> History:
         return History(self.folder, self.schema)
@@ -118,8 +137,8 @@ class LocalStore(BaseStore):
         return MappedTable(
             rows.reshape(table.rows, table.row_bytes),
             mapped("index", index.BUCKET, buckets) if table.hashed else None,
-            per_row("counts"),
-            per_row("scores"),
+            per_row(COUNTS),
+            per_row(PRIORITIES),
         )
 
     def _map(self, path: Path, dtype: np.dtype[np.generic], count: int) -> Array:
@@ -137,12 +156,14 @@ class LocalStore(BaseStore):
 
 @helper
 def _row_location(table: Any, row: int) -> int:
+    """Return a row's address, or UNKNOWN if the row number is outside the table."""
     known = np.uint64(row) < np.uint64(table.rows)
     return int(table.rows_at + row * table.row_bytes) if known else UNKNOWN
 
 
 @helper
 def locate_one(table: Any, key: int) -> int:
+    """Return one id's location, given its table's EXTENT."""
     if table.buckets:
         bucket = index.home(table.index_at, table.buckets, key)
         return _row_location(table, index.find(table.index_at, table.buckets, bucket, key))
@@ -172,22 +193,24 @@ def _locate(extents: Array, tables: Int32s, ids: Int64s, locations: Int64s) -> N
 
 
 @kernel
-def _request_buckets(extents: Array, tables: Int32s, ids: Int64s) -> None:
+def _read_ahead_buckets(extents: Array, tables: Int32s, ids: Int64s) -> None:
+    """Start reading from the disk the home bucket of each id of a hashed table."""
     for i in range(len(ids)):
         table = extents[tables[i]]
         if table.buckets:
-            _request(index.home(table.index_at, table.buckets, ids[i]), index.BUCKET_BYTES)
+            _read_ahead(index.home(table.index_at, table.buckets, ids[i]), index.BUCKET_BYTES)
 
 
 @kernel
-def _request_rows(extents: Array, tables: Int32s, locations: Int64s) -> None:
+def _read_ahead_rows(extents: Array, tables: Int32s, locations: Int64s) -> None:
+    """Start reading from the disk each row that exists."""
     for i in range(len(locations)):
         if locations[i] != UNKNOWN:
-            _request(locations[i], extents[tables[i]].row_bytes)
+            _read_ahead(locations[i], extents[tables[i]].row_bytes)
 
 
 @helper
-def _request(start: int, size: int) -> None:
+def _read_ahead(start: int, size: int) -> None:
     """Start a read and do not wait for it, so that the disk has a whole batch in its queue."""
     read_ahead(start & -_PAGE, size + (start & (_PAGE - 1)))
 
@@ -196,6 +219,7 @@ def _request(start: int, size: int) -> None:
 def _to_priorities(
     extents: Array, priorities_at: Int64s, tables: Int32s, locations: Int64s
 ) -> None:
+    """Replace each row's location by its priority. UNKNOWN stays, and so becomes priority 0."""
     for i in range(len(locations)):
         if locations[i] != UNKNOWN:
             table = extents[tables[i]]

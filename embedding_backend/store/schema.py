@@ -106,6 +106,7 @@ class Schema:
 
     @property
     def listing(self) -> str:
+        """The tables' names, as a message shows them."""
         return ", ".join(table.name for table in self.tables)
 
     @property

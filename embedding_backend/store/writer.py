@@ -1,4 +1,4 @@
-"""Writes tables chunk by chunk, so memory stays bounded whatever their size."""
+"""Writing a version's tables chunk by chunk, so that memory stays bounded whatever their size."""
 
 import hashlib
 import os
@@ -16,7 +16,14 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import sync
 from embedding_backend.store import codecs
 from embedding_backend.store.index import build_index
-from embedding_backend.store.manifest import FileEntry, Manifest, table_file, write_manifest
+from embedding_backend.store.manifest import (
+    COUNTS,
+    PRIORITIES,
+    FileEntry,
+    Manifest,
+    table_file,
+    write_manifest,
+)
 from embedding_backend.store.schema import Feature, Schema, Table
 
 CHUNK_BYTES = 32 << 20  # what a reader should aim for in one chunk of float32 rows
@@ -39,6 +46,7 @@ class Chunk:
 
 
 def chunk_rows(width: int) -> int:
+    """Return how many float32 rows of this width make a chunk."""
     return max(1, CHUNK_BYTES // (4 * width))
 
 
@@ -61,7 +69,7 @@ def write_table(folder: Path, number: int, table: Table, chunks: Iterable[Chunk]
             rows_file.write(codecs.encode(table.dtype, chunk.rows).data)
             if chunk.ids is not None:
                 ids_file.write(np.ascontiguousarray(chunk.ids, np.int64).data)
-            for kind, values in (("counts", chunk.counts), ("scores", chunk.priorities)):
+            for kind, values in ((COUNTS, chunk.counts), (PRIORITIES, chunk.priorities)):
                 if values is not None:
                     if kind not in extras:
                         path = folder / table_file(number, kind)
@@ -102,25 +110,28 @@ def sealed(path: Path) -> FileEntry:
 def _write_index(
     path: Path, table: Table, ids: IO[bytes], rows: IO[bytes], extras: Iterable[IO[bytes]]
 ) -> Table:
+    """Index the ids, remove repeated rows from every file, and return the table that is left."""
     rows.flush()
     ids.seek(0)
     blocks = iter(lambda: ids.read(_ID_CHUNK_BYTES), b"")
-    with tempfile.TemporaryFile(dir=path.parent) as marks:
+    with tempfile.TemporaryFile(dir=path.parent) as flags_file:
         dropped: Array | None = None  # a flag per row, on the disk
 
-        def repeated(keys: Int64s, firsts: Int64s, laters: Int64s) -> None:
+        def on_repeats(keys: Int64s, firsts: Int64s, laters: Int64s) -> None:
             nonlocal dropped
             _require_equal(table, rows, keys, firsts, laters)
             if dropped is None:
-                os.posix_fallocate(marks.fileno(), 0, table.rows)
-                dropped = np.memmap(marks, bool, "r+")
+                os.posix_fallocate(flags_file.fileno(), 0, table.rows)
+                dropped = np.memmap(flags_file, bool, "r+")
             dropped[laters] = True
 
-        build_index(path, (np.frombuffer(b, np.int64) for b in blocks), table.rows, repeated)
+        build_index(path, (np.frombuffer(b, np.int64) for b in blocks), table.rows, on_repeats)
         if dropped is None:
             return table
-        for file, size in ((ids, 8), (rows, table.row_bytes), *((file, 4) for file in extras)):
-            _squeeze(file, size, dropped)
+        _remove_records(ids, 8, dropped)
+        _remove_records(rows, table.row_bytes, dropped)
+        for file in extras:
+            _remove_records(file, 4, dropped)
         left = table.rows - int(np.count_nonzero(dropped))
     return _write_index(path, replace(table, rows=left), ids, rows, ())
 
@@ -128,20 +139,23 @@ def _write_index(
 def _require_equal(
     table: Table, file: IO[bytes], ids: Int64s, firsts: Int64s, laters: Int64s
 ) -> None:
+    """Raise a RowError unless each repeated id's later row has the bytes of its first."""
     stored = np.memmap(file, np.uint8, "r", shape=(table.rows, table.row_bytes))
     step = chunk_rows(table.width)
     for start in range(0, len(ids), step):
         part = slice(start, start + step)
-        if (differ := (stored[firsts[part]] != stored[laters[part]]).any(axis=1)).any():
+        differ = (stored[firsts[part]] != stored[laters[part]]).any(axis=1)
+        if differ.any():
             raise RowError(
                 f"table {table.name!r}: id {ids[part][differ][0]} has more than one row, and "
                 "the duplicates differ"
             )
 
 
-def _squeeze(file: IO[bytes], size: int, dropped: Array) -> None:
+def _remove_records(file: IO[bytes], size: int, dropped: Array) -> None:
     """Remove the marked records, of `size` bytes each, in place."""
-    step, end = max(1, CHUNK_BYTES // size), 0
+    step = max(1, CHUNK_BYTES // size)
+    end = 0
     for start in range(0, len(dropped), step):
         file.seek(start * size)
         records = np.frombuffer(file.read(step * size), f"V{size}")
@@ -151,21 +165,23 @@ def _squeeze(file: IO[bytes], size: int, dropped: Array) -> None:
 
 
 def _check(table: Table, chunk: Chunk, first_row: int) -> None:
-    owner, rows = f"table {table.name!r}", chunk.rows
+    """Raise a RowError unless the chunk suits the table, and every value survives encoding."""
+    subject = f"table {table.name!r}"
+    rows = chunk.rows
     if rows.dtype != np.float32 or rows.shape[1:] != (table.width,):
         raise RowError(
-            f"{owner}: expected float32 rows {table.width} wide, got {rows.dtype} {rows.shape}"
+            f"{subject}: expected float32 rows {table.width} wide, got {rows.dtype} {rows.shape}"
         )
     if (chunk.ids is not None) != table.hashed:
-        raise RowError(f"{owner}: hashed tables, and only they, come with ids")
+        raise RowError(f"{subject}: hashed tables, and only they, come with ids")
     for values in (chunk.ids, chunk.counts, chunk.priorities):
         if values is not None and values.shape != (len(rows),):
-            raise RowError(f"{owner}: {len(rows)} rows came with {values.size} ids or counts")
+            raise RowError(f"{subject}: {len(rows)} rows came with {values.size} ids or counts")
     largest = codecs.LARGEST[table.dtype]
     if len(rows) and not (-largest <= rows.min() and rows.max() <= largest):
         row, column = np.argwhere(~(np.abs(rows) <= largest))[0]
         key = first_row + row if chunk.ids is None else chunk.ids[row]
         raise RowError(
-            f"{owner}: the row of id {key} holds {rows[row, column]}, "
+            f"{subject}: the row of id {key} holds {rows[row, column]}, "
             f"which is not a finite {table.dtype} value"
         )

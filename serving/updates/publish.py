@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embedding_backend.base.errors import FormatError, InputError
-from embedding_backend.store.delta_file import Changes, Summary
+from embedding_backend.store.delta_file import ChangeCounts, Changes, Summary
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.overlay import overlay_bytes
@@ -37,7 +37,10 @@ def publish(target: Path, version: Path, delta: Mapping[int, Changes], limit: in
                 version = _successor(version, history)
                 continue
             earlier = _intact(history)
-            sizes = {n: (len(changes.ids), len(changes.deleted)) for n, changes in delta.items()}
+            sizes = {
+                table: ChangeCounts(len(changes.ids), len(changes.deleted))
+                for table, changes in delta.items()
+            }
             total = sum(_cost(schema, each) for each in (sizes, *(s.sizes for s in earlier)))
             if total > limit:
                 raise InputError(
@@ -50,8 +53,11 @@ def publish(target: Path, version: Path, delta: Mapping[int, Changes], limit: in
             return Published(history.path(number), version, number, total)
 
 
-def _cost(schema: Schema, sizes: Mapping[int, tuple[int, int]]) -> int:
-    return sum(overlay_bytes(schema.tables[number], *size) for number, size in sizes.items())
+def _cost(schema: Schema, sizes: Mapping[int, ChangeCounts]) -> int:
+    return sum(
+        overlay_bytes(schema.tables[number], size.rows, size.deletions)
+        for number, size in sizes.items()
+    )
 
 
 def _intact(history: History) -> list[Summary]:

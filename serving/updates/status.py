@@ -31,7 +31,12 @@ def delta_status(version: Path) -> DeltaStatus:
     except FormatError as error:
         fault = str(error)
     sizes = [size for summary in summaries for size in summary.sizes.values()]
-    return DeltaStatus(len(summaries), sum(n for n, _ in sizes), sum(n for _, n in sizes), fault)
+    return DeltaStatus(
+        deltas=len(summaries),
+        rows=sum(size.rows for size in sizes),
+        deletions=sum(size.deletions for size in sizes),
+        fault=fault,
+    )
 
 
 def check_deltas(version: Path) -> int:

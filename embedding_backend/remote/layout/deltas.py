@@ -22,7 +22,14 @@ from embedding_backend.remote.client.cluster import Cluster, Refusal
 from embedding_backend.remote.client.keys import SENTINEL, version_of
 from embedding_backend.remote.layout.blobs import Blobs
 from embedding_backend.remote.layout.replication import wait_for_replicas
-from embedding_backend.store.delta_file import Changes, Mark, Summary, read_changes, read_summary
+from embedding_backend.store.delta_file import (
+    ChangeCounts,
+    Changes,
+    Mark,
+    Summary,
+    read_changes,
+    read_summary,
+)
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import FileEntry
 from embedding_backend.store.schema import Schema
@@ -72,7 +79,7 @@ class _Log:
             "number": summary.mark.number,
             "checksum": summary.mark.checksum.hex(),
             "previous": summary.previous.hex(),
-            "sizes": [[table, *size] for table, size in summary.sizes.items()],
+            "sizes": [[table, size.rows, size.deletions] for table, size in summary.sizes.items()],
             "file": asdict(marker.file),
         }
         text, number = json.dumps(content).encode(), summary.mark.number
@@ -91,7 +98,10 @@ class _Log:
         try:
             for content in map(json.loads, texts):
                 mark = Mark(int(content["number"]), bytes.fromhex(content["checksum"]))
-                sizes = {table: (rows, deleted) for table, rows, deleted in content["sizes"]}
+                sizes = {
+                    table: ChangeCounts(rows, deletions)
+                    for table, rows, deletions in content["sizes"]
+                }
                 summary = Summary(mark, bytes.fromhex(content["previous"]), sizes)
                 markers[mark.number] = _Marker(summary, FileEntry(**content["file"]))
         except (ValueError, TypeError, KeyError) as error:
@@ -109,7 +119,7 @@ class RemoteHistory(History):
         self._markers: dict[int, _Marker] = {}
         self._recount_at = 0.0
         witnessed = self._log.witnessed()
-        self.look(0)
+        self.poll(0)
         if max(self._numbers(), default=0) < witnessed:
             raise StoreError(cluster.describe(self._log.version.lost(f"delta {witnessed}")))
 
@@ -117,7 +127,7 @@ class RemoteHistory(History):
         local = number not in self._markers and self.path(number).exists()
         return super().name(number) if local else self._log.name(number)
 
-    def look(self, number: int) -> object:
+    def poll(self, number: int) -> object:
         """Reads the stream from the last entry known, which shows if that was lost or replaced."""
         log, last = self._log, max(self._markers, default=0)
         news = log.announced(last)
@@ -133,7 +143,7 @@ class RemoteHistory(History):
                 raise StoreError(log.cluster.describe(log.version.lost("the deltas' log")))
             self._recount_at = time.monotonic() + RECOUNT_SECONDS
         self._markers = markers
-        return len(markers), markers.get(max(markers, default=0)), super().look(number)
+        return len(markers), markers.get(max(markers, default=0)), super().poll(number)
 
     def summary(self, number: int) -> Summary:
         marker = self._markers.get(number)

@@ -15,23 +15,24 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.cache.geometry import filter_bytes, whole_bytes
 from embedding_backend.cache.warm import hottest
 from embedding_backend.store.base import BaseStore
-from embedding_backend.store.manifest import table_file
+from embedding_backend.store.manifest import COUNTS, PRIORITIES, table_file
 
 HOT_ROWS = 1 << 20  # of a table
 HEAT = np.dtype([("id", "<i8"), ("heat", "<u4")])  # in the order of the ids
-HEAT_KINDS = ("counts", "scores")
+HEAT_KINDS = (COUNTS, PRIORITIES)
 
 
 def extras(store: BaseStore, buckets: Sequence[int]) -> Iterator[tuple[str, Array]]:
     """By name."""
     for number, table in enumerate(store.schema.tables):
         if not buckets[number]:
-            for kind, array in zip(("rows", "index"), store.whole(number), strict=True):
-                if array is not None:
-                    yield table_file(number, kind), array
+            whole = store.whole(number)
+            yield table_file(number, "rows"), whole.rows
+            if whole.index is not None:
+                yield table_file(number, "index"), whole.index
         if table.hashed:
             yield table_file(number, "filter"), store.filter(number)
-            yield table_file(number, "sample"), store.some_ids(number, np.random.default_rng(0))
+            yield table_file(number, "sample"), store.sample_ids(number, np.random.default_rng(0))
         for kind in HEAT_KINDS:
             if store.has(number, kind):
                 yield table_file(number, kind), _hottest_rows(store, number, kind)
