@@ -6,7 +6,7 @@ from pathlib import Path
 
 from embedding_backend.base import resources
 from embedding_backend.base.errors import InputError
-from embedding_backend.cache.geometry import Geometry, plan_geometry, whole_bytes
+from embedding_backend.cache.geometry import Geometry, choose_geometry, whole_bytes
 from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.policy import Policy, choose_policy
 from embedding_backend.cache.size import Size, parse_size
@@ -27,7 +27,7 @@ FILTER_MEMORY_SHARE = 0.25  # of the free memory, for the filters of a remote st
 
 @dataclass(frozen=True)
 class Tiers:
-    """What both devices need to build their first tier."""
+    """A version's store, and what either device needs to build the caches in front of it."""
 
     store: BaseStore
     options: TableOptions
@@ -39,38 +39,44 @@ class Tiers:
         return parse_size(self.options.cache, "cache")
 
     def automatic(self, free_bytes: int) -> Size:
+        """Return this instance's share of some free memory, as the size of a cache."""
         return Size(bytes=int(free_bytes * FREE_MEMORY_SHARE / self.options.instances))
 
     def host_budget(self) -> Size:
+        """Return the host memory that a host cache, or a GPU's pinned tables, may take."""
         given = parse_size(self.options.host_cache, "host_cache")
         return self.automatic(resources.memory_available()) if given is None else given
 
     def host_source(self, above: Geometry) -> RowSource:
-        """Where the misses of the cache `above` go: a host cache if there is one, or the store."""
+        """Return the tier that takes the misses of the cache `above`: a host cache or the store."""
         size = self.host_budget()
         if self.options.host_cache is None:
             if not self.store.slow:
                 return self.store
-            size = Size(bytes=min(size.bytes, HOST_TO_DEVICE * above.bytes or size.bytes))
+            most = HOST_TO_DEVICE * above.bytes if above.bytes else size.bytes
+            size = Size(bytes=min(size.bytes, most))
         if not size or not above.partial:
             return self.store
-        geometry = plan_geometry(self.store.schema, size)
+        geometry = choose_geometry(self.store.schema, size)
         return self.host_cache("host cache", self.store, geometry, Policy())
 
     def host_cache(
         self, name: str, source: RowSource, geometry: Geometry, policy: Policy
     ) -> HostCache:
+        """Build a cache in host memory in front of `source`. `name` is what messages call it."""
         if geometry.bytes > (limit := resources.memory_limit()):
             raise InputError(
                 f"the {name} needs {geometry.bytes:,} bytes, and this process may use {limit:,}"
             )
-        announce(name, geometry)
+        log_geometry(name, geometry)
         return HostCache(self.store, source, geometry, policy, self.saved)
 
 
 def open_store(folder: Path) -> LocalStore:
+    """Open a version's local tables, to be read from the disk if they exceed memory."""
     store = LocalStore(folder)
-    size, limit = sum(map(whole_bytes, store.schema.tables)), resources.memory_limit()
+    size = sum(map(whole_bytes, store.schema.tables))
+    limit = resources.memory_limit()
     if size > limit:
         log.info("the tables (%s) exceed memory (%s): reading from disk", _mib(size), _mib(limit))
         store.expect_disk_reads()
@@ -78,6 +84,7 @@ def open_store(folder: Path) -> LocalStore:
 
 
 def open_tiers(folder: Path, options: TableOptions) -> Tiers:
+    """Open the store that the options name, choose the policy, and load any saved hot set."""
     store: BaseStore
     if options.store is None:
         store = open_store(folder)
@@ -86,29 +93,42 @@ def open_tiers(folder: Path, options: TableOptions) -> Tiers:
 
         spare = resources.memory_available() * FILTER_MEMORY_SHARE / options.instances
         store = RemoteStore(folder, parse_url(options.store), options.store_timeout_ms, int(spare))
-    scored = [(store.has(n, PRIORITIES), table.rows) for n, table in enumerate(store.schema.tables)]
-    has_priorities = any(has for has, _ in scored) and all(has for has, rows in scored if rows)
+    has_priorities = _has_priorities(store)
     policy = choose_policy(options.eviction, options.steps_per_epoch, has_priorities=has_priorities)
     saved = None if options.hot_set is None else load_hot_set(Path(options.hot_set), store)
     return Tiers(store, options, policy, saved)
 
 
 def cpu_lookup(tiers: Tiers) -> CpuLookup:
-    """By default no cache stands before local tables, since the page cache does that job."""
-    geometry = plan_geometry(tiers.store.schema, tiers.cache_size or Size())
+    """Build the CPU's lookup, with whatever caches the options ask for.
+
+    By default no cache stands in front of local tables, since the page cache does that job.
+    """
+    geometry = choose_geometry(tiers.store.schema, tiers.cache_size or Size())
     source = tiers.host_source(geometry)
     if tiers.cache_size:
         source = tiers.host_cache("cache", source, geometry, tiers.policy)
     return CpuLookup(source, len(tiers.store.schema.tables))
 
 
-def announce(name: str, geometry: Geometry) -> None:
+def log_geometry(name: str, geometry: Geometry) -> None:
     tables = geometry.schema.tables
     log.info(
         "%s: %s for %s of %s rows; %d of %d tables whole",
-        *(name, _mib(geometry.bytes), f"{geometry.rows:,}", f"{sum(t.rows for t in tables):,}"),
-        *(len(geometry.whole), len(tables)),
+        name,
+        _mib(geometry.bytes),
+        f"{geometry.rows:,}",
+        f"{sum(table.rows for table in tables):,}",
+        len(geometry.whole),
+        len(tables),
     )
+
+
+def _has_priorities(store: BaseStore) -> bool:
+    """Say whether the model was converted with priorities. An empty table may lack them."""
+    tables = store.schema.tables
+    has = [store.has(number, PRIORITIES) for number in range(len(tables))]
+    return any(has) and all(has[number] for number, table in enumerate(tables) if table.rows)
 
 
 def _mib(size: int) -> str:

@@ -1,4 +1,4 @@
-"""How a cache's budget is spent: whole tables, sets of slots, and filters.
+"""A cache's geometry: how its budget is spent on whole tables, sets of slots, and filters.
 
 Every table has a claim to an equal part of the budget. One that fits in its part is held *whole*,
 with no policy and no misses, and what it leaves over goes to the others. The remaining tables of
@@ -9,36 +9,41 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedding_backend.base.arrays import Array
+from embedding_backend.base.arrays import Array, ceil_divide
 from embedding_backend.cache.size import Size
 from embedding_backend.native.intrinsics import CACHE_LINE
 from embedding_backend.store.filter import filter_words
 from embedding_backend.store.index import BUCKET_BYTES, bucket_count
 from embedding_backend.store.schema import Schema, Table
 
-WAYS = 16
+WAYS = 16  # slots in a set
 BIDS = 8  # the most rows that one set admits from one batch
 GHOSTS_PER_SET = 76  # remembered ids that are not cached
-POLICY_BYTES_PER_SET = WAYS * (4 + 4) + BIDS * 8 + GHOSTS_PER_SET * 4  # 31 a row
+POLICY_BYTES_PER_SET = WAYS * (4 + 4) + BIDS * 8 + GHOSTS_PER_SET * 4  # 31 bytes a slot
 SET_BYTES = WAYS * (8 + 2) + POLICY_BYTES_PER_SET  # with each slot's id and table
 MAX_SLOTS = 1 << 29  # slots and ghosts are numbered in 32 bits
 FILTER_SHARE = 4  # filters may take one part in this many of a byte budget
 
 # Where a table's cached rows are, as kernels see it. Slot n, numbered across all groups, lies at
-# `slots_at + n * row_bytes`.
+# `slots_at + n * row_bytes`. A field that ends in `_at` is an address.
 ROUTE = np.dtype(
     [
-        (name, "i8")
-        for name in (
-            *("whole", "first_set", "sets", "slots_at", "row_bytes"),
-            *("filter_at", "filter_words", "priorities_at"),
-        )
+        ("whole", "i8"),
+        ("first_set", "i8"),
+        ("sets", "i8"),
+        ("slots_at", "i8"),
+        ("row_bytes", "i8"),
+        ("filter_at", "i8"),
+        ("filter_words", "i8"),
+        ("priorities_at", "i8"),
     ]
 )
 
 
 @dataclass(frozen=True)
 class Group:
+    """Tables of one width and row type, and the run of sets that they share."""
+
     tables: tuple[int, ...]
     row_bytes: int
     first_set: int
@@ -46,11 +51,11 @@ class Group:
 
     @property
     def sets(self) -> int:
-        return -(-self.slots // WAYS)
+        return ceil_divide(self.slots, WAYS)
 
     @property
     def span(self) -> slice:
-        """Its slots' numbers."""
+        """The numbers of its slots."""
         return slice(self.first_set * WAYS, self.first_set * WAYS + self.slots)
 
     @property
@@ -60,10 +65,12 @@ class Group:
 
 @dataclass(frozen=True)
 class Geometry:
+    """The shape of one cache: which tables it holds whole, and how many slots the others share."""
+
     schema: Schema
     whole: tuple[int, ...]  # tables, by number
     groups: tuple[Group, ...]
-    filtered: tuple[int, ...]
+    filtered: tuple[int, ...]  # the tables that have a Bloom filter
 
     @property
     def sets(self) -> int:
@@ -71,13 +78,14 @@ class Geometry:
 
     @property
     def partial(self) -> list[int]:
-        """The tables that can miss."""
+        """The tables that are not held whole, and so can miss."""
         return sorted(set(range(len(self.schema.tables))) - set(self.whole))
 
     @property
     def rows(self) -> int:
-        held = sum(self.schema.tables[number].rows for number in self.whole)
-        return held + sum(group.slots for group in self.groups)
+        """The most rows that the cache can hold."""
+        whole_rows = sum(self.schema.tables[number].rows for number in self.whole)
+        return whole_rows + sum(group.slots for group in self.groups)
 
     @property
     def bytes(self) -> int:
@@ -90,6 +98,7 @@ class Geometry:
         )
 
     def routes(self, group_addresses: list[int]) -> Array:
+        """Return ROUTE [tables], given the address of each group's first slot."""
         routes = np.zeros(len(self.schema.tables), ROUTE)
         routes["whole"][list(self.whole)] = 1
         routes["row_bytes"] = [table.row_bytes for table in self.schema.tables]
@@ -102,52 +111,58 @@ class Geometry:
 
 
 def whole_bytes(table: Table) -> int:
-    """A copy of a table's rows and index, each aligned."""
+    """Return the bytes that a copy of a table's rows and index takes, each aligned."""
     if not table.rows:
         return 0
     index = bucket_count(table.rows) * BUCKET_BYTES + CACHE_LINE if table.hashed else 0
     return table.rows * table.row_bytes + CACHE_LINE + index
 
 
-def plan_geometry(schema: Schema, size: Size, *, filters: bool = False) -> Geometry:
-    """Spend `size`, never more. Filters are for a device, where an unknown id costs a trip."""
+def choose_geometry(schema: Schema, size: Size, *, filters: bool = False) -> Geometry:
+    """Divide a cache of `size` among the tables, and never exceed it.
+
+    `filters` is for a GPU, where an unknown id would otherwise cost a trip to the host.
+    """
     tables = schema.tables
     by_rows = size.share is not None
     budget = size.bytes if size.share is None else int(size.share * sum(t.rows for t in tables))
     costs = [table.rows if by_rows else whole_bytes(table) for table in tables]
-    waiting = sorted(range(len(tables)), key=lambda number: (costs[number], number), reverse=True)
+    remaining = sorted(range(len(tables)), key=lambda number: (costs[number], number), reverse=True)
     whole = []
-    while waiting and costs[waiting[-1]] * len(waiting) <= budget:
-        whole.append(waiting.pop())
+    while remaining and costs[remaining[-1]] * len(remaining) <= budget:
+        whole.append(remaining.pop())
         budget -= costs[whole[-1]]
 
     filtered = []
     allowance = budget // FILTER_SHARE
-    for number in reversed(waiting if filters and size else ()):
-        cost = 0 if by_rows else filter_bytes(tables[number])
-        if tables[number].hashed and cost <= allowance:
-            filtered.append(number)
-            allowance -= cost
-            budget -= cost
+    if filters and size:
+        for number in reversed(remaining):
+            cost = 0 if by_rows else filter_bytes(tables[number])
+            if tables[number].hashed and cost <= allowance:
+                filtered.append(number)
+                allowance -= cost
+                budget -= cost
 
     members: dict[tuple[int, str], list[int]] = {}
-    for number in sorted(waiting):
+    for number in sorted(remaining):
         members.setdefault((tables[number].width, tables[number].dtype), []).append(number)
     groups: list[Group] = []
     for numbers in members.values():
-        part = budget * len(numbers) // len(waiting)
+        part = budget * len(numbers) // len(remaining)
         row_bytes = tables[numbers[0]].row_bytes
         slots = part if by_rows else _slots_within(part, row_bytes)
-        slots = min(slots, MAX_SLOTS * len(numbers) // len(waiting))
+        slots = min(slots, MAX_SLOTS * len(numbers) // len(remaining))
         if slots:
             groups.append(Group(tuple(numbers), row_bytes, sum(g.sets for g in groups), slots))
     return Geometry(schema, tuple(sorted(whole)), tuple(groups), tuple(sorted(filtered)))
 
 
 def _slots_within(budget: int, row_bytes: int) -> int:
+    """Return how many slots fit in `budget` bytes, with their sets' metadata."""
     sets, left = divmod(max(0, budget - CACHE_LINE), WAYS * row_bytes + SET_BYTES)
     return sets * WAYS + max(0, left - SET_BYTES) // row_bytes
 
 
 def filter_bytes(table: Table) -> int:
+    """Return the size of a table's Bloom filter."""
     return 8 * filter_words(table.rows)

@@ -21,7 +21,8 @@ class _Batch:
 
     tables: Int32s
     locations: Int64s
-    held: Int32s
+    id_slots: Int32s  # the slot that each id hit, or WHOLE or MISSED
+    # The distinct misses, with each one's location in the source and occurrences in the batch.
     missed_tables: Int32s
     missed_ids: Int64s
     found: Int64s
@@ -29,7 +30,9 @@ class _Batch:
 
 
 class HostCache:
-    """A `RowSource` itself, so it serves as the CPU's cache and as the tier below a device's.
+    """A cache of rows in host memory.
+
+    It is a `RowSource` itself, so it serves both as the CPU's cache and as the tier below a GPU's.
 
     With `hold_rows` off it makes every decision but copies no row, to measure a size that would
     not fit; its locations must then not be read.
@@ -49,45 +52,60 @@ class HostCache:
         self.geometry = geometry
         self.slots: Slots = warm_slots(store, geometry, policy, saved)
         self.totals = np.zeros((len(store.schema.tables), counters.COUNT), np.int64)
-        self.totals[:, counters.CACHED_ROWS] = cached_rows(geometry, self.slots.owners)
+        self.totals[:, counters.CACHED_ROWS] = cached_rows(geometry, self.slots.slot_tables)
         self._extents = store.extents.copy()
         self.memory: list[Array] = []
         if hold_rows:
             self._routes = geometry.routes(self._load_rows())
         else:
             self._routes = geometry.routes([0] * len(geometry.groups))
-            self._routes["slots_at"], self._routes["row_bytes"] = 1, 0
+            self._routes["slots_at"] = 1  # so that a hit's location is never UNKNOWN
+            self._routes["row_bytes"] = 0
         self._events = 0
         self._batch: _Batch | None = None
         self._compile()
 
     def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
-        locations, held = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
-        keys, owners = self.slots.keys, self.slots.owners
+        """Return each id's location, asking the source for the distinct misses. No slot changes."""
+        locations, id_slots = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
+        keys, slot_tables = self.slots.keys, self.slots.slot_tables
         count = kernels.probe(
-            self._routes, self._extents, keys, owners, tables, ids, locations, held
+            self._routes, self._extents, keys, slot_tables, tables, ids, locations, id_slots
         )
         missed_tables, missed_ids, repeats = kernels.distinct_misses(
-            tables, ids, held, count, locations
+            tables, ids, id_slots, count, locations
         )
         found = self._source.locate(missed_tables, missed_ids)
-        kernels.resolve(held, found, locations)
-        self._batch = _Batch(tables, locations, held, missed_tables, missed_ids, found, repeats)
+        kernels.resolve(id_slots, found, locations)
+        self._batch = _Batch(tables, locations, id_slots, missed_tables, missed_ids, found, repeats)
         return locations
 
     def commit(self) -> None:
-        batch, self._batch = self._batch, None
+        """Count the last batch, credit its hits, and offer its misses a slot."""
+        batch = self._batch
         assert batch is not None
-        strategy, now = self._policy.strategy, self._now()
-        missed = (batch.missed_tables, batch.missed_ids)
-        merits = self._store.priorities(*missed) if strategy == CUSTOM else batch.repeats
+        self._batch = None
+        strategy = self._policy.strategy
+        now = self._now()
+        if strategy == CUSTOM:
+            repeats_or_priorities = self._store.priorities(batch.missed_tables, batch.missed_ids)
+        else:
+            repeats_or_priorities = batch.repeats
         kernels.touch(
-            self.slots, strategy, now, batch.tables, batch.locations, batch.held, self.totals
+            self.slots, strategy, now, batch.tables, batch.locations, batch.id_slots, self.totals
         )
-        returned = kernels.admit(
-            self.slots, self._routes, strategy, now, *missed, batch.found, merits, self.totals
+        returning_ids = kernels.admit(
+            self.slots,
+            self._routes,
+            strategy,
+            now,
+            batch.missed_tables,
+            batch.missed_ids,
+            batch.found,
+            repeats_or_priorities,
+            self.totals,
         )
-        self._events += returned if strategy == ADAPTIVE else 1
+        self._events += returning_ids if strategy == ADAPTIVE else 1
         self._source.commit()  # only now: it may evict the rows that were just copied from it
 
     def hot_set(self) -> HotSet:
@@ -100,20 +118,20 @@ class HostCache:
         self._events = 0
 
     def _now(self) -> int:
-        ticks, per = self._policy.clock_rate(self.geometry.sets * WAYS)
-        return self._events * ticks // per & CLOCK_MASK
+        ticks, events = self._policy.clock_rate(self.geometry.sets * WAYS)
+        return (self._events * ticks // events) & CLOCK_MASK
 
     def _load_rows(self) -> list[int]:
-        """Copy whole tables and warm rows; returns where each group's slots start."""
+        """Copy in whole tables and the warm start's rows. Returns each group's first address."""
 
         def keep(array: Array) -> int:
             self.memory.append(array)
             return int(array.ctypes.data)
 
-        def keep_own(array: Array) -> int:
+        def keep_private(array: Array) -> int:
             return keep(array if array.flags.writeable else aligned_copy(array))
 
-        self._extents = self._store.relocated_extents(self.geometry.whole, keep_own)
+        self._extents = self._store.relocated_extents(self.geometry.whole, keep_private)
         starts = []
         for group in self.geometry.groups:
             rows = aligned_empty(group.slots * group.row_bytes, np.uint8)

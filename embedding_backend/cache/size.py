@@ -21,7 +21,10 @@ class Size:
 
 
 def parse_size(value: str | int | None, name: str) -> Size | None:
-    """`2GiB`, `500MB`, `10%`, a number of bytes, 0 for off; None stays None, for automatic."""
+    """Parse `2GiB`, `500MB`, `10%`, a number of bytes, or 0 for no cache.
+
+    None, which asks for an automatic size, stays None. `name` is the setting's, for the message.
+    """
     if value is None:
         return None
     parsed = _SIZE.fullmatch(str(value).strip().lower())

@@ -13,10 +13,18 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.base.files import atomic_write
-from embedding_backend.cache import policy
 from embedding_backend.cache.geometry import Geometry, Group
-from embedding_backend.cache.host_kernels import copy_rows, seat
-from embedding_backend.cache.policy import ADAPTIVE, CUSTOM, Policy
+from embedding_backend.cache.host_kernels import copy_rows, fill_empty_slots
+from embedding_backend.cache.policy import (
+    ADAPTIVE,
+    CLOCK_MASK,
+    CUSTOM,
+    HORIZON,
+    ONE_USE,
+    PRIORITY_BIAS,
+    Policy,
+    use_scale,
+)
 from embedding_backend.cache.slots import Slots, empty_slots
 from embedding_backend.native.memory import aligned_zeros
 from embedding_backend.store.base import UNKNOWN, BaseStore
@@ -42,16 +50,18 @@ class HotSet:
         return HotSet(self.tables[chosen], self.ids[chosen], self.heat[chosen])
 
 
-def hot_set(slots: Slots, rules: Policy, now: int) -> HotSet:
-    """What a cache holds now."""
-    used = np.flatnonzero(slots.owners >= 0)
+def hot_set(slots: Slots, policy: Policy, now: int) -> HotSet:
+    """Return the ids that a cache holds, each with a heat that follows from the policy's state."""
+    used = np.flatnonzero(slots.slot_tables >= 0)
     heat = slots.counts[used].astype(np.float64)
-    if rules.strategy == CUSTOM:
-        heat += policy.PRIORITY_BIAS
-    elif rules.strategy == ADAPTIVE:
-        idle = (now - slots.stamps[used]) & policy.CLOCK_MASK
-        heat = 1 / (policy.HORIZON * policy.ONE_USE / heat + idle)
-    return HotSet(slots.owners[used].astype(np.int32), slots.keys[used], heat.astype(np.float32))
+    if policy.strategy == CUSTOM:
+        heat += PRIORITY_BIAS
+    elif policy.strategy == ADAPTIVE:
+        idle = (now - slots.stamps[used]) & CLOCK_MASK
+        heat = 1 / (HORIZON * ONE_USE / heat + idle)
+    return HotSet(
+        slots.slot_tables[used].astype(np.int32), slots.keys[used], heat.astype(np.float32)
+    )
 
 
 def save_hot_set(path: Path, store: BaseStore, hot: HotSet) -> None:
@@ -62,7 +72,10 @@ def save_hot_set(path: Path, store: BaseStore, hot: HotSet) -> None:
 
 
 def load_hot_set(path: Path, store: BaseStore) -> HotSet | None:
-    """Matched to this version's tables by name. A file that cannot be used is only logged."""
+    """Read a hot set, and match it to this version's tables by name.
+
+    A file that is absent or cannot be used is logged, and gives None.
+    """
     if not path.exists():
         log.info("there is no hot set at %s yet", path)
         return None
@@ -79,48 +92,59 @@ def load_hot_set(path: Path, store: BaseStore) -> HotSet | None:
         return None
 
 
-def warm_slots(store: BaseStore, geometry: Geometry, rules: Policy, saved: HotSet | None) -> Slots:
-    """A directory holding the saved ids first, and then the hottest by counts or scores."""
+def warm_slots(store: BaseStore, geometry: Geometry, policy: Policy, saved: HotSet | None) -> Slots:
+    """Return a directory filled with the saved ids first, and then with the model's hottest.
+
+    Those go by training counts, or by priorities under the custom strategy.
+    """
     slots = empty_slots(geometry)
     routes = geometry.routes([0] * len(geometry.groups))
-    kind = PRIORITIES if rules.strategy == CUSTOM else COUNTS
+    kind = PRIORITIES if policy.strategy == CUSTOM else COUNTS
     for group in geometry.groups:
         offers = []
         if saved is not None:
-            own = saved[np.isin(saved.tables, group.tables)]
-            offers.append(own[_known(store, own, group)])
+            in_group = saved[np.isin(saved.tables, group.tables)]
+            offers.append(in_group[_has_row(store, in_group, group)])
         offers.append(hottest(store, group.tables, kind, int(OFFERED_PER_SLOT * group.slots)))
         for number, offer in enumerate(offers):
             hot = offer[np.argsort(-offer.heat.astype(np.float64), kind="stable")]
-            if rules.strategy == CUSTOM:
-                counts = store.priorities(hot.tables, hot.ids) - policy.PRIORITY_BIAS
+            if policy.strategy == CUSTOM:
+                counts = store.priorities(hot.tables, hot.ids) - PRIORITY_BIAS
             else:
                 # Trained ids that only fill gaps in a saved set start as cold as can be.
-                weight = 0 if number and len(offers[0].ids) else USES_PER_SLOT * group.slots
-                counts = _starting_counts(hot.heat, weight, rules)
-            seat(slots, routes, hot.tables, hot.ids, counts.astype(np.int32))
+                fills_gaps = number > 0 and len(offers[0].ids) > 0
+                total_uses = 0 if fills_gaps else USES_PER_SLOT * group.slots
+                counts = _starting_counts(hot.heat, total_uses, policy)
+            fill_empty_slots(slots, routes, hot.tables, hot.ids, counts.astype(np.int32))
     return slots
 
 
 def slot_rows(store: BaseStore, slots: Slots, group: Group) -> Iterator[tuple[int, Array]]:
-    """A group's rows in pieces: a byte offset, and the bytes there. Empty pieces are left out."""
+    """Yield the rows of a group's slots in pieces, each as a byte offset and the bytes there.
+
+    A piece whose slots are all empty is left out.
+    """
     step = max(1, _FILL_BYTES // group.row_bytes)
     for start in range(0, group.slots, step):
-        owners = slots.owners[group.span][start : start + step]
-        used = np.flatnonzero(owners >= 0)
+        slot_tables = slots.slot_tables[group.span][start : start + step]
+        used = np.flatnonzero(slot_tables >= 0)
         if len(used):
-            piece = aligned_zeros(len(owners) * group.row_bytes, np.uint8)
+            piece = aligned_zeros(len(slot_tables) * group.row_bytes, np.uint8)
             found = store.locate(
-                owners[used].astype(np.int32), slots.keys[group.span][start + used]
+                slot_tables[used].astype(np.int32), slots.keys[group.span][start + used]
             )
             sizes = np.full(len(used), group.row_bytes)
             copy_rows(found, piece.ctypes.data + used * group.row_bytes, sizes)
             yield start * group.row_bytes, piece
 
 
-def _known(store: BaseStore, hot: HotSet, group: Group) -> Array:
-    """In pieces, since a remote store fetches the rows to tell."""
-    known, step = np.empty(len(hot.ids), bool), max(1, _FILL_BYTES // group.row_bytes)
+def _has_row(store: BaseStore, hot: HotSet, group: Group) -> Array:
+    """Return bool [n], which says which ids the store has a row for.
+
+    It asks in pieces, since a remote store has to fetch the rows to tell.
+    """
+    known = np.empty(len(hot.ids), bool)
+    step = max(1, _FILL_BYTES // group.row_bytes)
     for start in range(0, len(known), step):
         part = slice(start, start + step)
         known[part] = store.locate(hot.tables[part], hot.ids[part]) != UNKNOWN
@@ -128,13 +152,21 @@ def _known(store: BaseStore, hot: HotSet, group: Group) -> Array:
 
 
 def hottest(store: BaseStore, tables: Iterable[int], kind: str, count: int) -> HotSet:
-    """By `counts` or `priorities`, in memory proportional to `count`, however many ids go past."""
+    """Return the `count` hottest ids of some tables, by COUNTS or by PRIORITIES.
+
+    Its memory is proportional to `count`, however many ids the tables have.
+    """
     kept = [HotSet(np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.uint32))]
 
     def merged() -> HotSet:
-        columns = zip(*(vars(part).values() for part in kept), strict=True)
-        both = HotSet(*map(np.concatenate, columns))
-        return both[np.argpartition(both.heat, -count)[-count:]] if len(both.ids) > count else both
+        joined = HotSet(
+            np.concatenate([part.tables for part in kept]),
+            np.concatenate([part.ids for part in kept]),
+            np.concatenate([part.heat for part in kept]),
+        )
+        if len(joined.ids) <= count:
+            return joined
+        return joined[np.argpartition(joined.heat, -count)[-count:]]
 
     for number in tables:
         for ids, heat in store.heat(number, kind):
@@ -144,7 +176,8 @@ def hottest(store: BaseStore, tables: Iterable[int], kind: str, count: int) -> H
     return merged()
 
 
-def _starting_counts(heat: Array, total_uses: int, rules: Policy) -> Array:
-    step, most = policy.use_scale(rules.strategy)
+def _starting_counts(heat: Array, total_uses: int, policy: Policy) -> Array:
+    """Turn heat into the policy's counts, by sharing out `total_uses` in proportion."""
+    step, max_count = use_scale(policy.strategy)
     uses = heat * (total_uses / (heat.sum(dtype=np.float64) or 1))
-    return np.clip(uses * step, step, most)
+    return np.clip(uses * step, step, max_count)

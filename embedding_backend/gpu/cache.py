@@ -57,10 +57,12 @@ class DeviceCache:
 
         cold = empty_slots(geometry)
         self.directory = list(map(self.upload, cold))
-        self.keys, self.owners, self.counts, self.stamps, self.bids, self.ghosts = self.directory
+        self.keys, self.slot_tables, self.counts, self.stamps, self.bids, self.ghosts = (
+            self.directory
+        )
         self.clock = self.upload(np.array([0, 0, *policy.clock_rate(geometry.sets * WAYS)]))
         self.totals = gpu.zeros(len(store.schema.tables) * counters.COUNT * STRIPES, torch.int64)
-        self._rows_at_start = cached_rows(geometry, cold.owners)
+        self._rows_at_start = cached_rows(geometry, cold.slot_tables)
 
     def restart(self, slots: Slots) -> None:
         """Forget all traffic, and hold the ids in `slots`."""
@@ -71,7 +73,7 @@ class DeviceCache:
                 rows[offset : offset + len(piece)] = torch.from_numpy(piece)
         self.clock[:2] = 0
         self.totals.zero_()
-        self._rows_at_start = cached_rows(self.geometry, slots.owners)
+        self._rows_at_start = cached_rows(self.geometry, slots.slot_tables)
 
     def counters(self) -> Int64s:
         totals: Int64s = self.totals.view(-1, counters.COUNT, STRIPES).sum(2).cpu().numpy()
@@ -81,8 +83,8 @@ class DeviceCache:
 
     def hot_set(self) -> HotSet:
         used = self.geometry.sets * WAYS
-        keys, owners, counts, stamps = (t[:used].cpu().numpy() for t in self.directory[:4])
-        slots = Slots(keys, owners, counts, stamps, keys[:0], counts[:0])
+        keys, slot_tables, counts, stamps = (t[:used].cpu().numpy() for t in self.directory[:4])
+        slots = Slots(keys, slot_tables, counts, stamps, keys[:0], counts[:0])
         return hot_set(slots, self.policy, int(self.clock[NOW.value]) & CLOCK_MASK)
 
     def upload(self, array: Array) -> Tensor:

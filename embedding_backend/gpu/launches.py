@@ -59,7 +59,7 @@ class Launches:
             lookup_kernels.probe,
             (ids // LANES,),
             *(space.header, space.ids, space.tables, cache.routes, cache.extents, self._overlay),
-            *(cache.keys, cache.owners, cache.clock, space.locations, space.held),
+            *(cache.keys, cache.slot_tables, cache.clock, space.locations, space.id_slots),
             *(space.claims, space.numbers, space.entries, space.wanted),
             BLOCK=LANES,
             ANY_WHOLE=bool(cache.geometry.whole),
@@ -113,7 +113,14 @@ class Launches:
         self.launch(
             upkeep_kernels.touch,
             grid,
-            *(space.header, space.tables, space.locations, space.held, space.numbers, space.found),
+            *(
+                space.header,
+                space.tables,
+                space.locations,
+                space.id_slots,
+                space.numbers,
+                space.found,
+            ),
             *(cache.counts, cache.stamps, cache.clock, cache.totals),
             ANY_CACHE=bool(cache.geometry.rows),
             ANY_SETS=self._any_sets,
@@ -135,13 +142,13 @@ class Launches:
         self.launch(
             upkeep_kernels.settle,
             grid,
-            *(*misses, space.held, *cache.directory, cache.clock, cache.totals),
+            *(*misses, space.id_slots, *cache.directory, cache.clock, cache.totals),
             **rules,
         )
         self.launch(
             upkeep_kernels.fill,
             (min(FILL_PROGRAMS, ids // self._copy["BLOCK"]),),
-            *(*misses, space.held, cache.keys, cache.owners, cache.bids),
+            *(*misses, space.id_slots, cache.keys, cache.slot_tables, cache.bids),
             **self._copy,
         )
 

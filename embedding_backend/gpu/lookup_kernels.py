@@ -58,10 +58,10 @@ def probe(
     extents: tl.tensor,
     overlay: tl.tensor,
     keys: tl.tensor,
-    owners: tl.tensor,
+    slot_tables: tl.tensor,
     clock: tl.tensor,
     locations: tl.tensor,
-    held: tl.tensor,
+    id_slots: tl.tensor,
     claims: tl.tensor,
     numbers: tl.tensor,
     entries: tl.tensor,
@@ -94,12 +94,12 @@ def probe(
             )
         partial = unchanged & ~whole
         hashed = slot_hash(table, key)
-        slot = _cached_slot(route, keys, owners, table, key, hashed, partial)
+        slot = _cached_slot(route, keys, slot_tables, table, key, hashed, partial)
         hit = slot >= 0
         location = tl.where(
             hit, tl.load(route + SLOTS_AT) + slot * tl.load(route + ROW_BYTES), location
         )
-        tl.store(held + position, slot.to(tl.int32), live)
+        tl.store(id_slots + position, slot.to(tl.int32), live)
 
         missed = _may_exist(route, extent, key, partial & ~hit)
         entry, first = _claim(header, claims, ids, tables, position, table, key, hashed, missed)
@@ -119,7 +119,7 @@ def probe(
 def _cached_slot(
     route: tl.tensor,
     keys: tl.tensor,
-    owners: tl.tensor,
+    slot_tables: tl.tensor,
     table: tl.tensor,
     key: tl.tensor,
     hashed: tl.tensor,
@@ -130,7 +130,7 @@ def _cached_slot(
     way = tl.arange(0, WAYS)[None, :]
     slot = first[:, None] + way
     same = tl.load(keys + slot, cached[:, None], 0) == key[:, None]
-    same = same & (tl.load(owners + slot, cached[:, None], -1).to(tl.int32) == table[:, None])
+    same = same & (tl.load(slot_tables + slot, cached[:, None], -1).to(tl.int32) == table[:, None])
     found = tl.max(tl.where(same, way, -1), 1)
     return tl.where(found >= 0, first + found, -1)
 

@@ -8,7 +8,7 @@ import torch
 
 from embedding_backend.bags import FeatureLayout
 from embedding_backend.base.errors import DeviceError
-from embedding_backend.cache.geometry import Geometry, plan_geometry, whole_bytes
+from embedding_backend.cache.geometry import Geometry, choose_geometry, whole_bytes
 from embedding_backend.cache.policy import CUSTOM
 from embedding_backend.cache.warm import warm_slots
 from embedding_backend.cpu.pool import pool
@@ -19,7 +19,7 @@ from embedding_backend.gpu.staged import StagedMisses
 from embedding_backend.store.base import BaseStore
 from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.sample import sample_overlay, sample_request
-from embedding_backend.tiers import Tiers, announce
+from embedding_backend.tiers import Tiers, log_geometry
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,10 @@ _DENORMAL = 1e-36  # a GPU may flush what is smaller to zero
 
 def gpu_lookup(tiers: Tiers, gpu: Gpu) -> GpuLookup:
     store, size = tiers.store, tiers.cache_size
-    geometry = plan_geometry(
+    geometry = choose_geometry(
         store.schema, tiers.automatic(gpu.free_bytes()) if size is None else size, filters=True
     )
-    announce(f"cache on {gpu.name}", geometry)
+    log_geometry(f"cache on {gpu.name}", geometry)
     zero_copy = _may_pin(tiers, geometry)
     with gpu.active():
         try:

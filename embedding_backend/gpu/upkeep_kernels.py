@@ -48,7 +48,7 @@ def touch(
     header: tl.tensor,
     tables: tl.tensor,
     locations: tl.tensor,
-    held: tl.tensor,
+    id_slots: tl.tensor,
     numbers: tl.tensor,
     found: tl.tensor,
     counts: tl.tensor,
@@ -72,7 +72,7 @@ def touch(
     kind = tl.where(resolve(location, numbers, found) == UNKNOWN, _UNKNOWNS, kind)
     _count(totals, tl.load(tables + position, live, 0), kind, position, live)
     if ANY_SETS:
-        slot = tl.load(held + position, live, -1)
+        slot = tl.load(id_slots + position, live, -1)
         hit, now = slot >= 0, _now(clock)
         # Reading first spares the hottest slots, which every warp meets, nearly all writes.
         tl.store(stamps + slot, now, hit & (tl.load(stamps + slot, hit, 0) != now))
@@ -140,9 +140,9 @@ def settle(
     claims: tl.tensor,
     entries: tl.tensor,
     found: tl.tensor,
-    held: tl.tensor,
+    id_slots: tl.tensor,
     keys: tl.tensor,
-    owners: tl.tensor,
+    slot_tables: tl.tensor,
     counts: tl.tensor,
     stamps: tl.tensor,
     bids: tl.tensor,
@@ -167,7 +167,7 @@ def settle(
         way = tl.arange(0, WAYS)[None, :]
         slot = home[:, None] * WAYS + way
         set_keys = tl.load(keys + slot, live[:, None], 0)
-        set_owners = tl.load(owners + slot, live[:, None], _BLOCKED).to(tl.int32)
+        set_owners = tl.load(slot_tables + slot, live[:, None], _BLOCKED).to(tl.int32)
         set_counts = tl.load(counts + slot, live[:, None], 0)
         set_stamps = tl.load(stamps + slot, live[:, None], 0)
         changed = slot < 0
@@ -197,7 +197,7 @@ def settle(
                 _remember(ghosts, hashed, uses, last, evicted, GHOSTS)
             _count(totals, victim, _EVICTIONS, number, evicted)
             _count(totals, table, _ADMISSIONS, number, admitted)
-            tl.store(held + position, (home * WAYS + chosen).to(tl.int32), admitted)
+            tl.store(id_slots + position, (home * WAYS + chosen).to(tl.int32), admitted)
             set_keys = tl.where(taken, key[:, None], set_keys)
             set_owners = tl.where(taken, table[:, None], set_owners)
             set_counts = tl.where(taken, count[:, None], set_counts)
@@ -208,7 +208,7 @@ def settle(
             offer = tl.load(bids + home * _BIDS + turn, live & (turn < _BIDS), 0)
             live = offer > 0
         tl.store(keys + slot, set_keys, changed)
-        tl.store(owners + slot, set_owners.to(tl.int16), changed)
+        tl.store(slot_tables + slot, set_owners.to(tl.int16), changed)
         tl.store(counts + slot, set_counts, changed)
         tl.store(stamps + slot, set_stamps, changed)
 
@@ -222,9 +222,9 @@ def fill(
     claims: tl.tensor,
     entries: tl.tensor,
     found: tl.tensor,
-    held: tl.tensor,
+    id_slots: tl.tensor,
     keys: tl.tensor,
-    owners: tl.tensor,
+    slot_tables: tl.tensor,
     bids: tl.tensor,
     BLOCK: tl.constexpr,
     WORDS: tl.constexpr,
@@ -241,9 +241,9 @@ def fill(
         places = home_set(route, slot_hash(table, key), live)[:, None] * _BIDS + tl.arange(0, _BIDS)
         tl.store(bids + places, 0, live[:, None])
 
-        slot = tl.load(held + position, live, -1).to(tl.int64)
+        slot = tl.load(id_slots + position, live, -1).to(tl.int64)
         kept = (slot >= 0) & (tl.load(keys + slot, slot >= 0, 0) == key)
-        kept = kept & (tl.load(owners + slot, kept, _EMPTY).to(tl.int32) == table)
+        kept = kept & (tl.load(slot_tables + slot, kept, _EMPTY).to(tl.int32) == table)
         size = tl.load(route + ROW_BYTES, kept, 0)
         target = tl.load(route + SLOTS_AT, kept, 0) + slot * size
         copy_rows(target, tl.load(found + 2 * number, kept, 0), size, WORDS, LONGEST, ALIGN)

@@ -39,7 +39,7 @@ class Workspace:
         self._regular: tuple[FeatureLayout | None, int] = (None, 0)  # what tables and offsets hold
 
         self.locations = gpu.zeros(ids, torch.int64)
-        self.held = gpu.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
+        self.id_slots = gpu.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
         # Distinct misses. `numbers` takes an entry of `claims` to a place in the other three.
         self._cleared = gpu.zeros(REGIONS + 2 * CLAIMS_PER_ID * ids, torch.int32)
         self.regions, self.claims = self._cleared[:REGIONS], self._cleared[REGIONS:]

@@ -69,7 +69,7 @@ def expected_loads(
     lookups = batch * np.bincount(schema.feature_tables, bags, len(schema.tables))
     seen = np.array([0 if t.counts is None else t.counts.sum(dtype=float) for t in store.tables])
     per_count = max(batch, lookups[seen > 0].sum()) / max(1, seen.sum())
-    held = warm_slots(store, cache, Policy(), None)
+    slots = warm_slots(store, cache, Policy(), None)
     spare = _uncached_shares(cache)
     for number, loads in enumerate(tally.by_table()):
         rows = schema.tables[number].rows
@@ -78,7 +78,7 @@ def expected_loads(
         if not seen[number]:
             loads += -np.expm1(-lookups[number] / rows) * rows * spare[number] / len(loads)
             continue
-        cached = np.sort(held.keys[held.owners == number])
+        cached = np.sort(slots.keys[slots.slot_tables == number])
         for ids, heat in store.heat(number, COUNTS):
             chances = -np.expm1(-per_count * heat) * ~_among(ids, cached)
             tally.add(np.full(len(ids), number, np.int32), ids, chances)

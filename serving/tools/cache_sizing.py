@@ -13,7 +13,7 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import atomic_write
 from embedding_backend.base.validation import checked
 from embedding_backend.cache.counters import HITS, MISSES, UNKNOWNS
-from embedding_backend.cache.geometry import SET_BYTES, plan_geometry
+from embedding_backend.cache.geometry import SET_BYTES, choose_geometry
 from embedding_backend.cache.host import HostCache
 from embedding_backend.cache.size import parse_size
 from embedding_backend.cache.strategies import Strategy
@@ -63,7 +63,7 @@ def plan_cache(
     points, known, unknown = [], 0, 0
     for label, size in zip(sizes, parsed, strict=True):
         assert size is not None
-        geometry = plan_geometry(tiers.store.schema, size, filters=True)
+        geometry = choose_geometry(tiers.store.schema, size, filters=True)
         if geometry.sets * SET_BYTES > resources.memory_available() // 2:
             log.warning("%s is left out: even its directory does not fit in memory here", label)
             continue

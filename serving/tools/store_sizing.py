@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
-from embedding_backend.cache.geometry import plan_geometry
+from embedding_backend.cache.geometry import choose_geometry
 from embedding_backend.cache.size import Size
 from embedding_backend.remote.client.cluster import NOBODY, UNSERVED, Cluster, Refusal
 from embedding_backend.remote.client.keys import SLOTS, version_of
@@ -55,7 +55,7 @@ class ExpectedTraffic:
         return "by its training counts" if counted else "taking a table's rows as equally hot"
 
     def demands(self, store: LocalStore, counts: Sequence[int]) -> list[Demand]:
-        cache = plan_geometry(store.schema, self.cache)
+        cache = choose_geometry(store.schema, self.cache)
         if self.log is None:
             loads = expected_loads(store, counts, cache, self.batch)
         else:

@@ -9,7 +9,7 @@ import pytest
 from embedding_backend import InputError, open_tables
 from embedding_backend.base import resources
 from embedding_backend.cache.counters import HITS
-from embedding_backend.cache.geometry import POLICY_BYTES_PER_SET, WAYS, plan_geometry
+from embedding_backend.cache.geometry import POLICY_BYTES_PER_SET, WAYS, choose_geometry
 from embedding_backend.cache.size import parse_size
 from embedding_backend.gpu.common import DISTINCT
 from embedding_backend.store.schema import Feature, Schema, Table
@@ -41,7 +41,7 @@ def test_policy_state_is_under_32_bytes_a_row():
 def test_small_tables_are_whole_and_the_rest_share_sets_by_form():
     forms = [(10, 8), (50_000, 8), (40_000, 8), (9_990, 16)]
     tables = tuple(Table(f"t{n}", width, False, rows) for n, (rows, width) in enumerate(forms))
-    geometry = plan_geometry(Schema(tables, (Feature("f", "t0"),)), parse_size("1%", "cache"))
+    geometry = choose_geometry(Schema(tables, (Feature("f", "t0"),)), parse_size("1%", "cache"))
     assert geometry.whole == (0,)
     assert [(group.tables, group.slots) for group in geometry.groups] == [
         ((1, 2), 660),

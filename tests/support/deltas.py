@@ -88,7 +88,7 @@ def covering(twin, *all_edits):
 
 
 def varied(seed=0):
-    """A small DLRM with every kind of table and row, and with counts and custom scores."""
+    """A small DLRM with every kind of table and row, and with counts and priorities."""
     model, rng = Dlrm(seed), np.random.default_rng(seed)
     tables = [
         random_table("user", 120, WIDTH, hashed=True, dtype="int8", default=(0.5,), seed=seed),

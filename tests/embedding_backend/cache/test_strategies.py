@@ -22,7 +22,7 @@ PRIORITIES = np.random.default_rng(0).integers(1, 1 << 32, ROWS, dtype=np.uint32
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     data = replace(random_table("t", ROWS, 4), priorities=PRIORITIES)
-    return Twin([data]).write(tmp_path_factory.mktemp("scored"))
+    return Twin([data]).write(tmp_path_factory.mktemp("priorities"))
 
 
 def cold(device, folder, size, **options):
@@ -58,8 +58,8 @@ class OneSet:
             if slot["id"] in batch:
                 slot["uses"] += batch.pop(slot["id"])
                 slot["score"] = self.score(slot["id"], slot["uses"])
-        merit = (lambda key: int(PRIORITIES[key])) if self.strategy == "custom" else batch.get
-        for key in sorted(batch, key=merit, reverse=True)[:BIDS]:
+        rank = (lambda key: int(PRIORITIES[key])) if self.strategy == "custom" else batch.get
+        for key in sorted(batch, key=rank, reverse=True)[:BIDS]:
             new = {"id": key, "uses": batch[key], "score": self.score(key, batch[key])}
             if len(self.slots) < WAYS:
                 self.slots.append(new)
@@ -131,7 +131,7 @@ def test_the_default_follows_a_shift_in_traffic_and_lfu_does_not(folder):
     assert rates["adaptive"] > 0.95 > 0.3 > rates["lfu"]
 
 
-def test_a_model_with_scores_starts_with_its_highest_scored_rows(folder):
+def test_a_model_with_priorities_starts_with_its_highest_priority_rows(folder):
     assert set(cached(open_tables(folder, cache=ONE_SET))) == set(np.argsort(PRIORITIES)[-WAYS:])
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embedding_backend.bags import Layout
-from embedding_backend.cache.geometry import plan_geometry
+from embedding_backend.cache.geometry import choose_geometry
 from embedding_backend.cache.size import parse_size
 from embedding_backend.remote.client.keys import SLOTS, slot_of, tags
 from embedding_backend.remote.client.resp import buckets_of
@@ -113,7 +113,7 @@ def test_counts_predict_the_load_that_a_log_measures(tmp_path, cache):
     store = LocalStore(Twin([data for data, _ in tables]).write(tmp_path))
     ids = np.stack([d.ids[zipf_ranks(rng, rows, 256 * 150, skew)] for d, skew in tables], 1)
     batches = list(map(Layout(store.schema).bags, np.split(ids, 150)))
-    geometry = plan_geometry(store.schema, parse_size(cache, "cache"))
+    geometry = choose_geometry(store.schema, parse_size(cache, "cache"))
     measured = replayed_loads(store, [4, 4], geometry, batches)
     np.testing.assert_allclose(expected_loads(store, [4, 4], geometry, 256), measured, rtol=0.2)
     assert measured[0].sum() < 0.45 * measured[1].sum() < 0.45 * 256  # repeats count once
