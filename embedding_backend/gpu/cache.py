@@ -23,7 +23,11 @@ _UPLOAD_BYTES = 64 << 20
 
 
 class DeviceCache:
-    """With `zero_copy`, the extents of tables that can miss point at pinned copies on the host."""
+    """A cache's tensors on a GPU, which the kernels read and write.
+
+    With `zero_copy`, the extents of the tables that can miss point at pinned copies on the host.
+    That is only for a local store.
+    """
 
     def __init__(
         self, gpu: Gpu, store: BaseStore, geometry: Geometry, policy: Policy, *, zero_copy: bool
@@ -33,17 +37,16 @@ class DeviceCache:
         self.memory: list[Tensor] = []  # besides the directory and the slots' rows
         self._pinned: list[Array] = []
         sizes = [store.schema.tables[number].row_bytes for number in geometry.partial]
-        self.longest_row, self.alignment = max(sizes, default=4), math.gcd(VECTOR_BYTES, *sizes)
+        self.longest_row = max(sizes, default=4)
+        self.alignment = math.gcd(VECTOR_BYTES, *sizes)
 
         self.rows = [gpu.zeros(g.slots * g.row_bytes, torch.uint8) for g in geometry.groups]
         routes = geometry.routes([rows.data_ptr() for rows in self.rows])
         extents = store.relocated_extents(geometry.whole, self._keep)
         for number in geometry.filtered:
             words = store.filter(number)
-            routes["filter_at"][number], routes["filter_words"][number] = (
-                self._keep(words),
-                len(words),
-            )
+            routes["filter_at"][number] = self._keep(words)
+            routes["filter_words"][number] = len(words)
         if zero_copy:
             partial = geometry.partial
             extents[partial] = store.relocated_extents(partial, self._pin)[partial]
@@ -51,9 +54,8 @@ class DeviceCache:
                 for number in partial:
                     if (priorities := store.priorities_by_row(number)) is not None:
                         routes["priorities_at"][number] = self._pin(priorities)
-        self.routes, self.extents = (
-            self.upload(array.view(np.int64)) for array in (routes, extents)
-        )
+        self.routes = self.upload(routes.view(np.int64))
+        self.extents = self.upload(extents.view(np.int64))
 
         cold = empty_slots(geometry)
         self.directory = list(map(self.upload, cold))
@@ -71,11 +73,12 @@ class DeviceCache:
         for group, rows in zip(self.geometry.groups, self.rows, strict=True):
             for offset, piece in slot_rows(self._store, slots, group):
                 rows[offset : offset + len(piece)] = torch.from_numpy(piece)
-        self.clock[:2] = 0
+        self.clock[:2] = 0  # EVENTS and NOW
         self.totals.zero_()
         self._rows_at_start = cached_rows(self.geometry, slots.slot_tables)
 
     def counters(self) -> Int64s:
+        """Return the running totals, as int64 [tables, counters.COUNT]."""
         totals: Int64s = self.totals.view(-1, counters.COUNT, STRIPES).sum(2).cpu().numpy()
         growth = totals[:, counters.ADMISSIONS] - totals[:, counters.EVICTIONS]
         totals[:, counters.CACHED_ROWS] = self._rows_at_start + growth
@@ -84,11 +87,11 @@ class DeviceCache:
     def hot_set(self) -> HotSet:
         used = self.geometry.sets * WAYS
         keys, slot_tables, counts, stamps = (t[:used].cpu().numpy() for t in self.directory[:4])
-        slots = Slots(keys, slot_tables, counts, stamps, keys[:0], counts[:0])
+        slots = Slots(keys, slot_tables, counts, stamps, bids=keys[:0], ghosts=counts[:0])
         return hot_set(slots, self.policy, int(self.clock[NOW.value]) & CLOCK_MASK)
 
     def upload(self, array: Array) -> Tensor:
-        """A flat copy on the device, made in pieces since `array` may be a mapped file."""
+        """Return a flat copy on the device, made in pieces since `array` may be a mapped file."""
         flat = array.reshape(-1)
         tensor = self._gpu.zeros(len(flat), torch.from_numpy(flat[:0].copy()).dtype)
         step = _UPLOAD_BYTES // flat.itemsize
@@ -98,9 +101,11 @@ class DeviceCache:
         return tensor
 
     def _keep(self, array: Array) -> int:
+        """Copy an array to the device for as long as the cache lives, and return its address."""
         self.memory.append(self.upload(array.reshape(-1).view(np.uint8)))
         return self.memory[-1].data_ptr()
 
     def _pin(self, array: Array) -> int:
+        """Copy an array to pinned memory for as long as the cache lives, and return its address."""
         self._pinned.append(self._gpu.pinned_copy(array))
         return int(self._pinned[-1].ctypes.data)

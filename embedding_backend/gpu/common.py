@@ -20,30 +20,40 @@ from embedding_backend.store import base, index
 
 
 def jit(function: Callable[..., Any]) -> Any:
+    """Make a function a Triton kernel. It is `triton.jit`, with a type that mypy accepts."""
     return triton.jit(function)
 
 
-def fields(record: np.dtype[np.void], *names: str) -> list[Any]:
-    """Positions within a record of int64s, and then its length."""
+def field_positions(record: np.dtype[np.void], *names: str) -> list[Any]:
+    """Return the positions of some fields in a record of int64s, and then the record's length."""
     assert record.names is not None
-    return [tl.constexpr(n) for n in (*map(record.names.index, names), len(record.names))]
+    positions = [record.names.index(name) for name in names]
+    return [tl.constexpr(number) for number in [*positions, len(record.names)]]
 
 
 # The header's words. DISTINCT arrives as zero, and counts the distinct missed ids.
 N_IDS, N_ROWS, CLAIM_MASK, DISTINCT = (tl.constexpr(word) for word in range(4))
 HEADER_WORDS = 8
-# The clock's words. NOW is fixed for a batch, while EVENTS moves.
-EVENTS, NOW, TICKS, PER = (tl.constexpr(word) for word in range(4))
-# The overlay's directory starts with how many tables have changed; each table's extent follows.
+# The clock's words. NOW is EVENTS * TICKS // PER_EVENTS, and is fixed for a batch.
+EVENTS, NOW, TICKS, PER_EVENTS = (tl.constexpr(word) for word in range(4))
+# The overlay's descriptor starts with how many tables have changed; each table's extent follows.
 OVERLAY_HEAD = tl.constexpr(1)
 
-ROWS_AT, ROWS, EXTENT_ROW_BYTES, INDEX_AT, BUCKETS, EXTENT = fields(
+ROWS_AT, ROWS, EXTENT_ROW_BYTES, INDEX_AT, BUCKETS, EXTENT_WORDS = field_positions(
     base.EXTENT, "rows_at", "rows", "row_bytes", "index_at", "buckets"
 )
-WHOLE, FIRST_SET, SETS, SLOTS_AT, ROW_BYTES, FILTER_AT, FILTER_WORDS, PRIORITIES_AT, ROUTE = fields(
-    geometry.ROUTE,
-    *("whole", "first_set", "sets", "slots_at", "row_bytes"),
-    *("filter_at", "filter_words", "priorities_at"),
+WHOLE, FIRST_SET, SETS, SLOTS_AT, ROW_BYTES, FILTER_AT, FILTER_WORDS, PRIORITIES_AT, ROUTE_WORDS = (
+    field_positions(
+        geometry.ROUTE,
+        "whole",
+        "first_set",
+        "sets",
+        "slots_at",
+        "row_bytes",
+        "filter_at",
+        "filter_words",
+        "priorities_at",
+    )
 )
 
 UNKNOWN = tl.constexpr(base.UNKNOWN)
@@ -58,6 +68,7 @@ _BUCKET_BYTES = tl.constexpr(index.BUCKET_BYTES)
 
 @jit
 def mix(key: tl.tensor) -> tl.tensor:
+    """Hash ids, exactly as `native.hashing.mix` does."""
     bits = key.to(tl.uint64, bitcast=True)
     bits = (bits ^ (bits >> 30)) * _MIX_A
     bits = (bits ^ (bits >> 27)) * _MIX_B
@@ -66,22 +77,28 @@ def mix(key: tl.tensor) -> tl.tensor:
 
 @jit
 def spread(hashed: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Map hashes onto 0..count-1, exactly as `native.hashing.spread` does."""
     return (((hashed >> 32) * count.to(tl.uint64)) >> 32).to(tl.int64)
 
 
 @jit
 def slot_hash(table: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Hash ids with their tables, exactly as `cache.policy.slot_hash` does."""
     return mix(key + table.to(tl.int64) * _TABLE_SALT)
 
 
 @jit
 def home_set(route: tl.tensor, hashed: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Return the number of the only set in which each live id can be cached."""
     return tl.load(route + FIRST_SET, live, 0) + spread(hashed, tl.load(route + SETS, live, 0))
 
 
 @jit
 def flip(position: tl.tensor) -> tl.tensor:
-    """Between a position and the low 31 bits of a claim or bid, where the earliest is largest."""
+    """Turn a position into the low 31 bits of a claim or bid, or back.
+
+    The earliest position gives the largest bits, and so wins an atomic maximum.
+    """
     return (position & LAST) ^ LAST
 
 
@@ -92,7 +109,7 @@ def any_of(mask: tl.tensor) -> tl.tensor:
 
 @jit
 def find_row(extent: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Each live id's row number, or -1. A bucket is read whole, in one transaction."""
+    """Return each live id's row number, or -1. A bucket is read whole, in one transaction."""
     buckets = tl.load(extent + BUCKETS, live, 0)
     row = tl.where(live & (buckets == 0), key, -1)
     searching = buckets > 0
@@ -116,6 +133,7 @@ def find_row(extent: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @jit
 def row_location(extent: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Return each row's address, or UNKNOWN where the row number is negative."""
     known = row >= 0
     return tl.load(extent + ROWS_AT, known, 0) + row * tl.load(extent + EXTENT_ROW_BYTES, known, 0)
 

@@ -19,10 +19,12 @@ _cuda: Any = torch.cuda  # largely untyped
 
 
 class Gpu:
+    """One CUDA GPU, and the stream on which all of a model's work runs."""
+
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
         self.stream = _cuda.Stream(self.device)
-        self._reply_sent = _cuda.Event()
+        self._mark = _cuda.Event()
 
     @property
     def name(self) -> str:
@@ -30,7 +32,7 @@ class Gpu:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within it, torch and Triton use this GPU and its stream, from any thread."""
+        """Make torch and Triton use this GPU and its stream within the block, from any thread."""
         previous = torch.cuda.current_stream(torch.cuda.current_device())
         torch.cuda.set_stream(self.stream)  # several times quicker than torch's own context
         try:
@@ -42,6 +44,7 @@ class Gpu:
         return torch.cuda.mem_get_info(self.device)[0]
 
     def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Allocate zeros on the device: at least one, so that the tensor has an address."""
         return torch.zeros(max(1, count), dtype=dtype, device=self.device)
 
     def release_unused(self) -> None:
@@ -49,11 +52,14 @@ class Gpu:
         torch.cuda.empty_cache()
 
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
-        """A host buffer for asynchronous copies, which kernels can also address."""
+        """Allocate a host buffer for asynchronous copies, which kernels can also address."""
         return torch.empty(max(1, count), dtype=dtype, pin_memory=True)
 
     def pinned_copy(self, array: Array) -> Array:
-        """A table's bytes where kernels can read them. Torch would round up to a power of two."""
+        """Copy a table's bytes to pinned host memory, where kernels can read them.
+
+        It does not use torch's allocator, which would round the size up to a power of two.
+        """
         mapping = mmap.mmap(-1, array.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -71,7 +77,7 @@ class Gpu:
         return copy
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        """Record kernels without running them; returns what replays them."""
+        """Record kernels as a CUDA graph, without running them. Returns its replay function."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
         try:
@@ -81,10 +87,12 @@ class Gpu:
         return graph.replay
 
     def mark(self) -> None:
-        self._reply_sent.record(self.stream)
+        """Mark the present end of the stream, for `wait_for_mark`."""
+        self._mark.record(self.stream)
 
     def wait_for_mark(self) -> None:
-        self._reply_sent.synchronize()
+        """Wait for the work that came before the last `mark`, and not for what came after."""
+        self._mark.synchronize()
 
     def synchronize(self) -> None:
         self.stream.synchronize()

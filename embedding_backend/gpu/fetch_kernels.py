@@ -9,9 +9,9 @@ import triton.language as tl
 
 from embedding_backend.gpu.common import (
     DISTINCT,
-    EXTENT,
+    EXTENT_WORDS,
     PRIORITIES_AT,
-    ROUTE,
+    ROUTE_WORDS,
     ROW_BYTES,
     UNKNOWN,
     copy_rows,
@@ -36,21 +36,21 @@ def search(
     BLOCK: tl.constexpr,
     PRIORITIES: tl.constexpr,
 ) -> None:
-    """Give each distinct miss its host location, its custom score, and a turn in its region."""
+    """Give each distinct miss its host location, its priority, and a turn in its region."""
     if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
         number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         live = number < tl.load(header + DISTINCT)
         table = tl.load(wanted + 2 * number, live, 0)
-        extent = extents + table * EXTENT
+        extent = extents + table * EXTENT_WORDS
         row = find_row(extent, tl.load(wanted + 2 * number + 1, live, 0), live)
         location = row_location(extent, row)
         tl.store(found + 2 * number, location, live)
         turn = tl.atomic_add(regions + _region(location), 1, live, sem="relaxed")
         tl.store(turns + number, turn, live)
         if PRIORITIES:
-            at = tl.load(routes + table * ROUTE + PRIORITIES_AT) + 4 * row
-            score = tl.load(at.to(tl.pointer_type(tl.int32)), row >= 0, 0)
-            tl.store(found + 2 * number + 1, score.to(tl.int64) & 0xFFFFFFFF, live)
+            at = tl.load(routes + table * ROUTE_WORDS + PRIORITIES_AT) + 4 * row
+            priority = tl.load(at.to(tl.pointer_type(tl.int32)), row >= 0, 0)
+            tl.store(found + 2 * number + 1, priority.to(tl.int64) & 0xFFFFFFFF, live)
 
 
 @jit
@@ -62,7 +62,7 @@ def arrange(
     order: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The second half of a counting sort."""
+    """List the distinct misses in `order`, region by region. It completes a counting sort."""
     if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
         number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         live = number < tl.load(header + DISTINCT)
@@ -79,27 +79,27 @@ def fetch(
     routes: tl.tensor,
     found: tl.tensor,
     order: tl.tensor,
-    staging: tl.tensor,
+    fetch_buffer: tl.tensor,
     BLOCK: tl.constexpr,
     WORDS: tl.constexpr,
     LONGEST: tl.constexpr,
     ALIGN: tl.constexpr,
-    STAGED_ROWS: tl.constexpr,
+    BUFFER_ROWS: tl.constexpr,
 ) -> None:
-    """Copy rows to the device, and point `found` at the copies.
+    """Copy rows to `fetch_buffer` on the device, and point `found` at the copies.
 
-    Rows beyond the staging area's room keep their host address, which later kernels read just as
+    Rows that do not fit in the buffer keep their host address, which later kernels read just as
     well, only more slowly.
     """
-    count = tl.minimum(tl.load(header + DISTINCT), STAGED_ROWS)
+    count = tl.minimum(tl.load(header + DISTINCT), BUFFER_ROWS)
     start = tl.program_id(0).to(tl.int64) * BLOCK
     while start < count:
         place = start + tl.arange(0, BLOCK)
         number = tl.load(order + place, place < count, 0)
         source = tl.load(found + 2 * number, place < count, 0)
         known = source != UNKNOWN
-        route = routes + tl.load(wanted + 2 * number, known, 0) * ROUTE
-        target = staging.to(tl.int64) + place * LONGEST
+        route = routes + tl.load(wanted + 2 * number, known, 0) * ROUTE_WORDS
+        target = fetch_buffer.to(tl.int64) + place * LONGEST
         copy_rows(target, source, tl.load(route + ROW_BYTES, known, 0), WORDS, LONGEST, ALIGN)
         tl.debug_barrier()  # several warps may read the location that one of them now replaces
         tl.store(found + 2 * number, target, known)
@@ -108,4 +108,5 @@ def fetch(
 
 @jit
 def _region(location: tl.tensor) -> tl.tensor:
+    """Return the region of host memory in which each location lies."""
     return ((location >> _REGION_BITS) % _REGIONS).to(tl.int32)

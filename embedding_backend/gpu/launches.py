@@ -1,6 +1,7 @@
-"""Each kernel's arguments, tile and grid. Grids depend only on a batch's bucket."""
+"""Each kernel's arguments, tile and grid. Grids depend only on a batch's padded size."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,81 +21,138 @@ LANES = 128  # ids per program, one per thread
 POOL_TILE = 2048  # values per program
 COPY_TILE = 2048  # 4-byte words per program
 FETCHED_AT_ONCE = 2048  # rows: enough to fill the bus
-FILL_PROGRAMS = 2048  # they loop, since most of a bucket's ids usually hit
+FILL_PROGRAMS = 2048  # they loop, since most of a batch's ids usually hit
 WIDEST_TILE = 128
-STAGING_BYTES = 128 << 20  # for zero-copy misses
+FETCH_BUFFER_BYTES = 128 << 20  # for zero-copy misses
+
+
+@dataclass(frozen=True)
+class _DeviceLayout:
+    """What the pooling kernel reads of a `FeatureLayout`."""
+
+    members: list[Tensor]  # the features of each of its groups
+    defaults: Tensor
 
 
 class Launches:
+    """Launches the kernels of each step of a lookup, for one cache. No method waits for the GPU."""
+
     def __init__(self, gpu: Gpu, cache: DeviceCache, overlay: Tensor, *, zero_copy: bool) -> None:
-        self._cache, self._overlay = cache, overlay
-        geometry, strategy = cache.geometry, cache.policy.strategy
-        self._any_partial, self._any_sets = bool(geometry.partial), bool(geometry.sets)
-        self._step, self._most = use_scale(strategy)
+        self._cache = cache
+        self._overlay = overlay
+        geometry = cache.geometry
+        self._any_partial = bool(geometry.partial)
+        self._any_sets = bool(geometry.sets)
+        self._step, self._max_count = use_scale(cache.policy.strategy)
         words = min(WIDEST_TILE, triton.next_power_of_2(cache.longest_row // 4))
-        self._copy: dict[str, int] = {
+        self._copy_tile: dict[str, int] = {
             "BLOCK": min(LANES, COPY_TILE // words),
             "WORDS": words,
             "LONGEST": cache.longest_row,
             "ALIGN": cache.alignment,
         }
-        partial_rows = sum(geometry.schema.tables[number].rows for number in geometry.partial)
-        # Unknown ids that pass the filter take a number too, hence the spare room.
-        self._staged_rows = min(STAGING_BYTES // cache.longest_row, 2 * partial_rows) * zero_copy
-        self._staging = gpu.zeros(self._staged_rows * cache.longest_row, torch.uint8)
-        self._layouts: dict[FeatureLayout, tuple[Tensor, list[Tensor]]] = {}
+        self._buffer_rows = 0
+        if zero_copy:
+            partial_rows = sum(geometry.schema.tables[number].rows for number in geometry.partial)
+            # Unknown ids that pass the filter take a number too, hence the spare room.
+            self._buffer_rows = min(FETCH_BUFFER_BYTES // cache.longest_row, 2 * partial_rows)
+        self._fetch_buffer = gpu.zeros(self._buffer_rows * cache.longest_row, torch.uint8)
+        self._layouts: dict[FeatureLayout, _DeviceLayout] = {}
 
     def prepare(self, layout: FeatureLayout) -> None:
         """Upload a layout, which cannot be done while a graph is recorded."""
         if layout not in self._layouts:
             upload = self._cache.upload
             members = [upload(group.view(np.int64)) for group in layout.groups.values()]
-            self._layouts[layout] = (upload(layout.defaults), members)
+            self._layouts[layout] = _DeviceLayout(members, upload(layout.defaults))
 
-    def probe(self, space: Workspace, ids: int) -> None:
+    def probe(self, workspace: Workspace, padded_ids: int) -> None:
+        """Give every id a location, and list the distinct misses."""
         cache = self._cache
         if self._any_partial:
-            space.clear(ids)
+            workspace.clear(padded_ids)
         self.launch(
             lookup_kernels.probe,
-            (ids // LANES,),
-            *(space.header, space.ids, space.tables, cache.routes, cache.extents, self._overlay),
-            *(cache.keys, cache.slot_tables, cache.clock, space.locations, space.id_slots),
-            *(space.claims, space.numbers, space.entries, space.wanted),
+            (padded_ids // LANES,),
+            header=workspace.header,
+            ids=workspace.ids,
+            tables=workspace.tables,
+            routes=cache.routes,
+            extents=cache.extents,
+            overlay=self._overlay,
+            keys=cache.keys,
+            slot_tables=cache.slot_tables,
+            clock=cache.clock,
+            locations=workspace.locations,
+            id_slots=workspace.id_slots,
+            claims=workspace.claims,
+            numbers=workspace.numbers,
+            entries=workspace.entries,
+            wanted=workspace.wanted,
             BLOCK=LANES,
             ANY_WHOLE=bool(cache.geometry.whole),
             ANY_PARTIAL=self._any_partial,
         )
 
-    def fetch(self, space: Workspace, ids: int) -> None:
-        cache, grid = self._cache, (ids // LANES,)
-        sorting = (space.found, space.regions, space.turns)
+    def fetch(self, workspace: Workspace, padded_ids: int) -> None:
+        """Copy the missed rows from pinned host memory. This is the zero-copy miss path."""
+        cache = self._cache
+        grid = (padded_ids // LANES,)
         self.launch(
             fetch_kernels.search,
             grid,
-            *(space.header, space.wanted, cache.routes, cache.extents, *sorting),
+            header=workspace.header,
+            wanted=workspace.wanted,
+            routes=cache.routes,
+            extents=cache.extents,
+            found=workspace.found,
+            regions=workspace.regions,
+            turns=workspace.turns,
             BLOCK=LANES,
             PRIORITIES=cache.policy.strategy == CUSTOM,
         )
-        self.launch(fetch_kernels.arrange, grid, space.header, *sorting, space.order, BLOCK=LANES)
+        self.launch(
+            fetch_kernels.arrange,
+            grid,
+            header=workspace.header,
+            found=workspace.found,
+            regions=workspace.regions,
+            turns=workspace.turns,
+            order=workspace.order,
+            BLOCK=LANES,
+        )
         self.launch(
             fetch_kernels.fetch,
-            (min(ids, FETCHED_AT_ONCE) // self._copy["BLOCK"],),
-            *(space.header, space.wanted, cache.routes, space.found, space.order, self._staging),
-            STAGED_ROWS=self._staged_rows,
-            **self._copy,
+            (min(padded_ids, FETCHED_AT_ONCE) // self._copy_tile["BLOCK"],),
+            header=workspace.header,
+            wanted=workspace.wanted,
+            routes=cache.routes,
+            found=workspace.found,
+            order=workspace.order,
+            fetch_buffer=self._fetch_buffer,
+            BUFFER_ROWS=self._buffer_rows,
+            **self._copy_tile,
         )
 
-    def pool(self, space: Workspace, layout: FeatureLayout, rows: int) -> None:
-        defaults, groups = self._layouts[layout]
-        for ((width, dtype), features), members in zip(layout.groups.items(), groups, strict=True):
+    def pool(self, workspace: Workspace, layout: FeatureLayout, padded_rows: int) -> None:
+        """Pool every bag into the output, with one launch for each width and row type."""
+        uploaded = self._layouts[layout]
+        groups = zip(layout.groups.items(), uploaded.members, strict=True)
+        for ((width, dtype), features), members in groups:
             columns = min(WIDEST_TILE, triton.next_power_of_2(width))
-            bags, size = min(LANES, POOL_TILE // columns), row_bytes(dtype, width)
+            bags = min(LANES, POOL_TILE // columns)
+            size = row_bytes(dtype, width)
             self.launch(
                 lookup_kernels.pool,
-                (triton.cdiv(rows, bags) * len(features), triton.cdiv(width, columns)),
-                *(space.header, space.offsets, space.locations, space.numbers, space.found),
-                *(members, defaults, space.out),
+                (triton.cdiv(padded_rows, bags) * len(features), triton.cdiv(width, columns)),
+                header=workspace.header,
+                offsets=workspace.offsets,
+                locations=workspace.locations,
+                numbers=workspace.numbers,
+                found=workspace.found,
+                members=members,
+                defaults=uploaded.defaults,
+                out=workspace.out,
                 MEMBERS=len(features),
                 FEATURES=len(layout.names),
                 OUT_WIDTH=layout.width,
@@ -107,53 +165,86 @@ class Launches:
                 COLUMNS=columns,
             )
 
-    def upkeep(self, space: Workspace, ids: int) -> None:
-        cache, grid = self._cache, (ids // LANES,)
-        rules = {"BLOCK": LANES, "STRATEGY": cache.policy.strategy, "MOST": self._most}
+    def upkeep(self, workspace: Workspace, padded_ids: int) -> None:
+        """Count the batch, credit its hits, and admit its misses to the cache."""
+        cache = self._cache
+        grid = (padded_ids // LANES,)
         self.launch(
             upkeep_kernels.touch,
             grid,
-            *(
-                space.header,
-                space.tables,
-                space.locations,
-                space.id_slots,
-                space.numbers,
-                space.found,
-            ),
-            *(cache.counts, cache.stamps, cache.clock, cache.totals),
+            header=workspace.header,
+            tables=workspace.tables,
+            locations=workspace.locations,
+            id_slots=workspace.id_slots,
+            numbers=workspace.numbers,
+            found=workspace.found,
+            counts=cache.counts,
+            stamps=cache.stamps,
+            clock=cache.clock,
+            totals=cache.totals,
+            BLOCK=LANES,
             ANY_CACHE=bool(cache.geometry.rows),
             ANY_SETS=self._any_sets,
+            STRATEGY=cache.policy.strategy,
             STEP=self._step,
-            **rules,
+            MAX_COUNT=self._max_count,
         )
         if not self._any_sets:
             return
-        rules["GHOSTS"] = len(cache.ghosts)
-        batch = (space.header, space.ids, space.tables, cache.routes)
-        misses = (*batch, space.claims, space.entries, space.found)
+        # The three kernels of admission all find the batch's newcomers from these.
+        newcomers = {
+            "header": workspace.header,
+            "ids": workspace.ids,
+            "tables": workspace.tables,
+            "routes": cache.routes,
+            "claims": workspace.claims,
+            "entries": workspace.entries,
+            "found": workspace.found,
+        }
+        ghost_count = len(cache.ghosts)
         self.launch(
             upkeep_kernels.bid,
             grid,
-            *(*misses, cache.bids, cache.ghosts, cache.clock),
+            **newcomers,
+            bids=cache.bids,
+            ghosts=cache.ghosts,
+            clock=cache.clock,
+            BLOCK=LANES,
+            GHOSTS=ghost_count,
+            STRATEGY=cache.policy.strategy,
             STEP=self._step,
-            **rules,
+            MAX_COUNT=self._max_count,
         )
         self.launch(
             upkeep_kernels.settle,
             grid,
-            *(*misses, space.id_slots, *cache.directory, cache.clock, cache.totals),
-            **rules,
+            **newcomers,
+            id_slots=workspace.id_slots,
+            keys=cache.keys,
+            slot_tables=cache.slot_tables,
+            counts=cache.counts,
+            stamps=cache.stamps,
+            bids=cache.bids,
+            ghosts=cache.ghosts,
+            clock=cache.clock,
+            totals=cache.totals,
+            BLOCK=LANES,
+            GHOSTS=ghost_count,
+            STRATEGY=cache.policy.strategy,
+            MAX_COUNT=self._max_count,
         )
         self.launch(
             upkeep_kernels.fill,
-            (min(FILL_PROGRAMS, ids // self._copy["BLOCK"]),),
-            *(*misses, space.id_slots, cache.keys, cache.slot_tables, cache.bids),
-            **self._copy,
+            (min(FILL_PROGRAMS, padded_ids // self._copy_tile["BLOCK"]),),
+            **newcomers,
+            id_slots=workspace.id_slots,
+            keys=cache.keys,
+            slot_tables=cache.slot_tables,
+            bids=cache.bids,
+            **self._copy_tile,
         )
 
-    def launch(
-        self, kernel: Any, grid: tuple[int, ...], *buffers: Tensor, **constants: int
-    ) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Tensor | int) -> None:
+        """Launch one kernel, with its buffers and constants given by name."""
         # No fused multiply-add, so that int8 rows decode to the same bits as on a CPU.
-        kernel[grid](*buffers, **constants, num_warps=LANES // 32, enable_fp_fusion=False)
+        kernel[grid](**arguments, num_warps=LANES // 32, enable_fp_fusion=False)

@@ -21,12 +21,15 @@ from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.launches import Launches
 from embedding_backend.gpu.overlay import DeviceOverlay
 from embedding_backend.gpu.staged import StagedMisses
-from embedding_backend.gpu.workspace import SMALLEST_BUCKET, Workspace, bucket, needs
+from embedding_backend.gpu.workspace import MIN_PADDED_IDS, Capacity, Workspace, padded_size
 from embedding_backend.store.overlay import Overlay
 
 
 class GpuLookup:
-    """Misses go through `staged` if it is given; otherwise kernels read the pinned host copy."""
+    """The `Lookup` of a GPU.
+
+    Misses go through `staged` if it is given; otherwise kernels read the pinned host copy.
+    """
 
     def __init__(
         self, gpu: Gpu, cache: DeviceCache, staged: StagedMisses | None, *, graphs: bool
@@ -35,16 +38,17 @@ class GpuLookup:
         self.cache_bytes = cache.geometry.bytes
         self._zero_copy = staged is None and bool(cache.geometry.partial)
         self._overlay = DeviceOverlay(gpu, len(cache.geometry.schema.tables))
-        self._launches = Launches(gpu, cache, self._overlay.directory, zero_copy=self._zero_copy)
+        self._launches = Launches(gpu, cache, self._overlay.descriptor, zero_copy=self._zero_copy)
         self._use_graphs = graphs
         self._graphs: dict[tuple[object, ...], Callable[[], None]] = {}
-        self.space = Workspace(gpu, (SMALLEST_BUCKET, 0, 0), staged=staged is not None)
+        self.workspace = Workspace(gpu, Capacity(), staged=staged is not None)
 
     @contextmanager
     def pooled(self, bags: Bags, *, dry_run: bool = False) -> Iterator[Tensor]:
-        """Yield float32 [bucket(rows), width] on the device; rows past the batch hold anything.
+        """Look up a batch, and yield its vectors on the device, as float32 [padded rows, width].
 
-        What the block puts on the stream has finished when it ends.
+        Rows past the batch's hold anything. What the block puts on the stream has finished when it
+        ends.
         """
         with self.gpu.active():
             try:
@@ -85,36 +89,40 @@ class GpuLookup:
         return self._overlay.prepare_overlay(overlay, lock)
 
     def upload(self, bags: Bags) -> None:
+        """Start copying a batch to the device, into a new workspace if it is the largest yet."""
         layout = bags.layout
-        room = tuple(map(max, self.space.room, needs(layout, bags)))
-        if room != self.space.room:
+        capacity = self.workspace.capacity.grown_for(bags)
+        if capacity is not self.workspace.capacity:
             self.gpu.synchronize()
             self._graphs.clear()
-            self.space = Workspace(self.gpu, room, staged=self.staged is not None)
+            self.workspace = Workspace(self.gpu, capacity, staged=self.staged is not None)
         self._launches.prepare(layout)
-        self.space.upload(layout, bags)
+        self.workspace.upload(layout, bags)
 
     def look_up(self, bags: Bags) -> Tensor:
-        layout, space, launches = bags.layout, self.space, self._launches
-        ids, rows = bucket(len(bags.ids), SMALLEST_BUCKET), bucket(bags.rows)
+        """Launch the probe, the fetch and the pooling of the uploaded batch. Returns the output."""
+        layout, workspace, launches = bags.layout, self.workspace, self._launches
+        padded_ids = padded_size(len(bags.ids), MIN_PADDED_IDS)
+        padded_rows = padded_size(bags.rows)
 
-        def without_the_host() -> None:
-            launches.probe(space, ids)
+        def launch_all() -> None:
+            launches.probe(workspace, padded_ids)
             if self._zero_copy:
-                launches.fetch(space, ids)
-            launches.pool(space, layout, rows)
+                launches.fetch(workspace, padded_ids)
+            launches.pool(workspace, layout, padded_rows)
 
         if self.staged is None:
-            self._run((layout, ids, rows), without_the_host)
+            self._run((layout, padded_ids, padded_rows), launch_all)
         else:
-            self._run(("probe", ids), lambda: launches.probe(space, ids))
-            self.staged.fetch(space)
-            self._run((layout, rows), lambda: launches.pool(space, layout, rows))
-        return space.output(rows, layout.width)
+            self._run(("probe", padded_ids), lambda: launches.probe(workspace, padded_ids))
+            self.staged.fetch(workspace)
+            self._run((layout, padded_rows), lambda: launches.pool(workspace, layout, padded_rows))
+        return workspace.output(padded_rows, layout.width)
 
     def upkeep(self, bags: Bags) -> None:
-        ids = bucket(len(bags.ids), SMALLEST_BUCKET)
-        self._run(("upkeep", ids), lambda: self._launches.upkeep(self.space, ids))
+        """Launch the kernels that count the batch and admit misses, and commit the host tier."""
+        padded_ids = padded_size(len(bags.ids), MIN_PADDED_IDS)
+        self._run(("upkeep", padded_ids), lambda: self._launches.upkeep(self.workspace, padded_ids))
         if self.staged is not None:
             self.staged.source.commit()
 

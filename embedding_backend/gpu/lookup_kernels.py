@@ -8,15 +8,15 @@ from embedding_backend.gpu.common import (
     CLAIM_MASK,
     DISTINCT,
     EVENTS,
-    EXTENT,
+    EXTENT_WORDS,
     FILTER_AT,
     FILTER_WORDS,
     N_IDS,
     N_ROWS,
     NOW,
     OVERLAY_HEAD,
-    PER,
-    ROUTE,
+    PER_EVENTS,
+    ROUTE_WORDS,
     ROW_BYTES,
     ROWS,
     SETS,
@@ -26,7 +26,7 @@ from embedding_backend.gpu.common import (
     WAYS,
     WHOLE,
     any_of,
-    fields,
+    field_positions,
     find_row,
     flip,
     home_set,
@@ -41,7 +41,7 @@ from embedding_backend.store import codecs
 from embedding_backend.store import filter as bloom
 from embedding_backend.store.overlay import DELETED
 
-_NUMBER, _COLUMN, _MEAN, _FEATURE = fields(bags.FEATURE, "number", "column", "mean")
+_NUMBER, _COLUMN, _MEAN, _FEATURE_WORDS = field_positions(bags.FEATURE, "number", "column", "mean")
 _FP32, _FP16 = tl.constexpr(codecs.FP32), tl.constexpr(codecs.FP16)
 _INT8_TRAILER = tl.constexpr(codecs.INT8_TRAILER)
 _FILTER_BITS = tl.constexpr(bloom.BITS_PER_ID)
@@ -74,12 +74,12 @@ def probe(
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = position < tl.load(header + N_IDS)
     key, table = tl.load(ids + position, live, 0), tl.load(tables + position, live, 0)
-    route, extent = routes + table * ROUTE, extents + table * EXTENT
+    route, extent = routes + table * ROUTE_WORDS, extents + table * EXTENT_WORDS
     whole = tl.load(route + WHOLE) != 0
     location = tl.zeros([BLOCK], tl.int64)
     unchanged = live
     if tl.load(overlay) != 0:  # decided at run time, so the first delta compiles nothing
-        patch = overlay + table * EXTENT + OVERLAY_HEAD
+        patch = overlay + table * EXTENT_WORDS + OVERLAY_HEAD
         row = find_row(patch, key, live)
         unchanged = live & (row < 0)
         location = row_location(patch, tl.where(row == _DELETED, -1, row))
@@ -90,7 +90,7 @@ def probe(
         if tl.program_id(0) == 0:
             tl.store(
                 clock + NOW,
-                tl.load(clock + EVENTS) * tl.load(clock + TICKS) // tl.load(clock + PER),
+                tl.load(clock + EVENTS) * tl.load(clock + TICKS) // tl.load(clock + PER_EVENTS),
             )
         partial = unchanged & ~whole
         hashed = slot_hash(table, key)
@@ -125,6 +125,7 @@ def _cached_slot(
     hashed: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
+    """Return the slot that holds each live id, or -1."""
     cached = live & (tl.load(route + SETS) > 0)
     first = home_set(route, hashed, cached) * WAYS
     way = tl.arange(0, WAYS)[None, :]
@@ -137,7 +138,7 @@ def _cached_slot(
 
 @jit
 def _may_exist(route: tl.tensor, extent: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """False for an id out of a direct table's range, or one that its table's filter rejects."""
+    """Say which live ids may have a row: those in a direct table's range, or that pass a filter."""
     in_range = (tl.load(extent + BUCKETS) > 0) | ((key >= 0) & (key < tl.load(extent + ROWS)))
     words = tl.load(route + FILTER_WORDS, live, 0)
     hashed = mix(key)
@@ -161,7 +162,7 @@ def _claim(
     hashed: tl.tensor,
     missed: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each missed id's entry, and whether this lane was the one to take it.
+    """Enter each missed id in the claims. Returns its entry, and whether this lane took it first.
 
     An entry is two words: the id's earliest position in the batch, and its occurrences. Holding a
     position rather than the id leaves every 64-bit id usable, and lets one 32-bit swap claim it.
@@ -210,7 +211,7 @@ def pool(
 
     A program takes one feature's bags from BAGS rows, since those tend to be equally long.
     """
-    member = members + tl.program_id(0) % MEMBERS * _FEATURE
+    member = members + tl.program_id(0) % MEMBERS * _FEATURE_WORDS
     row = (tl.program_id(0) // MEMBERS * BAGS + tl.arange(0, BAGS)).to(tl.int64)
     live = row < tl.load(header + N_ROWS)
     bag = offsets + row * FEATURES + tl.load(member + _NUMBER)
@@ -250,7 +251,7 @@ def _decode(
     SIZE: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    """The one decoder, for hits and misses alike."""
+    """Read some columns of each row, or of the default vector, for hits and misses alike."""
     known = location != UNKNOWN
     mask = known[:, None] & (column < WIDTH)
     if CODEC == _FP32:

@@ -1,4 +1,4 @@
-"""The overlay on the device. Kernels find it through `directory`, which never moves.
+"""The overlay on the device. Kernels find it through `descriptor`, which never moves.
 
 Every call to the GPU is made under the lookup's lock and on its stream, so none can fall into a
 graph that is being recorded. Rows go up in small pieces, with batches running in between.
@@ -7,6 +7,7 @@ graph that is being recorded. Rows go up in small pieces, with batches running i
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import DeviceError
-from embedding_backend.gpu.common import EXTENT, OVERLAY_HEAD
+from embedding_backend.gpu.common import EXTENT_WORDS, OVERLAY_HEAD
 from embedding_backend.gpu.device import Gpu
 from embedding_backend.store.overlay import Overlay, Patch
 
@@ -22,18 +23,26 @@ _PIECE_BYTES = 4 << 20
 _PAUSE_SECONDS = 0.0005  # locks are not fair, so a waiting batch needs a moment to take its turn
 
 
+@dataclass(frozen=True)
+class _DevicePatch:
+    rows: Tensor
+    index: Tensor
+
+
 class DeviceOverlay:
+    """A copy of each patch in GPU memory, and the descriptor that says where they are."""
+
     def __init__(self, gpu: Gpu, tables: int) -> None:
         self._gpu = gpu
-        self.directory = gpu.zeros(OVERLAY_HEAD.value + tables * EXTENT.value, torch.int64)
-        self._copies: dict[Patch, tuple[Tensor, Tensor]] = {}
+        self.descriptor = gpu.zeros(OVERLAY_HEAD.value + tables * EXTENT_WORDS.value, torch.int64)
+        self._copies: dict[Patch, _DevicePatch] = {}
 
     def prepare_overlay(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
-        """Upload what has changed; returns the swap, to be called under `lock`."""
+        """Upload the patches that are new. Returns a function that swaps them in, under `lock`."""
         try:
             copies = {
                 patch: self._copies.get(patch)
-                or (self._upload(patch.rows, lock), self._upload(patch.index, lock))
+                or _DevicePatch(self._upload(patch.rows, lock), self._upload(patch.index, lock))
                 for patch in overlay.patches.values()
             }
         except torch.cuda.OutOfMemoryError as error:
@@ -42,7 +51,7 @@ class DeviceOverlay:
                 f"{self._gpu.name}; fold them into a version with `ctrserve compact`"
             ) from error
         addresses = {
-            number: (copies[patch][0].data_ptr(), copies[patch][1].data_ptr())
+            number: (copies[patch].rows.data_ptr(), copies[patch].index.data_ptr())
             for number, patch in overlay.patches.items()
         }
         head = np.full(OVERLAY_HEAD.value, len(copies), np.int64)
@@ -50,7 +59,7 @@ class DeviceOverlay:
 
         def swap() -> None:
             with self._gpu.active():
-                self.directory.copy_(torch.from_numpy(words))
+                self.descriptor.copy_(torch.from_numpy(words))
                 self._gpu.synchronize()  # only then is nothing reading the old rows
                 self._copies = copies
                 self._gpu.release_unused()

@@ -31,10 +31,12 @@ _DENORMAL = 1e-36  # a GPU may flush what is smaller to zero
 
 
 def gpu_lookup(tiers: Tiers, gpu: Gpu) -> GpuLookup:
-    store, size = tiers.store, tiers.cache_size
-    geometry = choose_geometry(
-        store.schema, tiers.automatic(gpu.free_bytes()) if size is None else size, filters=True
-    )
+    """Build the lookup on a GPU, check it against the CPU, and warm its cache."""
+    store = tiers.store
+    size = tiers.cache_size
+    if size is None:
+        size = tiers.automatic(gpu.free_bytes())
+    geometry = choose_geometry(store.schema, size, filters=True)
     log_geometry(f"cache on {gpu.name}", geometry)
     zero_copy = _may_pin(tiers, geometry)
     with gpu.active():
@@ -64,7 +66,8 @@ def check_lookup(lookup: GpuLookup, store: BaseStore) -> None:
         overlay = Overlay(store.schema)
         if turn == _OVERLAID_CHECK:
             overlay = sample_overlay(store.schema, bags.tables, bags.ids)
-        lookup.prepare_overlay(overlay, threading.Lock())()
+        swap = lookup.prepare_overlay(overlay, threading.Lock())
+        swap()
         expected = pool(bags, overlay.locate(bags.tables, bags.ids, store.locate))
         wrong = ~np.isclose(lookup.pool(bags), expected, rtol=0, atol=_DENORMAL)
         if wrong.any():
@@ -76,7 +79,10 @@ def check_lookup(lookup: GpuLookup, store: BaseStore) -> None:
 
 
 def _may_pin(tiers: Tiers, geometry: Geometry) -> bool:
-    """Whether misses are read from a pinned copy, which counts against the host budget."""
+    """Say whether misses take the zero-copy path, and log why.
+
+    That path reads a pinned copy of the tables, which counts against the host budget.
+    """
     if not geometry.partial or tiers.options.misses == "staged":
         return False
     level = logging.WARNING if tiers.options.misses == "zero-copy" else logging.INFO
@@ -91,9 +97,8 @@ def _may_pin(tiers: Tiers, geometry: Geometry) -> bool:
     if budget.share is None:
         fits = needed <= budget.bytes
     else:
-        fits = sum(t.rows for t in tables) <= budget.share * sum(
-            t.rows for t in geometry.schema.tables
-        )
+        all_rows = sum(table.rows for table in geometry.schema.tables)
+        fits = sum(table.rows for table in tables) <= budget.share * all_rows
     if fits and not tiers.store.on_disk:
         log.info("misses: zero-copy, from %s bytes of pinned host memory", f"{needed:,}")
         return True

@@ -13,7 +13,7 @@ from embedding_backend.gpu.common import (
     EVENTS,
     N_IDS,
     NOW,
-    ROUTE,
+    ROUTE_WORDS,
     ROW_BYTES,
     SETS,
     SLOTS_AT,
@@ -30,17 +30,29 @@ from embedding_backend.gpu.common import (
 
 STRIPES = 64  # copies of each counter, so that atomics on one table do not queue
 
-_c = tl.constexpr
-_STRIPES, _COUNTERS = _c(STRIPES), _c(counters.COUNT)
-_HITS, _MISSES, _UNKNOWNS = _c(counters.HITS), _c(counters.MISSES), _c(counters.UNKNOWNS)
-_ADMISSIONS, _EVICTIONS = _c(counters.ADMISSIONS), _c(counters.EVICTIONS)
-_BIDS, _EMPTY, _BLOCKED = _c(geometry.BIDS), _c(slots.EMPTY), _c(slots.BLOCKED)
-_ADAPTIVE, _LFU = _c(policy.ADAPTIVE), _c(policy.LFU)
-_EPOCH_LFU, _CUSTOM = _c(policy.EPOCH_LFU), _c(policy.CUSTOM)
-_CLOCK_MASK, _SCORE_BIAS = _c(policy.CLOCK_MASK), _c(policy.PRIORITY_BIAS)
-_ONE_USE_WAIT, _HALF_LIFE = _c(policy.HORIZON * policy.ONE_USE), _c(policy.GHOST_HALF_LIFE)
-_TAG, _TIME, _COUNT = _c(policy.GHOST_TAG), _c(policy.GHOST_TIME), _c(policy.GHOST_COUNT)
-_COLDEST = _c(1 << 62)
+# A kernel can read only globals that are constexpr.
+_STRIPES = tl.constexpr(STRIPES)
+_COUNTERS = tl.constexpr(counters.COUNT)
+_HITS = tl.constexpr(counters.HITS)
+_MISSES = tl.constexpr(counters.MISSES)
+_UNKNOWNS = tl.constexpr(counters.UNKNOWNS)
+_ADMISSIONS = tl.constexpr(counters.ADMISSIONS)
+_EVICTIONS = tl.constexpr(counters.EVICTIONS)
+_BIDS = tl.constexpr(geometry.BIDS)
+_EMPTY = tl.constexpr(slots.EMPTY)
+_BLOCKED = tl.constexpr(slots.BLOCKED)
+_ADAPTIVE = tl.constexpr(policy.ADAPTIVE)
+_LFU = tl.constexpr(policy.LFU)
+_EPOCH_LFU = tl.constexpr(policy.EPOCH_LFU)
+_CUSTOM = tl.constexpr(policy.CUSTOM)
+_CLOCK_MASK = tl.constexpr(policy.CLOCK_MASK)
+_PRIORITY_BIAS = tl.constexpr(policy.PRIORITY_BIAS)
+_ONE_USE_WAIT = tl.constexpr(policy.HORIZON * policy.ONE_USE)
+_HALF_LIFE = tl.constexpr(policy.GHOST_HALF_LIFE)
+_GHOST_TAG = tl.constexpr(policy.GHOST_TAG)
+_GHOST_TIME = tl.constexpr(policy.GHOST_TIME)
+_GHOST_COUNT = tl.constexpr(policy.GHOST_COUNT)
+_COLDEST = tl.constexpr(1 << 62)
 
 
 @jit
@@ -60,7 +72,7 @@ def touch(
     ANY_SETS: tl.constexpr,
     STRATEGY: tl.constexpr,
     STEP: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX_COUNT: tl.constexpr,
 ) -> None:
     """Count every occurrence, and credit the slots that were hit."""
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -77,7 +89,7 @@ def touch(
         # Reading first spares the hottest slots, which every warp meets, nearly all writes.
         tl.store(stamps + slot, now, hit & (tl.load(stamps + slot, hit, 0) != now))
         if STRATEGY != _CUSTOM:
-            below = hit & (tl.load(counts + slot, hit, 0) < MOST)
+            below = hit & (tl.load(counts + slot, hit, 0) < MAX_COUNT)
             tl.atomic_add(counts + slot, STEP, below, sem="relaxed")
 
 
@@ -97,7 +109,7 @@ def bid(
     GHOSTS: tl.constexpr,
     STRATEGY: tl.constexpr,
     STEP: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX_COUNT: tl.constexpr,
 ) -> None:
     """Leave each set's best newcomers in `bids`, in falling order."""
     if STRATEGY != _ADAPTIVE:  # noqa: SIM102 (one test is made by the compiler, one at run time)
@@ -111,18 +123,22 @@ def bid(
         if STRATEGY == _CUSTOM:
             rank = tl.load(found + 2 * number + 1, live, 0)
         else:
-            rank = tl.minimum(tl.load(claim + 1, live, 0).to(tl.int64) * STEP, MOST)
+            rank = tl.minimum(tl.load(claim + 1, live, 0).to(tl.int64) * STEP, MAX_COUNT)
         if STRATEGY == _ADAPTIVE:
             now = _now(clock)
             place, tag = _ghost(hashed, GHOSTS)
             ghost = tl.load(ghosts + place, live, 0)
-            faded = (ghost & _COUNT) * _HALF_LIFE // (((now - (ghost >> 8)) & _TIME) + _HALF_LIFE)
-            rank = tl.minimum(rank + tl.where(ghost >> 22 == tag, faded, 0), MOST)
+            faded = (
+                (ghost & _GHOST_COUNT)
+                * _HALF_LIFE
+                // (((now - (ghost >> 8)) & _GHOST_TIME) + _HALF_LIFE)
+            )
+            rank = tl.minimum(rank + tl.where(ghost >> 22 == tag, faded, 0), MAX_COUNT)
             _remember(ghosts, hashed, rank.to(tl.int32), now, live, GHOSTS)
-            returned = tl.sum((live & (rank > STEP)).to(tl.int64), 0)
-            tl.atomic_add(clock + EVENTS, returned, sem="relaxed")
+            returning_ids = tl.sum((live & (rank > STEP)).to(tl.int64), 0)
+            tl.atomic_add(clock + EVENTS, returning_ids, sem="relaxed")
         # Each place keeps the larger bid and passes the smaller on: a sort, in any arrival order.
-        places = bids + home_set(routes + table * ROUTE, hashed, live) * _BIDS
+        places = bids + home_set(routes + table * ROUTE_WORDS, hashed, live) * _BIDS
         offer = tl.where(live, (rank << 31) | flip(position).to(tl.int64), 0)
         turn = 0
         while (turn < _BIDS) & any_of(offer > 0):
@@ -152,17 +168,22 @@ def settle(
     BLOCK: tl.constexpr,
     GHOSTS: tl.constexpr,
     STRATEGY: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX_COUNT: tl.constexpr,
 ) -> None:
-    """The best bidder's lane takes its set's bids in turn, with the set held in registers."""
+    """Give each set's bids their slots, where they are not colder than what they would evict.
+
+    The best bidder's lane takes all of its set's bids in turn, with the set held in registers.
+    """
     if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
         number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        live, _, own = _newcomers(header, tables, routes, claims, entries, found, number)
-        own_table = tl.load(tables + own, live, 0)
-        own_hash = slot_hash(own_table, tl.load(ids + own, live, 0))
-        home = home_set(routes + own_table * ROUTE, own_hash, live)
+        live, _, position_of_lane = _newcomers(
+            header, tables, routes, claims, entries, found, number
+        )
+        table_of_lane = tl.load(tables + position_of_lane, live, 0)
+        hash_of_lane = slot_hash(table_of_lane, tl.load(ids + position_of_lane, live, 0))
+        home = home_set(routes + table_of_lane * ROUTE_WORDS, hash_of_lane, live)
         offer = tl.load(bids + home * _BIDS, live, 0)
-        live = live & (flip(offer) == own)
+        live = live & (flip(offer) == position_of_lane)
 
         way = tl.arange(0, WAYS)[None, :]
         slot = home[:, None] * WAYS + way
@@ -178,15 +199,15 @@ def settle(
             table, key = tl.load(tables + position, live, 0), tl.load(ids + position, live, 0)
             count = (offer >> 31).to(tl.int32)
             if STRATEGY == _CUSTOM:
-                count = ((offer >> 31) - _SCORE_BIAS).to(tl.int32)
-            cold = _coldness(set_counts, (now - set_stamps) & _CLOCK_MASK, STRATEGY, MOST)
+                count = ((offer >> 31) - _PRIORITY_BIAS).to(tl.int32)
+            cold = _coldness(set_counts, (now - set_stamps) & _CLOCK_MASK, STRATEGY, MAX_COUNT)
             cold = tl.where(set_owners == _EMPTY, _COLDEST, cold)
             cold = tl.where(set_owners == _BLOCKED, -_COLDEST, cold)
             coldest = tl.max(cold, 1)
             chosen = tl.min(tl.where(cold == coldest[:, None], way, WAYS), 1)
             admitted = live
             if STRATEGY != _LFU:
-                admitted = live & (_coldness(count, count * 0, STRATEGY, MOST) <= coldest)
+                admitted = live & (_coldness(count, count * 0, STRATEGY, MAX_COUNT) <= coldest)
             taken = admitted[:, None] & (way == chosen[:, None])
 
             victim = _pick(set_owners, taken)
@@ -237,7 +258,7 @@ def fill(
         number = start + tl.arange(0, BLOCK)
         live, _, position = _newcomers(header, tables, routes, claims, entries, found, number)
         table, key = tl.load(tables + position, live, 0), tl.load(ids + position, live, 0)
-        route = routes + table * ROUTE
+        route = routes + table * ROUTE_WORDS
         places = home_set(route, slot_hash(table, key), live)[:, None] * _BIDS + tl.arange(0, _BIDS)
         tl.store(bids + places, 0, live[:, None])
 
@@ -260,12 +281,12 @@ def _newcomers(
     found: tl.tensor,
     number: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Which distinct misses may be cached, their claims, and their first positions."""
+    """Return which distinct misses may be cached, their claims, and their first positions."""
     live = number < tl.load(header + DISTINCT)
     live = live & (tl.load(found + 2 * number, live, 0) != UNKNOWN)
     claim = claims + 2 * tl.load(entries + number, live, 0)
     position = flip(tl.load(claim, live, 0))
-    route = routes + tl.load(tables + position, live, 0) * ROUTE
+    route = routes + tl.load(tables + position, live, 0) * ROUTE_WORDS
     return live & (tl.load(route + SETS) > 0), claim, position
 
 
@@ -278,22 +299,25 @@ def _now(clock: tl.tensor) -> tl.tensor:
 def _count(
     totals: tl.tensor, table: tl.tensor, kind: tl.tensor, lane: tl.tensor, live: tl.tensor
 ) -> None:
+    """Add one to a table's counter for each live lane."""
     place = (table * _COUNTERS + kind) * _STRIPES + lane % _STRIPES
     tl.atomic_add(totals + place, 1, live, sem="relaxed")
 
 
 @jit
 def _pick(ways: tl.tensor, taken: tl.tensor) -> tl.tensor:
+    """Return each set's value in the one way that is taken."""
     return tl.sum(tl.where(taken, ways, 0), 1)
 
 
 @jit
 def _coldness(
-    count: tl.tensor, idle: tl.tensor, STRATEGY: tl.constexpr, MOST: tl.constexpr
+    count: tl.tensor, idle: tl.tensor, STRATEGY: tl.constexpr, MAX_COUNT: tl.constexpr
 ) -> tl.tensor:
+    """Return each slot's coldness, as `cache.policy.coldness` does."""
     if STRATEGY == _ADAPTIVE:
-        # Racing hits may take a count past MOST, and an empty slot's is 0.
-        uses = tl.minimum(tl.maximum(count, 1), MOST)
+        # Racing hits may take a count past MAX_COUNT, and an empty slot's is 0.
+        uses = tl.minimum(tl.maximum(count, 1), MAX_COUNT)
         cold = (tl.full(count.shape, _ONE_USE_WAIT, tl.int32) // uses + idle).to(tl.int64)
     elif STRATEGY == _EPOCH_LFU:
         cold = (idle.to(tl.int64) << 32) - count
@@ -306,8 +330,9 @@ def _coldness(
 
 @jit
 def _ghost(hashed: tl.tensor, GHOSTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return each id's place among the ghosts, and its tag."""
     place = ((hashed & 0x7FFFFFFF).to(tl.int64) * GHOSTS) >> 31
-    return place, ((hashed >> 32) & _TAG).to(tl.int32)
+    return place, ((hashed >> 32) & _GHOST_TAG).to(tl.int32)
 
 
 @jit
@@ -319,5 +344,10 @@ def _remember(
     live: tl.tensor,
     GHOSTS: tl.constexpr,
 ) -> None:
+    """Write each live id's ghost, as `cache.policy.remember` does."""
     place, tag = _ghost(hashed, GHOSTS)
-    tl.store(ghosts + place, (tag << 22) | ((stamp & _TIME) << 8) | tl.minimum(count, _COUNT), live)
+    tl.store(
+        ghosts + place,
+        (tag << 22) | ((stamp & _GHOST_TIME) << 8) | tl.minimum(count, _GHOST_COUNT),
+        live,
+    )

@@ -81,12 +81,12 @@ def from_device(tables: Tables, batches: Int64s) -> Callable[[int], None]:
     with lookup.gpu.active():
         for ids in batches:
             lookup.upload(tables.layout.bags(ids))
-            requests.append(lookup.space.request.clone())
+            requests.append(lookup.workspace.request.clone())
             lookup.gpu.synchronize()
 
     def look_up(batch: int) -> None:
         with lookup.gpu.active():
-            lookup.space.request.copy_(requests[batch])
+            lookup.workspace.request.copy_(requests[batch])
             lookup.look_up(bags)
             lookup.upkeep(bags)
 
@@ -150,7 +150,7 @@ def tenth_cached(work: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[objec
         seconds = interleave(contenders, BATCHES, ROUNDS, torch.cuda.synchronize)
         change = tables.lookup.counters().sum(axis=0) - before
         # What must cross the bus: each distinct missed row once, and the ids if they start there.
-        least = int(_gpu(tables).space.header[DISTINCT.value]) * ROW_BYTES
+        least = int(_gpu(tables).workspace.header[DISTINCT.value]) * ROW_BYTES
         least += batches[0].nbytes * (start is from_host)
         yield (
             *(misses, "hashed" if hashed else "direct", "host" if start is from_host else "device"),

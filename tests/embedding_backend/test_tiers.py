@@ -66,11 +66,11 @@ def test_the_filter_stops_most_unknown_ids_on_the_device_and_no_known_one(tmp_pa
     assert_same_bits(tables.rows("t", data.ids), data.rows)
     tables.rows("t", np.arange(10, 2010))
     assert tables.stats()["t"]["unknown"] == 2000
-    assert int(tables.lookup.space.header[DISTINCT.value]) < 0.05 * 2000  # went to the host
+    assert int(tables.lookup.workspace.header[DISTINCT.value]) < 0.05 * 2000  # went to the host
 
 
-def test_zero_copy_misses_beyond_the_staging_area_are_still_exact(tmp_path, monkeypatch):
-    monkeypatch.setattr("embedding_backend.gpu.launches.STAGING_BYTES", 10 * 32)
+def test_zero_copy_misses_beyond_the_fetch_buffer_are_still_exact(tmp_path, monkeypatch):
+    monkeypatch.setattr("embedding_backend.gpu.launches.FETCH_BUFFER_BYTES", 10 * 32)
     data = random_table("t", 200, 8)
     tables = open_on("gpu", Twin([data]).write(tmp_path), "50%", misses="zero-copy")
     for _ in range(2):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from embedding_backend.gpu.launches import Launches
 from tests.support.devices import open_on
@@ -21,8 +22,8 @@ from triton.compiler import ASTSource
 report = []
 for module, name, pointers, constants in json.load(sys.stdin):
     kernel = getattr(importlib.import_module(module), name)
-    signature = dict(zip(kernel.arg_names, pointers)) | dict.fromkeys(constants, "constexpr")
-    aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(pointers))}
+    signature = pointers | dict.fromkeys(constants, "constexpr")
+    aligned = {(kernel.arg_names.index(key),): [["tt.divisibility", 16]] for key in pointers}
     compiled = triton.compile(
         ASTSource(kernel, {key: signature[key] for key in kernel.arg_names}, constants, aligned),
         target=GPUTarget("cuda", int(sys.argv[1]), 32),
@@ -40,8 +41,13 @@ TYPES = {"int64": "*i64", "int32": "*i32", "int16": "*i16", "uint8": "*u8", "flo
 def launched(mixed, tmp_path_factory):
     calls = {}
 
-    def note(_self, kernel, _grid, *buffers, **constants):
-        pointers = [TYPES[str(buffer.dtype).removeprefix("torch.")] for buffer in buffers]
+    def note(_self, kernel, _grid, **arguments):
+        pointers = {
+            name: TYPES[str(value.dtype).removeprefix("torch.")]
+            for name, value in arguments.items()
+            if isinstance(value, torch.Tensor)
+        }
+        constants = {name: value for name, value in arguments.items() if name not in pointers}
         call = [kernel.fn.__module__, kernel.fn.__name__, pointers, constants]
         calls[json.dumps(call)] = call
 

@@ -46,7 +46,7 @@ def engine_with(tables, part):
 
 def assert_scores(engine, dlrm, tolerance=1e-5):
     rng = np.random.default_rng(0)
-    for rows in (3, 4, 3, 40, 1, 3):  # buckets repeat, and the buffers move once
+    for rows in (3, 4, 3, 40, 1, 3):  # padded sizes repeat, and the buffers move once
         request = dlrm.request(rng, rows, ragged=rows == 4)
         np.testing.assert_allclose(engine.predict(*request), dlrm.scores(*request), atol=tolerance)
 
@@ -94,9 +94,9 @@ def test_fp16_products_stay_close_even_for_counts_beyond_fp16(model):
 def test_a_lookup_that_goes_wrong_is_refused_at_load(model, monkeypatch, lost):
     launch = Launches.launch
 
-    def faulty(self, kernel, *arguments, **constants):
+    def faulty(self, kernel, grid, **arguments):
         if kernel.fn.__name__ != lost:
-            launch(self, kernel, *arguments, **constants)
+            launch(self, kernel, grid, **arguments)
 
     monkeypatch.setattr(Launches, "launch", faulty)
     with pytest.raises(DeviceError, match="failed the check at load"):
