@@ -17,26 +17,28 @@ from embedding_backend.remote.client.keys import SENTINEL
 from embedding_backend.remote.layout import catalog
 from embedding_backend.remote.layout.blobs import Blobs
 from embedding_backend.remote.layout.deltas import push_deltas
-from embedding_backend.remote.layout.partitions import bucket_ids, routes
+from embedding_backend.remote.layout.partitions import partition_ids, partition_routes
 from embedding_backend.remote.layout.placement import sentinel_value
 from embedding_backend.remote.layout.replication import wait_for_replicas
-from embedding_backend.remote.layout.sidecars import extras
+from embedding_backend.remote.layout.sidecars import sidecars
 from embedding_backend.store.manifest import check_files
 from embedding_backend.store.reader import LocalStore
 
 log = logging.getLogger(__name__)
 
 MOST_THREADS = 8
-_CHECKED_AT_ONCE = 4096  # buckets
+_CHECKED_AT_ONCE = 4096  # partitions
 
-Report = Callable[[str, int, int], None]  # a step, how much of it is done, and its total
+OnProgress = Callable[[str, int, int], None]  # a step, how much of it is done, and its total
 
 
 @dataclass(frozen=True)
 class PushResult:
+    """What a push did."""
+
     written: int  # rows, of sharded tables
-    kept: int
-    deltas: int
+    kept: int  # such rows that were there already
+    deltas: int  # the number of the store's last delta
 
 
 def push(
@@ -45,48 +47,63 @@ def push(
     record: catalog.Record,
     *,
     quick: bool = False,
-    report: Report = lambda *_: None,
+    report: OnProgress = lambda *_: None,
 ) -> PushResult:
     """Carry out a record's plan, or that of an earlier push, and then mark the version complete.
 
-    Every row is read back, unless `quick` is set and its bucket belongs to a complete version.
+    Every row is read back, unless `quick` is set and its partition belongs to a complete version.
     """
-    trusting, blobs = quick and record.complete, Blobs(cluster, record.version)
-    buckets = _Buckets(store, cluster, record, report)
-    wanted = buckets.absent() if trusting else None
+    trusting = quick and record.complete
+    blobs = Blobs(cluster, record.version)
+    partitions = _PartitionWriter(store, cluster, record, report)
+    wanted = partitions.absent() if trusting else None
     has_files = trusting and all(blobs.present(list(record.files.values())))
     if wanted is None or len(wanted) or not has_files:
         # Damage would otherwise be pushed, and even replace rows that are sound.
         check_files(store.folder, partial(report, "Checking the files"))
-    if (claimed := catalog.claim(cluster, record)).placement != record.placement:
+    claimed = catalog.claim(cluster, record)
+    if claimed.placement != record.placement:
         return push(store, cluster, claimed, report=report)
-    buckets.push(np.arange(len(record.placement.slots)) if wanted is None else wanted)
+    partitions.push(np.arange(len(record.placement.hash_slots)) if wanted is None else wanted)
     files = record.files
     if not has_files:
-        files = {name: blobs.put(array) for name, array in extras(store, record.placement.buckets)}
+        files = {
+            name: blobs.put(array)
+            for name, array in sidecars(store, record.placement.partition_counts)
+        }
     deltas = push_deltas(cluster, store.folder, store.schema, verify=not trusting)
-    if len(buckets.absent()) or not all(blobs.present(list(files.values()))):
+    if len(partitions.absent()) or not all(blobs.present(list(files.values()))):
         cause = "it lost keys during the push, by eviction or a failover; run the push again"
         raise StoreError(cluster.describe(cause))
     catalog.write_record(cluster, replace(record, complete=True, files=files))
     wait_for_replicas(cluster, record.version)
-    return PushResult(buckets.written, buckets.rows - buckets.written, deltas)
+    return PushResult(partitions.written, partitions.rows - partitions.written, deltas)
 
 
-class _Buckets:
+class _PartitionWriter:
+    """Writes a version's partitions to the store, verifies them, and counts their rows."""
+
     def __init__(
-        self, store: LocalStore, cluster: Cluster, record: catalog.Record, report: Report
+        self, store: LocalStore, cluster: Cluster, record: catalog.Record, report: OnProgress
     ) -> None:
-        self._store, self._cluster, self._report = store, cluster, report
-        self._placement, counts = record.placement, record.placement.buckets
+        self._store = store
+        self._cluster = cluster
+        self._report = report
+        self._placement = record.placement
         self._prefix = record.placement.prefix(record.version)
-        self._routes, self._ends = routes(store.schema, counts), np.cumsum(counts)
+        counts = record.placement.partition_counts
+        self._routes = partition_routes(store.schema, counts)
+        self._ends = np.cumsum(counts)  # of each table's partitions
         self.rows = sum(t.rows for t, n in zip(store.schema.tables, counts, strict=True) if n)
-        self.written, self._seen = 0, 0
-        self._counting, self._stopping = threading.Lock(), threading.Event()
+        self.written = 0
+        self._seen = 0
+        self._counting = threading.Lock()  # guards those two
+        self._stopping = threading.Event()
 
     def absent(self) -> Int64s:
-        found, total = [], len(self._placement.slots)
+        """Return the numbers of the partitions whose sentinel the store lacks."""
+        found = []
+        total = len(self._placement.hash_slots)
         for start in range(0, total, _CHECKED_AT_ONCE):
             numbers = range(start, min(start + _CHECKED_AT_ONCE, total))
             keys = [self._placement.key(self._prefix, number) for number in numbers]
@@ -95,17 +112,20 @@ class _Buckets:
         return np.array(found, np.int64)
 
     def push(self, numbers: Int64s) -> None:
-        """Each thread keeps to some of the nodes, so that all of them are at work."""
-        lanes = self._cluster.owners[self._placement.slots[numbers]] % MOST_THREADS
+        """Write these partitions, except those that are there and right.
+
+        Each thread keeps to some of the nodes, so that all of them are at work.
+        """
+        threads = self._cluster.slot_nodes[self._placement.hash_slots[numbers]] % MOST_THREADS
         with ThreadPoolExecutor(MOST_THREADS) as pool:
-            jobs = [pool.submit(self._push_each, numbers[lanes == n]) for n in np.unique(lanes)]
+            jobs = [pool.submit(self._push_each, numbers[threads == n]) for n in np.unique(threads)]
             try:
                 wait(jobs, return_when=FIRST_EXCEPTION)
             finally:
                 self._stopping.set()
         for job in jobs:
             job.result()
-        if len(numbers) == len(self._placement.slots) and self._seen != self.rows:
+        if len(numbers) == len(self._placement.hash_slots) and self._seen != self.rows:
             raise FormatError(
                 f"{self._store.folder} is damaged: its indexes give {self._seen:,} of "
                 f"{self.rows:,} rows"
@@ -115,13 +135,14 @@ class _Buckets:
         for number in numbers.tolist():
             if self._stopping.is_set():
                 return
-            key, (fields, values) = self._placement.key(self._prefix, number), self._read(number)
+            key = self._placement.key(self._prefix, number)
+            fields, values = self._read(number)
             stored = self._cluster.call("HLEN", key)
             kept = stored == len(fields) and self._cluster.call("HMGET", key, *fields) == values
             if not kept:
                 if stored:
                     log.warning(
-                        "warning: bucket %s was damaged, and is written again", key.decode()
+                        "warning: partition %s was damaged, and is written again", key.decode()
                     )
                     self._cluster.call("UNLINK", key)
                 pairs = fields + values
@@ -130,17 +151,21 @@ class _Buckets:
                 if self._cluster.call("HMGET", key, *fields) != values:
                     raise StoreError(self._cluster.describe("it did not keep what was written"))
             with self._counting:
-                self._seen += len(fields) - 1
-                self.written += (len(fields) - 1) * (not kept)
+                rows = len(fields) - 1  # One field is the sentinel.
+                self._seen += rows
+                if not kept:
+                    self.written += rows
                 self._report("Pushing rows", self._seen, self.rows)
 
-    def _read(self, bucket: int) -> tuple[list[bytes], list[bytes]]:
-        """A bucket's fields and values, the sentinel among them."""
-        number = int(self._ends.searchsorted(bucket, "right"))
-        table, own = self._store.schema.tables[number], bucket - int(self._routes["first"][number])
-        ids = bucket_ids(self._routes, number, table.rows, self._store.tables[number].index, own)
+    def _read(self, partition: int) -> tuple[list[bytes], list[bytes]]:
+        """Return a partition's fields and their values from the local files, the sentinel first."""
+        number = int(self._ends.searchsorted(partition, "right"))
+        table = self._store.schema.tables[number]
+        index = self._store.tables[number].index
+        within_table = partition - int(self._routes["first"][number])
+        ids = partition_ids(self._routes, number, table.rows, index, within_table)
         rows = np.empty(len(ids), f"V{table.row_bytes}")
         sources = self._store.locate(np.full(len(ids), number, np.int32), ids)
         targets = rows.ctypes.data + table.row_bytes * np.arange(len(ids))
         copy_rows(sources, targets, np.full(len(ids), table.row_bytes))
-        return [SENTINEL, *ids.view("V8").tolist()], [sentinel_value(bucket), *rows.tolist()]
+        return [SENTINEL, *ids.view("V8").tolist()], [sentinel_value(partition), *rows.tolist()]

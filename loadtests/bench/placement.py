@@ -1,4 +1,7 @@
-"""The planner beside round-robin and even splitting, on MLPerf's tables. No server is needed."""
+"""The planner beside round-robin and even splitting, on MLPerf's tables. No server is needed.
+
+These tables have no skew within them, so on equal nodes the planner can only tie an even split.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -7,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from embedding_backend.base.arrays import Array
-from embedding_backend.remote.layout.partitions import bucket_bytes, bucket_counts
+from embedding_backend.remote.layout.partitions import choose_partition_counts, partition_bytes
 from embedding_backend.remote.layout.planner import (
     Demand,
     Shard,
@@ -31,11 +34,14 @@ def mlperf_schema() -> Schema:
 
 @cache
 def contenders(nodes: int, first_room: int = ROOM) -> dict[str, tuple[Array, Array]]:
-    """Each node's lookups for one request row, and its bytes. All replicate the same tables."""
+    """Return, for each way of placing, the nodes' lookups for one request row and their bytes.
+
+    All of them replicate the same tables. The first node has `first_room` bytes.
+    """
     schema = mlperf_schema()
-    counts = bucket_counts(schema, nodes)
+    counts = choose_partition_counts(schema, nodes)
     demands = [
-        Demand(np.full(count, bag / max(1, count)), bucket_bytes(table, count))
+        Demand(np.full(count, bag / max(1, count)), partition_bytes(table, count))
         for table, bag, count in zip(schema.tables, MLPERF_BAGS, counts, strict=True)
     ]
     sharded = [number for number, count in enumerate(counts) if count]
@@ -49,7 +55,7 @@ def contenders(nodes: int, first_room: int = ROOM) -> dict[str, tuple[Array, Arr
 
 def _rows() -> Iterator[tuple[object, ...]]:
     for first_room, nodes in itertools.product((ROOM, SMALL_ROOM), (3, 8)):
-        label = f"{nodes}" + f", one with {SMALL_ROOM / 1e9:g} GB" * (first_room != ROOM)
+        label = f"{nodes}" if first_room == ROOM else f"{nodes}, one with {SMALL_ROOM / 1e9:g} GB"
         for name, (loads, sizes) in contenders(nodes, first_room).items():
             if sizes[0] > first_room:
                 yield label, name, "does not fit", "", ""

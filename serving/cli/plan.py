@@ -53,7 +53,7 @@ def plan(
     if nodes is None and store is None:
         if log is None or node_memory or replicate or host_cache != "0":
             raise InputError("give a LOG to size a cache, or --nodes or --store to place shards")
-        _plan_cache(find_version(model), log, cache, batch, eviction, plot)
+        _size_cache(find_version(model), log, cache, batch, eviction, plot)
     elif nodes is not None and store is not None:
         raise InputError("give --nodes or --store, not both")
     elif cache or eviction:
@@ -63,8 +63,8 @@ def plan(
         from serving.tools.store_sizing import ExpectedTraffic
 
         traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size())
-        small = parse_size(replicate, "--replicate")
-        _plan_shards(find_version(model), nodes or store or "", memory, traffic, small)
+        replicated = parse_size(replicate, "--replicate")
+        _plan_shards(find_version(model), nodes or store or "", memory, traffic, replicated)
 
 
 def _plan_shards(
@@ -72,16 +72,17 @@ def _plan_shards(
     target: int | str,
     memory: int | None,
     traffic: "ExpectedTraffic",
-    small: Size | None,
+    replicated: Size | None,
 ) -> None:
-    """`target` is a number of nodes, or a store's URL."""
+    """Print a version's placement on `target`, which is a number of nodes or a store's URL."""
     from embedding_backend.remote.client.cluster import Cluster
     from embedding_backend.remote.client.keys import version_of
     from embedding_backend.remote.layout.catalog import earlier_plan
     from embedding_backend.tiers import open_store
     from serving.tools import store_sizing
 
-    tables, record = open_store(folder), None
+    tables = open_store(folder)
+    record = None
     if isinstance(target, int):
         nodes = store_sizing.hypothetical_nodes(target, memory)
     else:
@@ -89,45 +90,51 @@ def _plan_shards(
         nodes = store_sizing.cluster_nodes(cluster, memory)
         record = earlier_plan(cluster, version_of(folder))
     if record is None:
-        record, burden = store_sizing.plan_version(tables, nodes, traffic, small)
+        record, loads = store_sizing.plan_version(tables, nodes, traffic, replicated)
         out.print(f"The plan for {record.version}, {traffic.basis(tables)}:")
     else:
-        demands = traffic.demands(tables, record.placement.buckets)
-        burden = store_sizing.burden(tables, record.placement, demands, nodes)
+        demands = traffic.demands(tables, record.placement.partition_counts)
+        loads = store_sizing.node_loads(tables, record.placement, demands, nodes)
         nodes = replace(nodes, room=None)  # what is left of it says nothing of this version
         out.print(f"{record.version} as it lies in the store now, {traffic.basis(tables)}:")
-    store_options.show_plan(tables.schema, record.placement, nodes, burden)
+    store_options.show_plan(tables.schema, record.placement, nodes, loads)
 
 
-def _plan_cache(
+def _size_cache(
     folder: Path, log: Path, cache: list[str] | None, batch: int, eviction: str | None, plot: Path
 ) -> None:
-    from serving.tools.cache_sizing import SIZES, draw, plan_cache
+    """Print and plot the hit rate at each cache size."""
+    from serving.tools.cache_sizing import SIZES, draw, size_cache
 
     if plot.suffix.lower() != ".png":
         raise InputError(f"--plot {plot} must end in .png")
     sizes = cache or SIZES
     with progress_bar() as bar:
         task = bar.add_task("Replaying", total=len(sizes))
-        found = plan_cache(folder, log, sizes, batch, eviction, lambda: bar.advance(task))
+        sizing = size_cache(folder, log, sizes, batch, eviction, lambda: bar.advance(task))
     out.print(
-        f"Replayed {found.replayed_rows:,} rows in batches of {batch}, and measured the last "
-        f"{found.measured_rows:,}. {found.unknown_share:.1%} of their ids are unknown."
+        f"Replayed {sizing.replayed_rows:,} rows in batches of {batch}, and measured the last "
+        f"{sizing.measured_rows:,}. {sizing.unknown_share:.1%} of their ids are unknown."
     )
     print_table(
         (">--cache", ">rows", ">memory", ">hit rate", ">misses a row"),
         [
             (
-                p.size,
-                f"{p.rows:,}",
-                decimal(p.bytes),
-                f"{p.hit_rate:.1%}",
-                f"{p.misses_per_row:.2f}",
+                point.size,
+                f"{point.rows:,}",
+                decimal(point.bytes),
+                f"{point.hit_rate:.1%}",
+                f"{point.misses_per_row:.2f}",
             )
-            for p in found.points
+            for point in sizing.points
         ],
     )
-    if short := [p.size for p in found.points if p.hit_rate < 1 and p.rows > found.known_ids]:
-        out.print(f"\nThe log is too short to fill a cache of {short[0]}; use a longer one.")
-    draw(found, f"{folder.resolve().parent.name} on {log.name}", plot)
+    unfilled = [
+        point.size
+        for point in sizing.points
+        if point.hit_rate < 1 and point.rows > sizing.known_ids
+    ]
+    if unfilled:
+        out.print(f"\nThe log is too short to fill a cache of {unfilled[0]}; use a longer one.")
+    draw(sizing, f"{folder.resolve().parent.name} on {log.name}", plot)
     out.print(f"\nWrote {plot}.")

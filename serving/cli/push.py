@@ -44,7 +44,8 @@ def push(
     from serving.repository.layout import find_version
     from serving.tools.store_sizing import ExpectedTraffic, cluster_nodes, plan_version
 
-    memory, small = store_options.node_bytes(node_memory), parse_size(replicate, "--replicate")
+    memory = store_options.node_bytes(node_memory)
+    replicated = parse_size(replicate, "--replicate")
     traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size())
     folders = [find_version(model) for model in models_at(path)]
     cluster = Cluster(parse_url(store))
@@ -54,30 +55,33 @@ def push(
         record = catalog.earlier_plan(cluster, version)
         if record is None:
             nodes = cluster_nodes(cluster, memory)
-            record, burden = plan_version(tables, nodes, traffic, small)
+            record, loads = plan_version(tables, nodes, traffic, replicated)
             out.print(f"The plan for {version}, {traffic.basis(tables)}:")
-            store_options.show_plan(tables.schema, record.placement, nodes, burden)
+            store_options.show_plan(tables.schema, record.placement, nodes, loads)
         else:
             state = "is there already" if record.complete else "was begun"
             out.print(f"{version} {state}, and keeps its plan.")
         with _progress() as report:
             done = push_version(tables, cluster, record, quick=quick, report=report)
+        ending = f"; it is at delta {done.deltas}." if done.deltas else "."
         out.print(
             f"{version} is complete in {cluster.url}: {done.written:,} rows written and verified, "
-            f"{done.kept:,} kept" + (f"; it is at delta {done.deltas}." if done.deltas else ".")
+            f"{done.kept:,} kept{ending}"
         )
 
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a function that shows a push's progress, as a bar or else as a line now and then."""
     with progress_bar() as bar:
-        task, said = bar.add_task("Looking at the store", total=None), time.monotonic()
+        task = bar.add_task("Looking at the store", total=None)
+        last_line_at = time.monotonic()
 
         def report(step: str, done: int, total: int) -> None:
-            nonlocal said
+            nonlocal last_line_at
             bar.update(task, description=step, completed=done, total=total)
-            if bar.disable and (done == total or time.monotonic() - said > _LINE_SECONDS):
-                said = time.monotonic()
+            if bar.disable and (done == total or time.monotonic() - last_line_at > _LINE_SECONDS):
+                last_line_at = time.monotonic()
                 err.print(f"{step}: {done / total:.0%}")
 
         yield report

@@ -18,10 +18,14 @@ def pushed(store: Annotated[str, STORE_OPTION]) -> None:
 
     cluster = Cluster(parse_url(store))
     records, readers = catalog.records(cluster), catalog.readers(cluster)
-    out.print(f"{cluster.url} has {len(records) or 'no'} version{'s' * (len(records) != 1)}.")
+    noun = "version" if len(records) == 1 else "versions"
+    out.print(f"{cluster.url} has {len(records) or 'no'} {noun}.")
     rows = [
         (
-            *(str(record.version), record.version.id, f"{record.rows:,}", decimal(record.bytes)),
+            str(record.version),
+            record.version.id,
+            f"{record.rows:,}",
+            decimal(record.bytes),
             "complete" if record.complete else "unfinished",
             "?" if readers is None else str(readers[record.version.id]),
         )
@@ -43,7 +47,8 @@ def drop(
     from embedding_backend.remote.layout import catalog
 
     cluster = Cluster(parse_url(store))
-    records, named = catalog.records(cluster), "/".join(version.rstrip("/").split("/")[-2:])
+    records = catalog.records(cluster)
+    named = "/".join(version.rstrip("/").split("/")[-2:])  # A folder's path will do too.
     found = [record for record in records if named in (str(record.version), record.version.id)]
     if len(found) > 1:
         ids = ", ".join(record.version.id for record in found)

@@ -1,4 +1,4 @@
-"""What the commands that use a store share: their options, and a plan in print."""
+"""What the commands that use a store share: their options, and the printing of a plan."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,6 +40,7 @@ Batch = Annotated[int, typer.Option(min=1, metavar="ROWS", help="Rows in a batch
 
 
 def node_bytes(text: str | None) -> int | None:
+    """Parse --node-memory, which must be a number of bytes if it is given."""
     size = parse_size(text, "--node-memory")
     if size is not None and not 0 < size.bytes < 1 << 50:
         raise InputError(f"--node-memory must be a size such as 64GiB, not {text!r}")
@@ -47,24 +48,28 @@ def node_bytes(text: str | None) -> int | None:
 
 
 def show_plan(
-    schema: "Schema", placement: "Placement", nodes: "Nodes", burden: "NodeLoads"
+    schema: "Schema", placement: "Placement", nodes: "Nodes", node_loads: "NodeLoads"
 ) -> None:
-    total = burden.loads.sum() or 1
+    """Print a table of what each node carries, and say which tables are replicated."""
+    total = node_loads.loads.sum() or 1
     rows = [
         [name, str(tables), decimal(size), f"{load:,.0f}", f"{load / total:.1%}"]
         for name, tables, size, load in zip(
-            nodes.names, burden.tables, burden.bytes.tolist(), burden.loads, strict=True
+            nodes.names, node_loads.tables, node_loads.bytes.tolist(), node_loads.loads, strict=True
         )
     ]
     for row, room in zip(rows, nodes.room or (), strict=False):
         row.insert(3, decimal(room))
     room_heading = [">room"] if nodes.room else []
     print_table(["node", ">tables", ">memory", *room_heading, ">rows a batch", ">load"], rows)
-    held = [table for table, n in zip(schema.tables, placement.buckets, strict=True) if not n]
+    replicated = [
+        table for table, n in zip(schema.tables, placement.partition_counts, strict=True) if not n
+    ]
     out.print(
-        f"\n{len(schema.tables) - len(held)} of {len(schema.tables)} tables are in the store, as "
-        f"{len(placement.shards):,} shards."
+        f"\n{len(schema.tables) - len(replicated)} of {len(schema.tables)} tables are in the "
+        f"store, as {len(placement.shards):,} shards."
     )
-    if held:
-        size = decimal(sum(table.rows * table.row_bytes for table in held))
-        out.print(f"Replicated into each server ({size}): {', '.join(t.name for t in held)}")
+    if replicated:
+        size = decimal(sum(table.rows * table.row_bytes for table in replicated))
+        names = ", ".join(table.name for table in replicated)
+        out.print(f"Replicated into each server ({size}): {names}")

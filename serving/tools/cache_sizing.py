@@ -28,6 +28,8 @@ SIZES = ("0.1%", "0.3%", "1%", "3%", "10%", "30%", "100%")
 
 @dataclass(frozen=True)
 class Point:
+    """What the replay measured at one cache size."""
+
     size: str
     rows: int
     bytes: int  # on a GPU, metadata and filters included
@@ -37,6 +39,8 @@ class Point:
 
 @dataclass(frozen=True)
 class CacheSizing:
+    """The result of a replay: a point for each cache size, smallest first."""
+
     points: list[Point]
     replayed_rows: int
     measured_rows: int
@@ -44,7 +48,7 @@ class CacheSizing:
     known_ids: int  # looked up while measuring
 
 
-def plan_cache(
+def size_cache(
     folder: Path,
     path: Path,
     sizes: Sequence[str],
@@ -52,7 +56,10 @@ def plan_cache(
     eviction: str | None,
     progress: Callable[[], None],
 ) -> CacheSizing:
-    """The first third of the batches warms each cache, and the rest is measured."""
+    """Replay the log at `path` through a cache of each size, calling `progress` after each.
+
+    The first third of the batches warms each cache, and the rest is measured.
+    """
     parsed = [parse_size(size, "--cache") for size in sizes]
     tiers = open_tiers(
         folder, TableOptions(eviction=checked(eviction, Strategy | None, "eviction"))
@@ -60,7 +67,8 @@ def plan_cache(
     batches = read_bags(path, folder, batch)
     warming = len(batches) // 3
     measured = sum(bags.rows for bags in batches[warming:])
-    points, known, unknown = [], 0, 0
+    points = []
+    known = unknown = 0
     for label, size in zip(sizes, parsed, strict=True):
         assert size is not None
         geometry = choose_geometry(tiers.store.schema, size, filters=True)
@@ -74,7 +82,8 @@ def plan_cache(
             cache.locate(bags.tables, bags.ids)
             cache.commit()
         hits, misses, unknown = cache.totals.sum(axis=0)[[HITS, MISSES, UNKNOWNS]].tolist()
-        if not (known := hits + misses):
+        known = hits + misses
+        if not known:
             raise InputError(f"the model has a row for none of the ids measured in {path}")
         points.append(Point(label, geometry.rows, geometry.bytes, hits / known, misses / measured))
         progress()
@@ -82,12 +91,17 @@ def plan_cache(
         raise InputError("no size is left to replay; give smaller ones with --cache")
     points.sort(key=lambda point: point.bytes)
     return CacheSizing(
-        points, sum(b.rows for b in batches), measured, unknown / (known + unknown), known
+        points,
+        replayed_rows=sum(bags.rows for bags in batches),
+        measured_rows=measured,
+        unknown_share=unknown / (known + unknown),
+        known_ids=known,
     )
 
 
-def draw(plan: CacheSizing, title: str, path: Path) -> None:
-    points = [point for point in plan.points if point.bytes] or plan.points
+def draw(sizing: CacheSizing, title: str, path: Path) -> None:
+    """Write a plot of hit rate against cache memory, as a PNG file."""
+    points = [point for point in sizing.points if point.bytes] or sizing.points
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.add_subplot()
     axes.plot([p.bytes for p in points], [p.hit_rate for p in points], "o-")

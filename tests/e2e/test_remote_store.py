@@ -104,7 +104,9 @@ def test_only_a_model_that_may_default_has_the_output_that_says_so(fleet):
 
 def test_killing_a_primary_under_load_gives_no_wrong_score_and_needs_no_restart(fleet):
     cluster, local = fleet.running_cluster, Engine.load(fleet.folder.parent)
-    victim = cluster.owner(valkey.slot(version_of(fleet.folder).id))  # it has the deltas' log too
+    victim = cluster.primary_for(
+        valkey.hash_slot(version_of(fleet.folder).id)
+    )  # it has the deltas' log too
     users = fleet.dlrm.twin.tables["user"].ids[600:]
     needed = users[held_by(victim, fleet.folder, fleet.url, 0, users)]
     processes, stop, outcomes = [s.backends() for s in fleet.servers], threading.Event(), ([], [])
@@ -193,11 +195,11 @@ def test_a_version_is_served_once_it_is_pushed_and_the_old_one_can_then_go(fleet
 def test_a_restart_in_an_outage_waits_and_never_goes_back_to_older_weights(fleet, server, tmp_path):
     versions = [Dlrm(seed).publish(tmp_path / "repo", "m") for seed in (0, 1)]
     push(versions[1], server.url)
-    buckets = server("KEYS", "*}0000000?")
+    partitions = server("KEYS", "*}0000000?")
     push(versions[0], server.url)
     request = fleet.dlrm.request(np.random.default_rng(0), 5)
     with serve(tmp_path / "repo", "--store", server.url, "--threads=1") as running:
-        server("DEL", *buckets)
+        server("DEL", *partitions)
         running.backends()[0].kill()
         running.wait_for("waiting for another try: model m version 2 did not load")
         server("HDEL", "ctrserve:versions", version_of(versions[1]).id)

@@ -7,10 +7,9 @@ import numpy as np
 from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.remote.client.cluster import Cluster
 from embedding_backend.remote.client.keys import version_of
-from embedding_backend.remote.client.resp import buckets_of
 from embedding_backend.remote.client.url import parse_url
 from embedding_backend.remote.layout import catalog
-from embedding_backend.remote.layout.partitions import routes
+from embedding_backend.remote.layout.partitions import partition_routes, partitions_of
 from embedding_backend.remote.push import push as push_version
 from embedding_backend.store.reader import LocalStore
 from serving.tools.store_sizing import ExpectedTraffic, cluster_nodes, plan_version
@@ -41,17 +40,19 @@ def replica_of(version, root):
 
 
 def locate(folder, url, table, ids):
-    """The key and the slot of each id's bucket."""
+    """The key and the hash slot of each id's partition."""
     record = catalog.complete_record(connect(url), folder)
     placement, schema = record.placement, LocalStore(folder).schema
     tables = np.full(len(ids), table, np.int32)
-    buckets = buckets_of(routes(schema, placement.buckets), tables, np.ascontiguousarray(ids))
+    partitions = partitions_of(
+        partition_routes(schema, placement.partition_counts), tables, np.ascontiguousarray(ids)
+    )
     prefix = placement.prefix(record.version)
-    return [placement.key(prefix, n) for n in buckets.tolist()], placement.slots[buckets]
+    return [placement.key(prefix, n) for n in partitions.tolist()], placement.hash_slots[partitions]
 
 
 def held_by(node, folder, url, table, ids):
     """bool [n]: the ids whose rows that node has."""
     cluster = connect(url)
     ports = np.array([address.port for address in cluster.addresses])
-    return ports[cluster.owners[locate(folder, url, table, ids)[1]]] == node.port
+    return ports[cluster.slot_nodes[locate(folder, url, table, ids)[1]]] == node.port

@@ -17,14 +17,16 @@ from tests.support.certificates import tls_files
 from tests.support.servers import eventually
 from tests.support.tools import conda_bin
 
-SLOTS = 16384
+HASH_SLOTS = 16384
 
 
-def slot(key):
+def hash_slot(key):
     return valkey.crc.key_slot(key if isinstance(key, bytes) else key.encode())
 
 
 class Node:
+    """One Valkey server, as a child process. Calling it sends it a command."""
+
     def __init__(self, folder, *, clustered=False, password=None, certificates=None):
         self.port, self.bus_port = free_ports(2)
         self.folder, self.certificates, self.process = folder / str(self.port), certificates, None
@@ -47,7 +49,8 @@ class Node:
             settings |= {"cluster-allow-replica-migration": "no", "repl-ping-replica-period": 1}
         self._flags = [str(word) for key in settings for word in (f"--{key}", settings[key])]
         secret = f":{quote(password, safe='')}@" if password else ""
-        self.url = f"valkey{'s' * bool(certificates)}://{secret}127.0.0.1:{self.port}{query}"
+        scheme = "valkeys" if certificates else "valkey"
+        self.url = f"{scheme}://{secret}127.0.0.1:{self.port}{query}"
         self.client = valkey.Valkey("127.0.0.1", self.port, password=password, **options)
 
     def __call__(self, *command):
@@ -89,8 +92,10 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, nodes, shares):
-        self.nodes, self._shares = nodes, shares
+    """Nodes that `form` makes a cluster of. The first `primary_count` start as its primaries."""
+
+    def __init__(self, nodes, primary_count):
+        self.nodes, self._primary_count = nodes, primary_count
         ports = ",".join(f"127.0.0.1:{node.port}" for node in nodes)
         self.url = nodes[0].url.replace(f"127.0.0.1:{nodes[0].port}", ports)
 
@@ -98,16 +103,16 @@ class Cluster:
     def primaries(self):
         return [node for node in self.nodes if node.is_primary]
 
-    def owner(self, slot):
+    def primary_for(self, slot):
         ranges = self.primaries[0]("CLUSTER", "SLOTS")
         port = next(primary[1] for low, high, primary, *_ in ranges if low <= slot <= high)
         return next(node for node in self.nodes if node.port == port)
 
     def form(self):
-        primaries, replicas = self.nodes[: self._shares], self.nodes[self._shares :]
+        primaries, replicas = self.nodes[: self._primary_count], self.nodes[self._primary_count :]
         for number, node in enumerate(primaries):
             node("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
-            low, high = (edge * SLOTS // self._shares for edge in (number, number + 1))
+            low, high = (edge * HASH_SLOTS // self._primary_count for edge in (number, number + 1))
             node("CLUSTER", "ADDSLOTSRANGE", low, high - 1)
         for number, node in enumerate(self.nodes):
             for other in self.nodes[:number]:
@@ -128,15 +133,15 @@ class Cluster:
             return (
                 b"cluster_state:ok" in node("CLUSTER", "INFO")
                 and b"fail" not in listed
-                and listed.count(b"slave") == len(self.nodes) - self._shares
+                and listed.count(b"slave") == len(self.nodes) - self._primary_count
                 and node.client.info("replication").get("master_link_status", "up") == "up"
             )
 
         eventually(lambda: all(map(settled, self.nodes)), 60)
 
     def start_moving(self, slot, target):
-        """Move a slot's keys, and leave it half handed over. Returns what finishes the move."""
-        source = self.owner(slot)
+        """Move a hash slot's keys, and leave it half handed over. Returns what finishes that."""
+        source = self.primary_for(slot)
         target("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
         source("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
         password = source.client.get_connection_kwargs()["password"]
@@ -176,7 +181,7 @@ def single(folder, password=None, tls=False):
 
 @contextlib.contextmanager
 def cluster(folder, password=None, tls=False, replicas=True, primaries=3):
-    with _nodes(folder, primaries * (1 + replicas), password, tls) as nodes:
+    with _nodes(folder, 2 * primaries if replicas else primaries, password, tls) as nodes:
         formed = Cluster(nodes, primaries)
         formed.form()
         yield formed

@@ -1,4 +1,6 @@
-"""Which node has which slot, and commands that follow it. A single server has every slot.
+"""A store's nodes, which of them has each hash slot, and commands that are routed by that.
+
+A single server is treated as a cluster in which it has every hash slot.
 
 valkey-py makes each connection. Its cluster client is not used: fetches need this map as an array
 anyway, and that client cannot be told to check a certificate's host name.
@@ -15,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from embedding_backend.base.errors import Error, InputError, StoreError
-from embedding_backend.remote.client.keys import SLOTS, slot_of
+from embedding_backend.remote.client.keys import HASH_SLOTS, hash_slot_of
 from embedding_backend.remote.client.url import PASSWORD, Address, StoreUrl
 
 try:
@@ -23,14 +25,14 @@ try:
 except ImportError as missing:
     raise Error("a remote store needs the valkey extra: pip install '.[valkey]'") from missing
 
-NOBODY = -1  # as a slot's owner
+NO_NODE = -1  # in `Cluster.slot_nodes`, for a hash slot that no node serves
 TOOL_SECONDS = 30  # for one command, when no request is waiting
 MOST_REDIRECTS = 4
-UNSERVED = "no node serves some of the cluster's slots"
+UNSERVED = "no node serves some of the cluster's hash slots"
 
 Command = Sequence[bytes | str | int]
 
-_SHUNNED_SECONDS = 10  # a node that failed is asked about the cluster last
+_AVOIDED_SECONDS = 10  # a node that failed is asked about the cluster last
 _MOST_ASKED = 3  # in one refresh, since each may cost a timeout
 _CONNECT_SECONDS = 5
 _NO_CLUSTER = ("cluster support disabled", "unknown command")
@@ -45,46 +47,52 @@ class Refusal(StoreError):
 
 
 class Cluster:
-    """Safe to share between threads, each of which has its own connections.
+    """A client of a Valkey cluster or a single server.
 
-    Nodes are numbered as they are met: `addresses` only grows, and `owners` holds such numbers.
+    Threads may share it, and each has its own connections. Nodes are numbered as they are met:
+    `addresses` only grows, and `slot_nodes` holds the number of each hash slot's primary.
     """
 
     def __init__(
         self, url: StoreUrl, seconds: float = TOOL_SECONDS, name: str = "ctrserve"
     ) -> None:
-        self.url, self.seconds, self._name = url, seconds, name
+        self.url = url
+        self.seconds = seconds  # the timeout of one command
+        self._name = name
         self.addresses: list[Address] = []
-        self.owners = np.full(SLOTS, NOBODY, np.int64)
+        self.slot_nodes = np.full(HASH_SLOTS, NO_NODE, np.int64)
         self._members: set[int] = set()  # replicas too
-        self._failed: dict[int, float] = {}
+        self._failed_at: dict[int, float] = {}
         self._single = False
-        self._own, self._numbering = threading.local(), threading.Lock()
+        self._per_thread = threading.local()  # its connections, by node
+        self._numbering = threading.Lock()
         self.refresh()
 
     @property
     def primaries(self) -> list[int]:
-        """In the order of their first slots."""
-        nodes, firsts = np.unique(self.owners, return_index=True)
-        return [node for node in nodes[firsts.argsort()].tolist() if node != NOBODY]
+        """The numbers of the primaries, in the order of their first hash slots."""
+        nodes, firsts = np.unique(self.slot_nodes, return_index=True)
+        return [node for node in nodes[firsts.argsort()].tolist() if node != NO_NODE]
 
-    def describe(self, cause: str, node: int = NOBODY) -> str:
+    def describe(self, cause: str, node: int = NO_NODE) -> str:
         """Make a message that names the store, and the node, and that holds no password."""
         if self.url.password:  # a server that does not know a command repeats its arguments
             cause = cause.replace(f"'{self.url.password}'", "[password]")
-        where = "" if node == NOBODY or self._single else f", node {self.addresses[node]}"
+        where = "" if node == NO_NODE or self._single else f", node {self.addresses[node]}"
         return f"the store {self.url}{where}: {cause}"
 
     def refresh(self, avoid: Collection[int] = ()) -> None:
-        """Learn the slots' owners from any node that answers."""
+        """Learn each hash slot's primary from any node that answers, asking `avoid` last."""
         if self._single:
             return None
         known = list(self._members | {self._number(seed) for seed in self.url.seeds})
         random.shuffle(known)  # so that a node which is cut off from the others is not always asked
-        since = time.monotonic() - _SHUNNED_SECONDS
-        known.sort(key=lambda node: node in avoid or self._failed.get(node, -math.inf) > since)
+        since = time.monotonic() - _AVOIDED_SECONDS
+        known.sort(key=lambda node: node in avoid or self._failed_at.get(node, -math.inf) > since)
         faults = []
-        for node in known[: _MOST_ASKED if self._members else None]:
+        if self._members:  # Until the cluster is known, every seed is tried.
+            known = known[:_MOST_ASKED]
+        for node in known:
             try:
                 return self._learn_from(node)
             except StoreError as fault:
@@ -92,56 +100,63 @@ class Cluster:
         raise faults[0]
 
     def redirect(self, reply: str, origin: int) -> tuple[int, bool] | None:
-        """If an error is MOVED or ASK: the node to go to, and whether ASKING must be said there."""
+        """Follow a MOVED or ASK error from the node `origin`; any other error gives None.
+
+        Returns the node to go to, and whether ASKING must be sent there first.
+        """
         kind, _, rest = reply.partition(" ")
         if kind not in ("MOVED", "ASK"):
             return None
-        slot, _, target = rest.partition(" ")
+        hash_slot, _, target = rest.partition(" ")
         host, _, port = target.rpartition(":")
-        node = self._announced(host, int(port), origin)
+        node = self._announced_node(host, int(port), origin)
         if kind == "MOVED":
-            self.owners[int(slot)] = node
+            self.slot_nodes[int(hash_slot)] = node
         return node, kind == "ASK"
 
     def call(self, *command: bytes | str | int) -> Any:
         """Run a command whose second word is its one key. It may be sent twice."""
         assert isinstance(command[1], bytes)
-        slot = slot_of(command[1])
+        hash_slot = hash_slot_of(command[1])
         try:
-            return self._follow(slot, command)
+            return self._call_with_redirects(hash_slot, command)
         except StoreError as fault:  # a closed connection, a failover, or a node that has left
             if isinstance(fault, Refusal) and not fault.reply.startswith("CLUSTERDOWN"):
                 raise
             self.refresh()
-            return self._follow(slot, command)
+            return self._call_with_redirects(hash_slot, command)
 
     def call_each(self, commands: Sequence[Command]) -> list[Any]:
-        """Like `call` for each, in one pipeline a node. Requests and replies should be small."""
+        """Run commands as `call` does, in one pipeline for each node.
+
+        Requests and replies should be small.
+        """
         replies: list[Any] = [None] * len(commands)
         keys = [command[1] for command in commands]
-        nodes = self.owners[[slot_of(key) for key in keys if isinstance(key, bytes)]]
+        nodes = self.slot_nodes[[hash_slot_of(key) for key in keys if isinstance(key, bytes)]]
         for node in np.unique(nodes).tolist():
-            own = np.flatnonzero(nodes == node).tolist()
+            positions = np.flatnonzero(nodes == node).tolist()
             try:
-                answers = self.ask(node, *(commands[n] for n in own))
+                answers = self.ask(node, *(commands[n] for n in positions))
             except StoreError:
-                answers = [self.call(*commands[n]) for n in own]
-            for n, answer in zip(own, answers, strict=True):
+                answers = [self.call(*commands[n]) for n in positions]
+            for n, answer in zip(positions, answers, strict=True):
                 replies[n] = answer
         return replies
 
     def fields(self, key: bytes) -> dict[bytes, bytes]:
-        """A whole hash."""
+        """Return all the fields and values of a hash."""
         flat = self.call("HGETALL", key)
         return dict(zip(flat[::2], flat[1::2], strict=True))
 
     def ask(self, node: int, *commands: Command) -> list[Any]:
-        """One node's replies to some commands."""
-        if node == NOBODY:
+        """Send commands to one node, with no redirection, and return its replies."""
+        if node == NO_NODE:
             raise StoreError(self.describe(UNSERVED))
-        connections, replies = vars(self._own), []
+        connections = vars(self._per_thread)
+        replies = []
         connection = connections.pop(str(node), None) or self.connect(node)
-        with self._explained(node):
+        with self._as_store_errors(node):
             connection.send_packed_command(connection.pack_commands(commands))
             for _ in commands:
                 try:
@@ -154,11 +169,12 @@ class Cluster:
         return replies
 
     def info(self, node: int, section: str) -> dict[str, str]:
+        """Return one section of a node's INFO."""
         lines = self.ask(node, ("INFO", section))[0].decode(errors="replace").splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
     def connect(self, node: int) -> Any:
-        """A new connection, on which the node has answered."""
+        """Return a new connection to a node, on which it has already answered."""
         url, address = self.url, self.addresses[node]
         settings: dict[str, Any] = {
             "host": address.host,
@@ -174,24 +190,27 @@ class Cluster:
         }
         kind: Any = valkey.Connection if url.tls is None else valkey.SSLConnection
         connection = kind(**settings, **(url.tls or {}))
-        with self._explained(node):
+        with self._as_store_errors(node):
             connection.send_command("CLIENT", "SETNAME", self._name)
             with contextlib.suppress(valkey.ResponseError):  # a user may be denied that
                 connection.read_response()
         return connection
 
-    def _follow(self, slot: int, command: Command) -> Any:
-        node, asking = int(self.owners[slot]), False
+    def _call_with_redirects(self, hash_slot: int, command: Command) -> Any:
+        node = int(self.slot_nodes[hash_slot])
+        asking = False
         for _ in range(MOST_REDIRECTS):
+            commands = [("ASKING",), command] if asking else [command]
             try:
-                return self.ask(node, *[("ASKING",)] * asking, command)[-1]
+                return self.ask(node, *commands)[-1]
             except Refusal as refusal:
                 if not (elsewhere := self.redirect(refusal.reply, node)):
                     raise
                 node, asking = elsewhere
-        raise StoreError(self.describe(f"its nodes do not agree on who has slot {slot}"))
+        raise StoreError(self.describe(f"its nodes do not agree on who has hash slot {hash_slot}"))
 
     def _learn_from(self, node: int) -> None:
+        """Replace the map of hash slots by this node's, or find that it is a single server."""
         try:
             (ranges,) = self.ask(node, ("CLUSTER", "SLOTS"))
         except Refusal as refusal:
@@ -201,29 +220,39 @@ class Cluster:
                 raise InputError(
                     self.describe("it is not part of a cluster, so name only one server", node)
                 ) from None
-            self._single, self.owners = True, np.full(SLOTS, node, np.int64)
+            self._single = True
+            self.slot_nodes = np.full(HASH_SLOTS, node, np.int64)
             return
         if not ranges:
-            raise StoreError(self.describe("the cluster has no slots assigned yet", node))
-        owners, members = np.full(SLOTS, NOBODY, np.int64), set()
-        for low, high, *holders in ranges:
-            numbers = [self._announced((h[0] or b"").decode(), h[1], node) for h in holders]
-            owners[low : high + 1] = numbers[0]
+            raise StoreError(self.describe("the cluster has no hash slots assigned yet", node))
+        slot_nodes = np.full(HASH_SLOTS, NO_NODE, np.int64)
+        members = set()
+        for low, high, *holders in ranges:  # The primary comes first, and then its replicas.
+            numbers = [
+                self._announced_node((host or b"").decode(), port, node)
+                for host, port, *_ in holders
+            ]
+            slot_nodes[low : high + 1] = numbers[0]
             members.update(numbers)
-        self.owners, self._members = owners, members
+        self.slot_nodes, self._members = slot_nodes, members
 
-    def _announced(self, host: str, port: int, origin: int) -> int:
-        """A node that does not know its own address gives none."""
+    def _announced_node(self, host: str, port: int, origin: int) -> int:
+        """Return the number of a node that `origin` named.
+
+        A node that does not know its own address gives no host.
+        """
         return self._number(Address(host.strip("[]?") or self.addresses[origin].host, port))
 
     def _number(self, address: Address) -> int:
+        """Return a node's number, giving it the next one if it is new."""
         with self._numbering:
             if address not in self.addresses:
                 self.addresses.append(address)
             return self.addresses.index(address)
 
     @contextlib.contextmanager
-    def _explained(self, node: int) -> Iterator[None]:
+    def _as_store_errors(self, node: int) -> Iterator[None]:
+        """Turn valkey-py's errors into a `Refusal` or a `StoreError` that names the node."""
         try:
             yield
         except valkey.ResponseError as error:
@@ -232,16 +261,17 @@ class Cluster:
                 cause = "it is out of memory (maxmemory)"
             raise Refusal(self.describe(cause, node), str(error)) from None
         except (valkey.ValkeyError, OSError, UnicodeError) as error:
-            self._failed[node] = time.monotonic()
+            self._failed_at[node] = time.monotonic()
             raise StoreError(self.describe(self._cause(error), node)) from None
 
     def _cause(self, error: Exception) -> str:
+        """Word a connection's failure, with a hint if a password or TLS may be the reason."""
         if isinstance(error, valkey.AuthenticationError):
             if not self.url.password:
                 return f"it needs a password; put it in the URL or in {PASSWORD}"
             return f"it refused the login: {error}"
         cause = "no answer in time" if isinstance(error, valkey.TimeoutError) else str(error)
-        if self.owners.max() == NOBODY:  # it has never answered
+        if self.slot_nodes.max() == NO_NODE:  # it has never answered
             if self.url.tls is None and "reading" in cause:
                 return f"{cause} (a server with TLS needs valkeys://)"
             if self.url.tls is not None and isinstance(error, valkey.TimeoutError):

@@ -1,4 +1,4 @@
-"""A fetch: distinct ids to their rows, from every node at once, following the cluster's moves."""
+"""Fetching distinct ids' rows from every node at once, and following the cluster's redirects."""
 
 import time
 from dataclasses import dataclass
@@ -7,104 +7,135 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.remote.client import resp
-from embedding_backend.remote.client.breakers import Links
-from embedding_backend.remote.client.cluster import MOST_REDIRECTS, NOBODY, UNSERVED, Cluster
+from embedding_backend.remote.client.breakers import PrimaryConnections
+from embedding_backend.remote.client.cluster import MOST_REDIRECTS, NO_NODE, UNSERVED, Cluster
 from embedding_backend.remote.client.keys import tags
-from embedding_backend.remote.client.pipeline import BUFFER_BYTES, Exchange, Wanted, run
+from embedding_backend.remote.client.pipeline import (
+    BUFFER_BYTES,
+    NodePipeline,
+    RowsToFetch,
+    run_pipelines,
+)
 
 
 @dataclass(frozen=True)
-class Directory:
-    """Where a version's buckets are, as the kernels need it."""
+class PartitionMap:
+    """Where a version's partitions are, in the form that kernels read."""
 
-    routes: Array  # kernels.ROUTE [tables]
-    prefix: Array  # uint8
-    slots: Array  # uint16 [buckets]
+    routes: Array  # layout.partitions.PARTITION_ROUTE [tables]
+    prefix: Array  # uint8: what every partition's key starts with
+    hash_slots: Array  # uint16 [partitions]
 
 
 class Fetcher:
-    """One fetch at a time. Nothing new is tried after `timeout`, so a fault costs twice that."""
+    """Fetches rows from a store, for one caller at a time.
 
-    def __init__(self, cluster: Cluster, links: Links, timeout: float) -> None:
-        self._cluster, self._links, self._timeout = cluster, links, timeout
+    Nothing new is tried after `timeout` seconds, so a fault costs at most twice that.
+    """
+
+    def __init__(self, cluster: Cluster, connections: PrimaryConnections, timeout: float) -> None:
+        self._cluster = cluster
+        self._connections = connections
+        self._timeout = timeout
         self._buffer = np.empty(BUFFER_BYTES, np.uint8)
         self.fault: str | None = None  # why the last fetch left some ids UNANSWERED
 
     def fetch(
-        self, directory: Directory, buckets: Int64s, ids: Int64s, sizes: Int64s, targets: Int64s
+        self,
+        partition_map: PartitionMap,
+        partitions: Int64s,
+        ids: Int64s,
+        sizes: Int64s,
+        targets: Int64s,
     ) -> Array:
-        """Copy each row to its target. Returns each id's outcome."""
+        """Copy each id's row to its target address. Returns each id's outcome, such as FOUND."""
         outcomes = np.zeros(len(ids), np.int8)
-        nodes, asking = self._cluster.owners[directory.slots[buckets]], np.zeros(len(ids), bool)
-        pending, redialled = np.arange(len(ids)), set[int]()
-        deadline, self.fault = time.monotonic() + self._timeout, None
+        nodes = self._cluster.slot_nodes[partition_map.hash_slots[partitions]]
+        asking = np.zeros(len(ids), bool)
+        pending = np.arange(len(ids))
+        reconnected: set[int] = set()
+        deadline = time.monotonic() + self._timeout
+        self.fault = None
         for _ in range(MOST_REDIRECTS):
-            order = pending[np.argsort((nodes << 32 | buckets)[pending])]
-            wanted = Wanted(buckets[order], sizes[order], targets[order], outcomes[order])
+            order = pending[np.argsort((nodes << 32 | partitions)[pending])]
+            rows = RowsToFetch(partitions[order], sizes[order], targets[order], outcomes[order])
             request, parts = resp.encode(
-                *(directory.prefix, tags(), directory.slots),
-                *(nodes[order], wanted.buckets, ids[order], asking[order]),
+                partition_map.prefix,
+                tags(),
+                partition_map.hash_slots,
+                nodes[order],
+                rows.partitions,
+                ids[order],
+                asking[order],
             )
-            exchanges = self._exchange(request.data, parts.tolist(), wanted, deadline)
+            pipelines = self._run_pipelines(request.data, parts.tolist(), rows, deadline)
             again = []
-            for node, exchange in exchanges.items():
-                if exchange.fault:
+            for node, pipeline in pipelines.items():
+                if pipeline.fault:
                     # Nothing that came with a fault is trusted.
-                    wanted.outcomes[exchange.start : exchange.stop] = resp.UNANSWERED
-                if exchange.broken and node not in redialled:  # it may only have been idle too long
-                    redialled.add(node)
-                    again.append(order[exchange.start : exchange.stop])
+                    rows.outcomes[pipeline.start : pipeline.stop] = resp.UNANSWERED
+                # A closed connection may only have been idle too long, so it gets one more try.
+                if pipeline.broken and node not in reconnected:
+                    reconnected.add(node)
+                    again.append(order[pipeline.start : pipeline.stop])
                     continue
-                self._judge(node, exchange)
-                for refused, reply in exchange.refusals:
+                self._update_breaker(node, pipeline)
+                for refused, reply in pipeline.refusals:
                     if elsewhere := self._cluster.redirect(reply, node):
                         nodes[order[refused]], asking[order[refused]] = elsewhere
                         again.append(order[refused])
                     else:
                         self.fault = self._cluster.describe(reply, node)
-            outcomes[order] = wanted.outcomes
+            outcomes[order] = rows.outcomes
             if not again:
                 return outcomes
-            self._links.report_trouble()
+            self._connections.report_trouble()
             pending = np.concatenate(again)
             if time.monotonic() > deadline:
                 break
-        self.fault = self.fault or self._cluster.describe("its slots or connections are changing")
+        self.fault = self.fault or self._cluster.describe(
+            "its hash slots or connections are changing"
+        )
         return outcomes
 
-    def compile(self, directory: Directory) -> None:
-        """So that no fetch's time runs out while numba works."""
+    def compile(self, partition_map: PartitionMap) -> None:
+        """Run the kernels on no ids, so that no real fetch times out while numba compiles them."""
         none = np.empty(0, np.int64)
-        outcomes = self.fetch(directory, none, none, none, none)
+        outcomes = self.fetch(partition_map, none, none, none, none)
         resp.decode(self._buffer[:0], 0, np.zeros(4, np.int64), none, none, none, outcomes)
 
-    def _exchange(
-        self, request: memoryview, parts: list[list[int]], wanted: Wanted, deadline: float
-    ) -> dict[int, Exchange]:
-        if parts and parts[0][0] == NOBODY:
+    def _run_pipelines(
+        self, request: memoryview, parts: list[list[int]], rows: RowsToFetch, deadline: float
+    ) -> dict[int, NodePipeline]:
+        """Send each reachable node its part of the request. Returns the pipelines by node."""
+        if parts and parts[0][0] == NO_NODE:
             self.fault = self._cluster.describe(UNSERVED)
             del parts[0]
-        links = [self._links[part[0]] for part in parts]
-        for link in links:
-            link.dial()
-        exchanges: dict[int, Exchange] = {}
-        for link, (node, start, stop, first_byte, end_byte) in zip(links, parts, strict=True):
-            if socket := link.wait(deadline):
-                own = request[first_byte:end_byte]
-                exchanges[node] = Exchange(socket, own, wanted, start, stop)
+        connections = [self._connections[part[0]] for part in parts]
+        for connection in connections:
+            connection.start_connecting()
+        pipelines: dict[int, NodePipeline] = {}
+        for connection, (node, start, stop, first_byte, end_byte) in zip(
+            connections, parts, strict=True
+        ):
+            if socket := connection.wait(deadline):
+                commands = request[first_byte:end_byte]
+                pipelines[node] = NodePipeline(socket, commands, rows, start, stop)
             else:
-                self.fault = link.fault or self._cluster.describe("no connection in time", node)
+                self.fault = connection.fault or self._cluster.describe(
+                    "no connection in time", node
+                )
         try:
-            run(list(exchanges.values()), self._buffer, self._timeout)
+            run_pipelines(list(pipelines.values()), self._buffer, self._timeout)
         finally:  # even after Ctrl-C
-            for node, exchange in exchanges.items():
-                if not exchange.complete:
-                    self._links[node].hang_up()
-        return exchanges
+            for node, pipeline in pipelines.items():
+                if not pipeline.complete:
+                    self._connections[node].disconnect()
+        return pipelines
 
-    def _judge(self, node: int, exchange: Exchange) -> None:
-        if exchange.fault:
-            self._links[node].trip(exchange.fault)
-            self.fault = self._cluster.describe(exchange.fault, node)
+    def _update_breaker(self, node: int, pipeline: NodePipeline) -> None:
+        if pipeline.fault:
+            self._connections[node].trip(pipeline.fault)
+            self.fault = self._cluster.describe(pipeline.fault, node)
         else:
-            self._links[node].succeeded()
+            self._connections[node].succeeded()

@@ -22,101 +22,125 @@ from embedding_backend.remote.client.resp import DONE, GARBLED, NEXT, REFUSED, R
 SECONDS_PER_ROW = 1e-4  # a node that sends fewer than 10,000 rows a second is too slow
 BUFFER_BYTES = 256 << 10  # several of the longest row
 
-_LINE = re.compile(rb"-([^\r]*)\r.", re.DOTALL)
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_ERROR_LINE = re.compile(rb"-([^\r]*)\r.", re.DOTALL)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_READ_OR_WRITE = select.POLLIN | select.POLLOUT
 
 
-class Wanted(NamedTuple):
-    """The ids of all nodes, by node and then by bucket."""
+class RowsToFetch(NamedTuple):
+    """The rows of one fetch from all nodes, ordered by node and then by partition.
 
-    buckets: Int64s
+    The fields are the last arguments of `resp.decode`, in its order.
+    """
+
+    partitions: Int64s
     sizes: Int64s
     targets: Int64s  # where each row goes as it arrives
     outcomes: Array  # int8
 
 
-class Exchange:
-    """One node's part of a fetch: the ids from `start` to `stop`."""
+class NodePipeline:
+    """One node's part of a fetch: the commands and replies for the rows from `start` to `stop`."""
 
     def __init__(
-        self, link: socket.socket, request: memoryview, wanted: Wanted, start: int, stop: int
+        self,
+        connection: socket.socket,
+        request: memoryview,
+        rows: RowsToFetch,
+        start: int,
+        stop: int,
     ) -> None:
-        self.link, self.unsent, self.start, self.stop = link, request, start, stop
+        self.connection = connection
+        self.unsent = request
+        self.start, self.stop = start, stop
         self.refusals: list[tuple[slice, str]] = []  # a run of ids, and the error that it got
         self.complete = False
         self.fault: str | None = None
         self.broken = False  # the fault is a closed connection, so a new one may do
-        self.limit = math.inf  # when it is given up
-        self._wanted, self._state = wanted, np.array((start, start, 0, stop))
-        self._cut_short = b""
+        self.deadline = math.inf  # when it is given up
+        self._rows = rows
+        self._state = np.array((start, start, 0, stop))  # NEXT, RUN_END, INTACT, STOP
+        self._cut_short = b""  # the start of a reply whose end has not come yet
 
     def advance(self, buffer: Array | None) -> None:
-        """Send whatever needs no waiting; and with a buffer to work in, receive likewise."""
+        """Send what can be sent without waiting. Given a buffer to work in, receive likewise."""
         try:
             while self.unsent and (count := self._send()):
                 self.unsent = self.unsent[count:]
             while buffer is not None and not (self.complete or self.fault):
                 self._receive(buffer)
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             pass
         except OSError as error:
-            self.fault, self.broken = error.strerror or str(error), True
+            self.fault = error.strerror or str(error)
+            self.broken = True
 
     def _send(self) -> int:
         try:
-            return self.link.send(self.unsent)
-        except _NOT_NOW:
+            return self.connection.send(self.unsent)
+        except _WOULD_BLOCK:
             return 0
 
     def _receive(self, buffer: Array) -> None:
-        view, kept, state = buffer.data, len(self._cut_short), self._state
-        if not (count := self.link.recv_into(view[kept:])):
+        """Read from the socket once, and decode the replies that have come in full."""
+        view = buffer.data
+        state = self._state
+        kept = len(self._cut_short)
+        count = self.connection.recv_into(view[kept:])
+        if not count:
             raise ConnectionError("it closed the connection")
-        view[:kept], at, end = self._cut_short, 0, kept + count
+        view[:kept] = self._cut_short
+        at, end = 0, kept + count
         while True:
-            at, stopped = resp.decode(buffer[:end], at, state, *self._wanted)
+            at, stopped = resp.decode(buffer[:end], at, state, *self._rows)
             if stopped != REFUSED:
                 break
-            line = _LINE.match(view, at)
+            line = _ERROR_LINE.match(view, at)
             assert line is not None
             self.refusals.append((slice(state[NEXT], state[RUN_END]), line[1].decode("latin-1")))
-            at, state[NEXT] = line.end(), state[RUN_END]
+            at = line.end()
+            state[NEXT] = state[RUN_END]
         self._cut_short = bytes(view[at:end])
         if stopped == GARBLED or end - at == len(view) or (stopped == DONE and at < end):
             self.fault = "its reply is not what was pushed; `ctrserve push` checks and mends that"
         self.complete = stopped == DONE and not self.fault
 
 
-def run(exchanges: Sequence[Exchange], buffer: Array, timeout: float) -> None:
-    """Until each is complete or has a fault: silent for `timeout` seconds, or far too slow."""
-    poller, waiting = select.poll(), {}
-    for exchange in exchanges:
-        exchange.advance(None)
-        if not exchange.fault:
-            waiting[exchange.link.fileno()] = exchange
+def run_pipelines(pipelines: Sequence[NodePipeline], buffer: Array, timeout: float) -> None:
+    """Drive the pipelines until each is complete or has a fault.
+
+    It is a fault for a node to be silent for `timeout` seconds, or to be far too slow.
+    """
+    poller = select.poll()
+    waiting = {}
+    for pipeline in pipelines:
+        pipeline.advance(None)
+        if not pipeline.fault:
+            waiting[pipeline.connection.fileno()] = pipeline
     start = time.monotonic()
-    due = start + timeout  # no exchange's limit comes sooner
-    for descriptor, exchange in waiting.items():
-        exchange.limit = due
-        poller.register(descriptor, select.POLLIN | select.POLLOUT * bool(exchange.unsent))
+    due = start + timeout  # no pipeline's deadline comes sooner
+    for descriptor, pipeline in waiting.items():
+        pipeline.deadline = due
+        poller.register(descriptor, _READ_OR_WRITE if pipeline.unsent else select.POLLIN)
     while waiting:
-        # Read before the poll, so that a pause of this process is not blamed on a node.
-        now, ended = time.monotonic(), []
+        # Read before the poll, so that a pause of this process does not count against a node.
+        now = time.monotonic()
+        ended = []
         for descriptor, _ in poller.poll(max(0, 1000 * (due - now))):
-            exchange = waiting[descriptor]
-            exchange.advance(buffer)
-            if exchange.complete or exchange.fault:
+            pipeline = waiting[descriptor]
+            pipeline.advance(buffer)
+            if pipeline.complete or pipeline.fault:
                 ended.append(descriptor)
                 continue
-            allowed = start + (exchange.stop - exchange.start) * SECONDS_PER_ROW
-            exchange.limit = timeout + min(time.monotonic(), allowed)
-            poller.modify(descriptor, select.POLLIN | select.POLLOUT * bool(exchange.unsent))
+            allowed = start + (pipeline.stop - pipeline.start) * SECONDS_PER_ROW
+            pipeline.deadline = timeout + min(time.monotonic(), allowed)
+            poller.modify(descriptor, _READ_OR_WRITE if pipeline.unsent else select.POLLIN)
         if now >= due:
-            for descriptor, exchange in waiting.items():
-                if now >= exchange.limit and descriptor not in ended:
-                    exchange.fault = f"no answer within {1000 * timeout:g} ms"
+            for descriptor, pipeline in waiting.items():
+                if now >= pipeline.deadline and descriptor not in ended:
+                    pipeline.fault = f"no answer within {1000 * timeout:g} ms"
                     ended.append(descriptor)
-            due = min(exchange.limit for exchange in waiting.values())
+            due = min(pipeline.deadline for pipeline in waiting.values())
         for descriptor in ended:
             poller.unregister(descriptor)
             del waiting[descriptor]

@@ -1,30 +1,21 @@
-"""A fetch's kernels. They write requests and read replies in RESP, with no Python object a row.
+"""The kernels that write a fetch's requests and read its replies, in RESP, Valkey's protocol.
 
-A request is one HMGET for each run of ids in one bucket. Its first field is the sentinel.
+They make no Python object for a row. A request is one HMGET for each run of ids in one partition,
+and its first field is the sentinel.
 """
-
-from typing import Any
 
 import numpy as np
 
-from embedding_backend.base.arrays import Array, Int32s, Int64s
-from embedding_backend.cache.host_kernels import MISSED, WHOLE
-from embedding_backend.native.hashing import mix, spread
+from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.native.intrinsics import address, copy_bytes, peek
 from embedding_backend.native.jit import helper, kernel
 from embedding_backend.remote.client.keys import SENTINEL, TAG_LETTERS
-from embedding_backend.store.base import UNKNOWN
-from embedding_backend.store.filter import may_hold
-from embedding_backend.store.reader import locate_one
 
-# A table, as kernels see it. It has no `buckets` if this process holds it.
-PARTITION_ROUTE = np.dtype(
-    [(n, "i8") for n in ("first", "buckets", "hashed", "filter_at", "filter_words")]
-)
-
-# What came of asking for a row. ABSENT comes from a bucket with its sentinel; EMPTIED, without.
+# What came of asking for a row. ABSENT: the partition has its sentinel, but not the row.
+# EMPTIED: it lacks its sentinel, so it has been lost.
 UNANSWERED, FOUND, ABSENT, EMPTIED = range(4)
-# The state of `decode`: the next id, the end of its run, that run's sentinel, and the last's end.
+# The words of `decode`'s state: the next id, the end of that id's run, whether the run's sentinel
+# was right, and the end of the node's ids.
 NEXT, RUN_END, INTACT, STOP = range(4)
 # Why `decode` stopped.
 DONE, NEEDS_MORE, REFUSED, GARBLED = range(4)
@@ -42,68 +33,35 @@ _ASKING, _HMGET, _SENTINEL, _ID, _HEX = (
         b"0123456789abcdef",
     )
 )
-_CR, _LF, _ARRAY, _BULK, _STATUS, _ERROR, _ZERO, _OPEN, _CLOSE = b"\r\n*$+-0{}"
+_CR, _LF, _ARRAY, _BULK, _STATUS, _ERROR, _MINUS, _ZERO, _OPEN, _CLOSE = b"\r\n*$+--0{}"
 _NIL, _NOT_A_NUMBER = -1, -2
-
-
-@kernel
-def answer_locally(
-    routes: Array, extents: Array, tables: Int32s, ids: Int64s, locations: Int64s, held: Int32s
-) -> int:
-    """Locate what is held here or surely unknown, and mark the rest MISSED; returns how many."""
-    missed = 0
-    for i in range(len(ids)):
-        route, extent = routes[tables[i]], extents[tables[i]]
-        locations[i], held[i] = UNKNOWN, WHOLE
-        if not route.buckets:
-            locations[i] = locate_one(extent, ids[i])
-        elif _may_exist(route, extent, ids[i]):
-            held[i] = MISSED
-            missed += 1
-    return missed
-
-
-@helper
-def _may_exist(route: Any, extent: Any, key: int) -> bool:
-    if not route.hashed:
-        return bool(np.uint64(key) < np.uint64(extent.rows))
-    return not route.filter_words or may_hold(route.filter_at, route.filter_words, key)
-
-
-@kernel
-def buckets_of(routes: Array, tables: Int32s, ids: Int64s) -> Int64s:
-    """For ids of tables that have buckets; those of a direct table must be in its range."""
-    found = np.empty(len(ids), np.int64)
-    for i in range(len(ids)):
-        route = routes[tables[i]]
-        own = spread(mix(ids[i]), route.buckets) if route.hashed else ids[i] % route.buckets
-        found[i] = route.first + own
-    return found
 
 
 @kernel
 def encode(
     prefix: Array,
     tags: Array,
-    slots: Array,
+    hash_slots: Array,
     nodes: Int64s,
-    buckets: Int64s,
+    partitions: Int64s,
     ids: Int64s,
     asking: Array,
 ) -> tuple[Array, Int64s]:
-    """The commands for ids that are ordered by node and bucket, and each node's part of them.
+    """Write the commands for ids that are ordered by node and partition.
+
+    Returns their bytes, and each node's part of them.
 
     A part is the node, the start and stop of its ids, and the start and stop of its bytes.
     """
     commands = count = 0
     for i in range(len(ids)):
-        commands += i == 0 or buckets[i] != buckets[i - 1]
+        commands += i == 0 or partitions[i] != partitions[i - 1]
         count += i == 0 or nodes[i] != nodes[i - 1]
     out = np.empty(commands * (_COMMAND_BYTES + len(prefix)) + len(ids) * _ID_BYTES, np.uint8)
     parts = np.empty((count, 5), np.int64)
     at = start = count = 0
     while start < len(ids):
-        stop, bucket = _run_end(buckets, start), buckets[start]
+        stop, partition = _run_end(partitions, start), partitions[start]
         if start == 0 or nodes[start] != nodes[start - 1]:
             parts[count, 0], parts[count, 1], parts[count, 3] = nodes[start], start, at
             count += 1
@@ -112,17 +70,18 @@ def encode(
         at = _put(out, _put_count(out, at, _ARRAY, 3 + stop - start), _HMGET)
         at = _put(out, _put_count(out, at, _BULK, len(prefix) + KEY_TAIL), prefix)
         out[at] = _OPEN
-        at = _put(out, at + 1, tags[slots[bucket]])
+        at = _put(out, at + 1, tags[hash_slots[partition]])
         out[at] = _CLOSE
         for digit in range(8):
-            out[at + 8 - digit] = _HEX[bucket >> 4 * digit & 15]
+            out[at + 8 - digit] = _HEX[(partition >> (4 * digit)) & 15]
         at = _put(out, at + 9, _SENTINEL)
         for i in range(start, stop):
             at = _put(out, at, _ID)
             copy_bytes(address(out) + at, address(ids) + 8 * i, 8)
             out[at + 8], out[at + 9] = _CR, _LF
             at += 10
-        parts[count - 1, 2], parts[count - 1, 4], start = stop, at, stop
+        parts[count - 1, 2], parts[count - 1, 4] = stop, at
+        start = stop
     return out[:at], parts
 
 
@@ -131,7 +90,7 @@ def decode(
     data: Array,
     at: int,
     state: Int64s,
-    buckets: Int64s,
+    partitions: Int64s,
     sizes: Int64s,
     targets: Int64s,
     outcomes: Array,
@@ -145,23 +104,27 @@ def decode(
         count, body = _header(data, at)
         if not body:
             break
-        if i < state[RUN_END]:
+        if i < state[RUN_END]:  # a row of the current run
             if data[at] != _BULK or (count != _NIL and count != sizes[i]):
                 return at, GARBLED
             end = body if count == _NIL else body + count + 2
             if end > len(data):
                 break
-            outcomes[i] = EMPTIED if not state[INTACT] else ABSENT if count == _NIL else FOUND
-            if outcomes[i] == FOUND:
+            if not state[INTACT]:
+                outcomes[i] = EMPTIED
+            elif count == _NIL:
+                outcomes[i] = ABSENT
+            else:
+                outcomes[i] = FOUND
                 copy_bytes(targets[i], address(data) + body, count)
             at, state[NEXT] = end, i + 1
-        elif data[at] == _STATUS:  # to ASKING
+        elif data[at] == _STATUS:  # the reply to ASKING
             at = body
         elif data[at] == _ERROR:
-            state[RUN_END] = _run_end(buckets, i)
+            state[RUN_END] = _run_end(partitions, i)
             return at, REFUSED
-        else:
-            stop = _run_end(buckets, i)
+        else:  # the start of a run: its array's length, and then its sentinel
+            stop = _run_end(partitions, i)
             if data[at] != _ARRAY or count != 1 + stop - i:
                 return at, GARBLED
             size, value = _header(data, body)
@@ -170,41 +133,30 @@ def decode(
             end = value if size == _NIL else value + size + 2
             if not value or end > len(data):
                 break
-            state[INTACT] = size != _NIL and peek(address(data) + value, np.uint32) == buckets[i]
+            state[INTACT] = size != _NIL and peek(address(data) + value, np.uint32) == partitions[i]
             at, state[RUN_END] = end, stop
     return at, NEEDS_MORE if state[NEXT] < state[STOP] else DONE
 
 
-@kernel
-def find_priorities(
-    starts: Int64s, scored: Int64s, priorities: Array, tables: Int32s, ids: Int64s
-) -> Int64s:
-    """Table t's ids are `scored[starts[t]:starts[t + 1]]`, in order. Any other id scores 0."""
-    found = np.zeros(len(ids), np.int64)
-    for i in range(len(ids)):
-        start, stop = starts[tables[i]], starts[tables[i] + 1]
-        place = start + np.searchsorted(scored[start:stop], ids[i])
-        if place < stop and scored[place] == ids[i]:
-            found[i] = priorities[place]
-    return found
-
-
 @helper
-def _run_end(buckets: Int64s, start: int) -> int:
+def _run_end(partitions: Int64s, start: int) -> int:
+    """Return where the run of ids in the same partition as `start` ends."""
     stop = start + 1
-    while stop < len(buckets) and buckets[stop] == buckets[start]:
+    while stop < len(partitions) and partitions[stop] == partitions[start]:
         stop += 1
     return stop
 
 
 @helper
 def _put(out: Array, at: int, text: Array) -> int:
+    """Write `text` at `at`, and return where it ends."""
     copy_bytes(address(out) + at, address(text), len(text))
     return at + len(text)
 
 
 @helper
 def _put_count(out: Array, at: int, kind: int, count: int) -> int:
+    """Write a line of the byte `kind` and a decimal count, and return where it ends."""
     digits, rest = 1, count // 10
     while rest:
         digits, rest = digits + 1, rest // 10
@@ -216,7 +168,7 @@ def _put_count(out: Array, at: int, kind: int, count: int) -> int:
 
 @helper
 def _header(data: Array, at: int) -> tuple[int, int]:
-    """The number on the line at `at`, and where the next starts: 0 if this one is cut short."""
+    """Read the line at `at`. Returns its number, and where the next starts, or 0 if it is cut."""
     count, end = 0, at + 1
     while end + 1 < len(data) and data[end] != _CR:
         digit = int(np.int64(data[end])) - _ZERO
@@ -224,6 +176,6 @@ def _header(data: Array, at: int) -> tuple[int, int]:
         end += 1
     if end + 1 >= len(data):
         return 0, 0
-    if end == at + 3 and data[at + 1] == _ERROR and data[at + 2] == _ZERO + 1:
+    if end == at + 3 and data[at + 1] == _MINUS and data[at + 2] == _ZERO + 1:
         count = _NIL
     return count, end + 2

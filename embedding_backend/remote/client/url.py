@@ -35,7 +35,7 @@ class Address:
 
 @dataclass(frozen=True)
 class StoreUrl:
-    """As text it shows neither the login nor the options."""
+    """A parsed URL of a store. As text it shows neither the login nor the options."""
 
     seeds: tuple[Address, ...]  # any one that answers tells of the cluster's other nodes
     database: int
@@ -50,13 +50,13 @@ class StoreUrl:
 
 
 def parse_url(text: str) -> StoreUrl:
-    """The password is the URL's, or else that in CTRSERVE_STORE_PASSWORD."""
+    """Parse a store's URL. The password is the URL's, or else that in CTRSERVE_STORE_PASSWORD."""
     found = _URL.fullmatch(text.strip()) if isinstance(text, str) else None
     if not found:
         raise InputError(f"the store's URL must be {_FORM}")
     user, colon, secret = (found["login"] or "").partition(":")
-    outside = os.environ.get(PASSWORD, "").rstrip("\r\n")
-    if not colon and not outside:  # as valkey-cli reads it
+    from_environment = os.environ.get(PASSWORD, "").rstrip("\r\n")
+    if not colon and not from_environment:  # as valkey-cli reads it
         user, secret = "", user
     if found["query"] and not found["tls"]:
         raise InputError("the store's URL takes options only for TLS, which needs valkeys://")
@@ -65,15 +65,17 @@ def parse_url(text: str) -> StoreUrl:
         int(found["database"] or 0),
         _tls_options(found["query"] or "") if found["tls"] else None,
         unquote(user) or None,
-        unquote(secret) or outside or None,
+        unquote(secret) or from_environment or None,
     )
 
 
 def _address(text: str) -> Address:
     found = _HOST.fullmatch(text.strip())
-    if not found or not 0 < (port := int(found[3] or DEFAULT_PORT)) < 1 << 16:
-        raise InputError(f"the store's URL has a bad host or port; it must be {_FORM}")
-    return Address(found[1] or found[2], port)
+    if found:
+        port = int(found[3] or DEFAULT_PORT)
+        if 0 < port < 1 << 16:
+            return Address(found[1] or found[2], port)
+    raise InputError(f"the store's URL has a bad host or port; it must be {_FORM}")
 
 
 def _tls_options(query: str) -> dict[str, str | bool]:

@@ -16,6 +16,8 @@ PIECE_BYTES = 1 << 20
 
 
 class Blobs:
+    """The files of one version in the store, each known by its size and checksum."""
+
     def __init__(self, cluster: Cluster, version: StoredVersion) -> None:
         self._cluster, self._version = cluster, version
 
@@ -24,18 +26,21 @@ class Blobs:
         data = array.reshape(-1).view(np.uint8)
         entry = FileEntry(len(data), hashlib.sha256(data.data).hexdigest())
         for key, span in self._pieces(entry):
-            if self._cluster.call("GET", key) != (piece := data[span].tobytes()):
+            piece = data[span].tobytes()
+            if self._cluster.call("GET", key) != piece:
                 self._cluster.call("SET", key, piece)
                 if self._cluster.call("GET", key) != piece:
                     raise StoreError(self._cluster.describe("it did not keep what was written"))
         return entry
 
     def get(self, entry: FileEntry, what: str) -> Array:
-        """uint8, checked."""
-        data, intact = aligned_empty(entry.bytes, np.uint8), True
+        """Return a file's bytes as uint8, checked against its checksum. `what` is for the error."""
+        data = aligned_empty(entry.bytes, np.uint8)
+        intact = True
         for key, span in self._pieces(entry):
             piece = self._cluster.call("GET", key) or b""
-            if not (intact := len(piece) == len(data[span])):
+            intact = len(piece) == len(data[span])
+            if not intact:
                 break
             data[span] = np.frombuffer(piece, np.uint8)
         if not intact or hashlib.sha256(data.data).hexdigest() != entry.sha256:
@@ -44,13 +49,16 @@ class Blobs:
         return data
 
     def present(self, entries: list[FileEntry]) -> list[bool]:
-        """Whether each file has all of its pieces. Their contents are not read."""
+        """Say whether each file has all of its pieces. Their contents are not read."""
         keys = [[key for key, _ in self._pieces(entry)] for entry in entries]
-        sizes = iter(self._cluster.call_each([("STRLEN", key) for own in keys for key in own]))
-        totals = [sum(next(sizes) for _ in own) for own in keys]
+        sizes = iter(
+            self._cluster.call_each([("STRLEN", key) for file_keys in keys for key in file_keys])
+        )
+        totals = [sum(next(sizes) for _ in file_keys) for file_keys in keys]
         return [total == entry.bytes for total, entry in zip(totals, entries, strict=True)]
 
     def _pieces(self, entry: FileEntry) -> Iterator[tuple[bytes, slice]]:
+        """Yield the key of each of a file's pieces, and the bytes of the file that it holds."""
         for number, start in enumerate(range(0, entry.bytes, PIECE_BYTES)):
             key = self._version.key(f"file:{entry.sha256[:32]}:{number}")
             yield key, slice(start, start + PIECE_BYTES)

@@ -1,4 +1,4 @@
-"""The versions in a store: one record each, which servers heed only once it says `complete`."""
+"""The catalog of the versions in a store. Servers use only those whose record is complete."""
 
 import contextlib
 import json
@@ -6,14 +6,15 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import msgspec
 
 from embedding_backend.base.errors import FormatError, NotPushed
 from embedding_backend.remote.client.cluster import Cluster, Refusal
 from embedding_backend.remote.client.keys import CATALOG, StoredVersion, version_of
 from embedding_backend.remote.layout.placement import Placement
-from embedding_backend.remote.layout.planner import Shard
 from embedding_backend.store.manifest import FileEntry
 
 FORMAT_VERSION = 1
@@ -24,20 +25,24 @@ _SCANNED_AT_ONCE = 1000
 
 @dataclass(frozen=True)
 class Record:
+    """A version's entry in the catalog. Its fields, in this order, are those of the stored JSON."""
+
     version: StoredVersion
     placement: Placement
     rows: int
     bytes: int  # of the nodes' memory, as the planner estimated it
-    complete: bool = False
-    files: dict[str, FileEntry] = field(default_factory=dict)
+    complete: bool
+    files: dict[str, FileEntry]  # the sidecars, by name; empty until a push has finished
 
 
 def read_record(cluster: Cluster, version: StoredVersion) -> Record | None:
+    """Return a version's record, complete or not, or None if the catalog has none."""
     text = cluster.call("HGET", CATALOG, version.id)
     return None if text is None else _parse(cluster, text)
 
 
 def complete_record(cluster: Cluster, folder: Path) -> Record:
+    """Return the record of the version in a folder, or raise NotPushed if it is not complete."""
     version = version_of(folder)
     record = read_record(cluster, version)
     if record is None:
@@ -51,7 +56,10 @@ def complete_record(cluster: Cluster, folder: Path) -> Record:
 
 
 def records(cluster: Cluster) -> list[Record]:
-    """By name, and then oldest first. A version that has only copies of its plan is unfinished."""
+    """Return every version's record, by name and then oldest first.
+
+    A version of which only the copies of its plan are left is listed as unfinished.
+    """
     found = {record.version.id: record for record in _recorded(cluster)}
     for keys in _scan(cluster, b"ctrserve:*}" + _PLAN.encode()):
         unlisted = [key for key in keys if key.split(b":")[1].decode() not in found]
@@ -62,7 +70,10 @@ def records(cluster: Cluster) -> list[Record]:
 
 
 def earlier_plan(cluster: Cluster, version: StoredVersion) -> Record | None:
-    """Its record, or a copy if that was lost: a new plan would strand the rows that are left."""
+    """Return the record of an earlier push, or a copy of it if the catalog's was lost.
+
+    A later push must follow it, since a new plan would strand the rows that are left.
+    """
     if record := read_record(cluster, version):
         return record
     copies = cluster.call_each([("GET", key) for key in version.spread_keys(_PLAN)])
@@ -70,26 +81,29 @@ def earlier_plan(cluster: Cluster, version: StoredVersion) -> Record | None:
 
 
 def claim(cluster: Cluster, record: Record) -> Record:
-    """The record in force: of two pushes at once, both follow the first one's plan."""
-    cluster.call("HSETNX", CATALOG, record.version.id, _text(replace(record, complete=False)))
+    """Enter a record unless the version has one, and return the one that is then in force.
+
+    So of two pushes at once, both follow the first one's plan.
+    """
+    cluster.call("HSETNX", CATALOG, record.version.id, _to_json(replace(record, complete=False)))
     record = read_record(cluster, record.version) or record
-    copy = _text(replace(record, complete=False))
+    copy = _to_json(replace(record, complete=False))
     for key in record.version.spread_keys(_PLAN):
         cluster.call("SET", key, copy)
     return record
 
 
 def write_record(cluster: Cluster, record: Record) -> None:
-    cluster.call("HSET", CATALOG, record.version.id, _text(record))
+    cluster.call("HSET", CATALOG, record.version.id, _to_json(record))
 
 
 def client_name(version: StoredVersion) -> str:
-    """What one instance calls its connections, so that a version can be seen to be in use."""
+    """Make a name for one instance's connections, which shows that the version is in use."""
     return f"ctrserve-{version.id}-{secrets.token_hex(4)}"
 
 
 def readers(cluster: Cluster) -> Counter[str] | None:
-    """How many instances use each version, by its id; None if the nodes do not tell."""
+    """Count the instances that use each version, by its id. None if the nodes do not tell."""
     names = set()
     with contextlib.suppress(Refusal):
         for node in cluster.primaries:
@@ -99,7 +113,7 @@ def readers(cluster: Cluster) -> Counter[str] | None:
 
 
 def drop(cluster: Cluster, version: StoredVersion) -> int:
-    """Returns the number of keys. It only deletes, which a full node still allows.
+    """Delete a version's keys, and return how many there were. A full node still allows this.
 
     The copies of the plan go last, so a drop that is interrupted leaves the version listed.
     """
@@ -115,6 +129,7 @@ def _recorded(cluster: Cluster) -> list[Record]:
 
 
 def _scan(cluster: Cluster, pattern: bytes) -> Iterator[list[bytes]]:
+    """Yield the keys that match a pattern, from every primary, a page at a time."""
     for node in cluster.primaries:
         cursor = None
         while cursor != b"0":
@@ -123,25 +138,21 @@ def _scan(cluster: Cluster, pattern: bytes) -> Iterator[list[bytes]]:
             yield keys
 
 
-def _text(record: Record) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, separators=(",", ":"))
+def _to_json(record: Record) -> str:
+    content = {"format_version": FORMAT_VERSION, **msgspec.to_builtins(record)}
+    return json.dumps(content, separators=(",", ":"))
 
 
 def _parse(cluster: Cluster, text: bytes) -> Record:
     try:
         content = json.loads(text)
-        if (written := content["format_version"]) == FORMAT_VERSION:
-            plan = content["placement"]
-            return Record(
-                StoredVersion(**content["version"]),
-                Placement(plan["buckets"], plan["ranges"], [Shard(*s) for s in plan["shards"]]),
-                *(content["rows"], content["bytes"], content["complete"]),
-                {name: FileEntry(**entry) for name, entry in content["files"].items()},
-            )
+        written = content["format_version"]
+        if written == FORMAT_VERSION:
+            return msgspec.convert(content, Record)
         cause = (
             f"a record has format version {written!r}, and this ctrserve reads version "
             f"{FORMAT_VERSION}; what a newer release pushed needs that release"
         )
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
         cause = f"a record in {CATALOG.decode()} is damaged: {error!r}"
     raise FormatError(cluster.describe(cause))

@@ -11,14 +11,18 @@ WAIT_MS = 5000
 
 
 def wait_for_replicas(cluster: Cluster, version: StoredVersion) -> bool:
-    """Until the connected replicas have all that was written; False, with a warning, if not."""
-    owners, in_step = cluster.owners.tolist(), True
+    """Wait until the connected replicas have all that was written.
+
+    Returns False, with a warning, if one does not catch up in time.
+    """
+    slot_nodes = cluster.slot_nodes.tolist()
+    in_step = True
     for node in cluster.primaries:
         replicas = int(cluster.info(node, "replication").get("connected_slaves", 0))
         if not replicas:
             continue
         # WAIT covers what came before this connection's last write, so there must be one.
-        cluster.call("SET", version.key_in(owners.index(node), "written"), "", "PX", WAIT_MS)
+        cluster.call("SET", version.key_in(slot_nodes.index(node), "written"), "", "PX", WAIT_MS)
         if cluster.ask(node, ("WAIT", replicas, WAIT_MS))[0] < replicas:
             cause = "a replica is behind; if it takes over now, run `ctrserve push` again"
             log.warning("warning: %s", cluster.describe(cause, node))

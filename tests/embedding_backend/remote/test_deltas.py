@@ -57,17 +57,17 @@ def setting(tmp_path, server, monkeypatch):
 
 
 def test_no_tier_serves_a_stale_row_and_no_base_row_changes(setting):
-    def buckets():
+    def partitions():
         keys = setting.server("KEYS", "*}000000*")
         return {key: setting.server("HGETALL", key) for key in keys}
 
-    before = buckets()
+    before = partitions()
     for number in (1, 2, 3):
         setting.update()
         setting.expect(number)
     setting.expect(3, setting.open())
     assert before
-    assert buckets() == before
+    assert partitions() == before
 
 
 @pytest.mark.parametrize("kept", [0, 1])
@@ -79,7 +79,7 @@ def test_a_replica_that_missed_trimmed_entries_catches_up(setting, kept):
         if kept or number == 6:
             setting.expect(number)
         else:  # nothing is left to show that there ever was a delta, until the next recount
-            setting.tables._follower._history._recount_at = 1e-9
+            setting.tables._poller._history._recount_at = 1e-9
             setting.expect(number)
 
 
@@ -94,7 +94,7 @@ def test_a_publisher_that_dies_leaves_a_whole_delta_or_none(setting, monkeypatch
 
     def dying(self, *command):
         said.append(command[0])
-        if said.count(last_word) == 1 + (last_word == "SET"):
+        if said.count(last_word) == (2 if last_word == "SET" else 1):
             raise KeyboardInterrupt
         return call(self, *command)
 

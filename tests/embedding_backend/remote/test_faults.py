@@ -71,7 +71,7 @@ def test_a_version_pushed_again_under_another_plan_is_followed(data, folder, ser
     push(folder, server.url)
     tables = open_tables(folder, store=server.url, host_cache=0)
     server("FLUSHALL")
-    monkeypatch.setattr("embedding_backend.remote.layout.partitions.BUCKET_ROWS", 50)
+    monkeypatch.setattr("embedding_backend.remote.layout.partitions.PARTITION_ROWS", 50)
     push(folder, server.url)
     assert not answers(tables, data)
     eventually(lambda: answers(tables, data))
@@ -95,9 +95,12 @@ def test_a_slow_node_is_waited_for_once_and_the_others_go_on(data, folder, clust
     tables = open_tables(folder, store=cluster.url, host_cache=0, store_timeout_ms=300)
     slow = cluster.primaries[0]
     there, asked = held_by(slow, folder, cluster.url, 0, data.ids), []
-    monkeypatch.setattr(
-        fetch, "run", lambda *given: (asked.append(len(given[0])), pipeline.run(*given))
-    )
+
+    def counting(pipelines, buffer, timeout):
+        asked.append(len(pipelines))
+        pipeline.run_pipelines(pipelines, buffer, timeout)
+
+    monkeypatch.setattr(fetch, "run_pipelines", counting)
     with slow.frozen():
         for _ in range(3):
             with pytest.raises(StoreError, match=f"{slow.port}: no answer within 300 ms"):
@@ -134,11 +137,11 @@ def test_a_planned_handover_and_the_way_back_after_a_fault_fail_nothing(data, fo
 
 
 class TestOneBatch:
-    """The bucket of some of the `user` ids is gone."""
+    """The partition of some of the `user` ids is gone."""
 
     @pytest.fixture
     def outage(self, tmp_path, server, monkeypatch):
-        monkeypatch.setattr("embedding_backend.remote.layout.partitions.BUCKET_ROWS", 200)
+        monkeypatch.setattr("embedding_backend.remote.layout.partitions.PARTITION_ROWS", 200)
         dlrm = Dlrm()
         dlrm.spec = Spec("none", features=FEATURES, shared_features=("user",), shared_dense=True)
         folder = dlrm.publish(tmp_path / "repo", "m")

@@ -101,7 +101,7 @@ def test_versions_and_models_do_not_collide_and_a_drop_takes_only_its_own(twin, 
     second = Twin([replace(data, rows=data.rows + 1) for data in twin.tables.values()])
     same_name = second.write(folder.parents[2] / "elsewhere/m/1")
     same_files = shutil.copytree(folder, folder.with_name("2"))
-    cluster.owner(valkey.slot("theirs"))("SET", "theirs", 1)
+    cluster.primary_for(valkey.hash_slot("theirs"))("SET", "theirs", 1)
     for each in (folder, same_name, same_files):
         push(each, cluster.url)
     check(twin, folder, cluster.url)
@@ -122,11 +122,11 @@ def test_an_emptied_node_gets_back_only_its_own_rows_even_if_it_had_the_record(
 ):
     push(folder, cluster.url)
     sizes = [node("DBSIZE") for node in cluster.primaries]
-    cluster.owner(valkey.slot(CATALOG))("FLUSHALL")
+    cluster.primary_for(valkey.hash_slot(CATALOG))("FLUSHALL")
     (stranded,) = catalog.records(connect(cluster.url))
     assert (str(stranded.version), stranded.complete) == ("m/1", False)
     with pytest.MonkeyPatch.context() as patch:  # a new plan would cut the tables otherwise
-        patch.setattr("embedding_backend.remote.layout.partitions.BUCKETS_PER_NODE", 5)
+        patch.setattr("embedding_backend.remote.layout.partitions.PARTITIONS_PER_NODE", 5)
         assert 0 < push(folder, cluster.url, quick=True).written < 12_000
     assert [node("DBSIZE") for node in cluster.primaries] == sizes
     check(twin, folder, cluster.url)
@@ -150,6 +150,17 @@ def test_two_pushes_at_once_both_finish(twin, folder, cluster):
 def test_a_record_of_a_newer_format_is_refused_by_name(twin, folder, server):
     server("HSET", CATALOG, version_of(folder).id, '{"format_version": 2}')
     with pytest.raises(FormatError, match="format version 2"):
+        check(twin, folder, server.url)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"), [(b'"files"', b'"other"', "files"), (b"true", b'"yes"', "complete")]
+)
+def test_a_damaged_record_is_refused_with_the_field_named(twin, folder, server, old, new, named):
+    push(folder, server.url)
+    field = version_of(folder).id
+    server("HSET", CATALOG, field, server("HGET", CATALOG, field).replace(old, new))
+    with pytest.raises(FormatError, match=f"a record in ctrserve:versions is damaged.*{named}"):
         check(twin, folder, server.url)
 
 
@@ -194,9 +205,9 @@ def test_lookups_stay_right_during_and_after_a_resharding(twin, folder, cluster)
     push(folder, cluster.url)
     tables, data = check(twin, folder, cluster.url), twin.tables["a"]
     slots = np.unique(locate(folder, cluster.url, 0, data.ids)[1]).tolist()
-    slots += [valkey.slot(CATALOG), valkey.slot(version_of(folder).id)]
+    slots += [valkey.hash_slot(CATALOG), valkey.hash_slot(version_of(folder).id)]
     primaries = cluster.primaries
-    homes = [cluster.owner(slot) for slot in slots]
+    homes = [cluster.primary_for(slot) for slot in slots]
     targets = [primaries[primaries.index(home) - 1] for home in homes]
     for finish in [cluster.start_moving(*move) for move in zip(slots, targets, strict=True)]:
         assert_same_bits(tables.rows("a", data.ids[:400]), data.rows[:400])  # by ASK, and by MOVED

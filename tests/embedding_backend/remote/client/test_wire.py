@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from embedding_backend import InputError
 from embedding_backend.remote.client import resp
 from embedding_backend.remote.client.keys import SENTINEL, tags
-from embedding_backend.remote.client.pipeline import Exchange, Wanted
+from embedding_backend.remote.client.pipeline import NodePipeline, RowsToFetch
 from embedding_backend.remote.client.url import PASSWORD, parse_url
 from embedding_backend.remote.layout.placement import Placement, sentinel_value
 from embedding_backend.remote.layout.planner import Shard
@@ -45,10 +45,19 @@ def test_the_password_may_come_from_the_environment(monkeypatch):
 @pytest.mark.parametrize(
     "text",
     [
-        *("hunter2", "http://:hunter2@db", "valkey://:hunter2", "valkey://me:hunter2", ""),
-        *("valkey://:hunter2@db:0", "valkey://:hunter2@db:65536", "valkey://:hunter2@db/x"),
-        *("valkey://db?password=hunter2", "valkeys://db?password=hunter2", "valkeys://db?hunter2"),
-        *("valkeys://db?ssl_ca_certs=hunter2", "valkeys://db?ssl_check_hostname=hunter2"),
+        "hunter2",
+        "http://:hunter2@db",
+        "valkey://:hunter2",
+        "valkey://me:hunter2",
+        "",
+        "valkey://:hunter2@db:0",
+        "valkey://:hunter2@db:65536",
+        "valkey://:hunter2@db/x",
+        "valkey://db?password=hunter2",
+        "valkeys://db?password=hunter2",
+        "valkeys://db?hunter2",
+        "valkeys://db?ssl_ca_certs=hunter2",
+        "valkeys://db?ssl_check_hostname=hunter2",
     ],
 )
 def test_a_bad_url_is_refused_without_being_repeated(text):
@@ -60,18 +69,21 @@ def test_a_bad_url_is_refused_without_being_repeated(text):
 def test_requests_are_what_libvalkey_would_send():
     placement = Placement([70_000], [[[0, 16383]]], [Shard(0, 0, 70_000, 0)])
     runs = {0: 1, 9: 7, 255: 997, 69_999: 2}
-    buckets = np.repeat(list(runs), list(runs.values()))
-    ids = np.random.default_rng(0).integers(-(1 << 63), (1 << 63) - 1, len(buckets))
+    partitions = np.repeat(list(runs), list(runs.values()))
+    ids = np.random.default_rng(0).integers(-(1 << 63), (1 << 63) - 1, len(partitions))
     expected = b""
-    for bucket in runs:
-        fields = ids[buckets == bucket].view("V8").tolist()
-        expected += libvalkey.pack_command((b"ASKING",)) * (bucket == 9)
+    for partition in runs:
+        fields = ids[partitions == partition].view("V8").tolist()
+        if partition == 9:
+            expected += libvalkey.pack_command((b"ASKING",))
         expected += libvalkey.pack_command(
-            (b"HMGET", placement.key(b"p:", bucket), SENTINEL, *fields)
+            (b"HMGET", placement.key(b"p:", partition), SENTINEL, *fields)
         )
-    nodes = np.where(buckets < 255, 4, 7)
+    nodes = np.where(partitions < 255, 4, 7)
     prefix = np.frombuffer(b"p:", np.uint8)
-    request, parts = resp.encode(prefix, tags(), placement.slots, nodes, buckets, ids, buckets == 9)
+    request, parts = resp.encode(
+        prefix, tags(), placement.hash_slots, nodes, partitions, ids, partitions == 9
+    )
     assert request.tobytes() == expected
     middle = expected.index(b"*1000\r\n")
     assert parts.tolist() == [[4, 0, 8, 0, middle], [7, 8, len(ids), middle, len(expected)]]
@@ -81,19 +93,19 @@ def bulk(value):
     return b"$-1\r\n" if value is None else b"$%d\r\n%s\r\n" % (len(value), value)
 
 
-def receive(reply, buckets, cuts=()):
-    """An exchange for rows of 4 bytes that has been sent `reply` in pieces, and what it got."""
-    rows, count = np.zeros(len(buckets), "V4"), len(buckets)
+def receive(reply, partitions, cuts=()):
+    """A pipeline for rows of 4 bytes that has been sent `reply` in pieces, and what it got."""
+    rows, count = np.zeros(len(partitions), "V4"), len(partitions)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.setblocking(False)
         targets, outcomes = rows.ctypes.data + 4 * np.arange(count), np.zeros(count, np.int8)
-        wanted = Wanted(np.array(buckets), np.full(count, 4), targets, outcomes)
-        exchange = Exchange(ours, memoryview(b""), wanted, 0, count)
+        wanted = RowsToFetch(np.array(partitions), np.full(count, 4), targets, outcomes)
+        pipeline = NodePipeline(ours, memoryview(b""), wanted, 0, count)
         for piece in np.split(np.frombuffer(reply, np.uint8), sorted(cuts)):
             theirs.sendall(piece)
-            exchange.advance(np.empty(64, np.uint8))
-    return exchange, list(zip(outcomes, rows.tolist(), strict=True))
+            pipeline.advance(np.empty(64, np.uint8))
+    return pipeline, list(zip(outcomes, rows.tolist(), strict=True))
 
 
 ROWS = st.none() | st.sampled_from([b"\r\n\r\n", b"$-1\r", b"*2\r\n", b"abcd"])
@@ -106,26 +118,28 @@ RUNS = st.tuples(
 @settings(max_examples=150, deadline=None)
 @given(st.lists(RUNS, min_size=1, max_size=5), st.lists(st.integers(0, 300), max_size=40))
 def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
-    reply, buckets, expected = b"", [], []
-    for bucket, (kind, rows) in enumerate(runs):
-        buckets += [bucket] * len(rows)
+    reply, partitions, expected = b"", [], []
+    for partition, (kind, rows) in enumerate(runs):
+        partitions += [partition] * len(rows)
         if kind == "refused":
             reply += b"-MOVED 12 127.0.0.1:1\r\n"
             expected += [(resp.UNANSWERED, bytes(4))] * len(rows)
             continue
         sentinel = {"emptied": None, "another's": sentinel_value(99)}.get(
-            kind, sentinel_value(bucket)
+            kind, sentinel_value(partition)
         )
-        reply += b"+OK\r\n" * (kind == "asked") + b"*%d\r\n" % (len(rows) + 1)
+        if kind == "asked":
+            reply += b"+OK\r\n"
+        reply += b"*%d\r\n" % (len(rows) + 1)
         reply += b"".join(map(bulk, [sentinel, *rows]))
         if kind in ("whole", "asked"):
             expected += [(resp.FOUND, row) if row else (resp.ABSENT, bytes(4)) for row in rows]
         else:
             expected += [(resp.EMPTIED, bytes(4))] * len(rows)
-    exchange, rows = receive(reply, buckets, cuts)
-    assert (exchange.complete, exchange.fault) == (True, None)
+    pipeline, rows = receive(reply, partitions, cuts)
+    assert (pipeline.complete, pipeline.fault) == (True, None)
     assert rows == expected
-    refusals = [(buckets[run][0], len(buckets[run]), text) for run, text in exchange.refusals]
+    refusals = [(partitions[run][0], len(partitions[run]), text) for run, text in pipeline.refusals]
     assert refusals == [
         (n, len(own), "MOVED 12 127.0.0.1:1")
         for n, (kind, own) in enumerate(runs)
@@ -145,6 +159,6 @@ def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
     ],
 )
 def test_a_reply_of_another_shape_gives_no_row(reply):
-    exchange, rows = receive(reply, [0])
-    assert "not what was pushed" in exchange.fault
+    pipeline, rows = receive(reply, [0])
+    assert "not what was pushed" in pipeline.fault
     assert rows == [(resp.UNANSWERED, bytes(4))]

@@ -1,18 +1,22 @@
-"""The planner and the cut into buckets, with no server."""
+"""The planner and the cut into partitions, with no server."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from embedding_backend.bags import Layout
+from embedding_backend.bags import FeatureLayout
 from embedding_backend.cache.geometry import choose_geometry
 from embedding_backend.cache.size import parse_size
-from embedding_backend.remote.client.keys import SLOTS, slot_of, tags
-from embedding_backend.remote.client.resp import buckets_of
+from embedding_backend.remote.client.keys import HASH_SLOTS, hash_slot_of, tags
 from embedding_backend.remote.layout import planner
-from embedding_backend.remote.layout.partitions import bucket_counts, bucket_ids, routes
-from embedding_backend.remote.layout.placement import Placement, slot_ranges
+from embedding_backend.remote.layout.partitions import (
+    choose_partition_counts,
+    partition_ids,
+    partition_routes,
+    partitions_of,
+)
+from embedding_backend.remote.layout.placement import Placement, hash_slot_ranges
 from embedding_backend.remote.layout.planner import Demand, NoRoom, node_totals, plan_shards
 from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
 from embedding_backend.store.reader import LocalStore
@@ -30,14 +34,14 @@ DEMANDS = st.lists(
 
 @settings(max_examples=200, deadline=None)
 @given(DEMANDS, st.lists(st.floats(0, 1), min_size=1, max_size=8), st.floats(0.5, 4))
-def test_every_bucket_is_placed_once_within_the_room_there_is(demands, shares, plenty):
-    needed, nodes = sum(len(d.loads) * d.bucket_bytes for d in demands), len(shares)
+def test_every_partition_is_placed_once_within_the_room_there_is(demands, shares, plenty):
+    needed, nodes = sum(len(d.loads) * d.partition_bytes for d in demands), len(shares)
     room = [int(needed * plenty * share / max(1e-9, sum(shares))) for share in shares]
     try:
         shards = plan_shards(demands, room)
     except NoRoom as error:
-        # Only the scraps that no bucket fits in may go unused.
-        assert sum(room) < needed + nodes * max(d.bucket_bytes for d in demands)
+        # Only the scraps that no partition fits in may go unused.
+        assert sum(room) < needed + nodes * max(d.partition_bytes for d in demands)
         assert max(1, needed - sum(room)) <= error.lacking <= needed  # noqa: PT017
         return
     for table, demand in enumerate(demands):
@@ -49,28 +53,28 @@ def test_every_bucket_is_placed_once_within_the_room_there_is(demands, shares, p
     if (even_sizes <= room).all():
         assert loads.max() <= even_loads.max() * (1 + planner.TIE) + 1e-9
 
-    # Each bucket's key then hashes to a slot of the planned node, however scattered those are.
-    owners = np.arange(SLOTS) // 1000 % nodes
-    ranges = [slot_ranges(owners, node) for node in range(nodes)]
+    # Each partition's key then lies in a hash slot of the planned node, however scattered they are.
+    slot_nodes = np.arange(HASH_SLOTS) // 1000 % nodes
+    ranges = [hash_slot_ranges(slot_nodes, node) for node in range(nodes)]
     placement = Placement([len(demand.loads) for demand in demands], ranges, shards)
     for table, start, stop, node in shards:
-        first = sum(placement.buckets[:table])
-        for bucket in (first + start, first + stop - 1):
-            assert owners[slot_of(placement.key(b"ctrserve:", bucket))] == node
+        first = sum(placement.partition_counts[:table])
+        for partition in (first + start, first + stop - 1):
+            assert slot_nodes[hash_slot_of(placement.key(b"ctrserve:", partition))] == node
 
 
 @pytest.mark.parametrize("rows", [1, 6, 37, 3000])
 @pytest.mark.parametrize("hashed", [False, True])
-def test_every_row_is_in_the_one_bucket_that_its_id_gives(tmp_path, rows, hashed):
+def test_every_row_is_in_the_one_partition_that_its_id_gives(tmp_path, rows, hashed):
     data = random_table("t", rows, 1, hashed=hashed)
     store = LocalStore(Twin([data]).write(tmp_path))
-    for buckets in {1, min(rows, 5), min(rows, 64), rows}:
-        cut, index = routes(store.schema, [buckets]), store.tables[0].index
-        parts = [bucket_ids(cut, 0, rows, index, n) for n in range(buckets)]
+    for partitions in {1, min(rows, 5), min(rows, 64), rows}:
+        routes, index = partition_routes(store.schema, [partitions]), store.tables[0].index
+        parts = [partition_ids(routes, 0, rows, index, n) for n in range(partitions)]
         ids = np.concatenate(parts)
         assert sorted(ids) == sorted(data.ids)
-        own = np.arange(buckets).repeat(list(map(len, parts)))
-        assert (buckets_of(cut, np.zeros(rows, np.int32), ids) == own).all()
+        own = np.arange(partitions).repeat(list(map(len, parts)))
+        assert (partitions_of(routes, np.zeros(rows, np.int32), ids) == own).all()
 
 
 def test_skew_within_a_table_is_evened_out():
@@ -92,14 +96,14 @@ def test_on_mlperf_the_busiest_node_is_at_the_mean_and_well_below_round_robins(n
 def test_only_the_smallest_tables_are_replicated():
     schema = mlperf_schema()
     for budget, largest in ((None, 39060), ("1MiB", 976), ("0", 0), ("100%", 40_000_000)):
-        counts = bucket_counts(schema, 3, parse_size(budget, "replicate"))
+        counts = choose_partition_counts(schema, 3, parse_size(budget, "replicate"))
         assert [n == 0 for n in counts] == [table.rows <= largest for table in schema.tables]
 
 
 def test_the_tags_are_those_of_format_1():
-    assert [slot_of(b"a{%s}b" % tag.tobytes()) for tag in tags()] == list(range(SLOTS))
-    assert tags()[slot_of(b"aaaa")].tobytes() == b"aaaa"
-    assert slot_of(b"123456789") == 0x31C3  # the cluster specification's example
+    assert [hash_slot_of(b"a{%s}b" % tag.tobytes()) for tag in tags()] == list(range(HASH_SLOTS))
+    assert tags()[hash_slot_of(b"aaaa")].tobytes() == b"aaaa"
+    assert hash_slot_of(b"123456789") == 0x31C3  # the cluster specification's example
 
 
 @pytest.mark.parametrize("cache", ["0", "5%"])
@@ -112,7 +116,7 @@ def test_counts_predict_the_load_that_a_log_measures(tmp_path, cache):
         tables.append((Data(data.table, data.ids, data.rows, counts), skew))
     store = LocalStore(Twin([data for data, _ in tables]).write(tmp_path))
     ids = np.stack([d.ids[zipf_ranks(rng, rows, 256 * 150, skew)] for d, skew in tables], 1)
-    batches = list(map(Layout(store.schema).bags, np.split(ids, 150)))
+    batches = list(map(FeatureLayout(store.schema).bags, np.split(ids, 150)))
     geometry = choose_geometry(store.schema, parse_size(cache, "cache"))
     measured = replayed_loads(store, [4, 4], geometry, batches)
     np.testing.assert_allclose(expected_loads(store, [4, 4], geometry, 256), measured, rtol=0.2)
