@@ -1,4 +1,4 @@
-"""From a user's tables and lists of ids to one delta's changes, checked against the model."""
+"""Turning a user's tables and lists of ids into one delta's changes, checked against the model."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,7 @@ from embedding_backend.store.schema import Schema, Table
 
 
 def table_number(schema: Schema, name: str | None) -> int:
-    """A model with one table needs no name."""
+    """Return the number of the table called `name`. A model with one table needs no name."""
     names = [table.name for table in schema.tables]
     if name is None and len(names) > 1:
         raise InputError(f"the model has several tables ({some(names, 30)}); name one with --table")
@@ -26,7 +26,10 @@ def table_number(schema: Schema, name: str | None) -> int:
 def match_tables(
     schema: Schema, sources: Sequence[SourceTable], name: str | None
 ) -> dict[int, SourceTable]:
-    """Sources go by name. A single one may go to `name`, or to the model's only table."""
+    """Match sources to the model's tables by name, and return them by table number.
+
+    A single source may instead go to the table `name`, or to the model's only table.
+    """
     numbers = {table.name: number for number, table in enumerate(schema.tables)}
     found = {source.table.name: source for source in sources}
     if len(sources) == 1 and (name is not None or len(numbers) == 1):
@@ -39,19 +42,22 @@ def match_tables(
                 "choose one with --option tables=NAME"
             )
         return {number: found[name]}
-    if strangers := [own for own in found if own not in numbers]:
+    if unmatched := [source_name for source_name in found if source_name not in numbers]:
         hint = "name its table with --table" if len(found) == 1 else "choose with --option tables="
         raise InputError(
-            f"the source has a table {strangers[0]!r}, but the model's are {some(numbers, 30)}; "
+            f"the source has a table {unmatched[0]!r}, but the model's are {some(numbers, 30)}; "
             f"{hint}"
         )
-    return {numbers[own]: source for own, source in found.items()}
+    return {numbers[source_name]: source for source_name, source in found.items()}
 
 
 def collect(
     schema: Schema, sources: Mapping[int, SourceTable], deletions: Mapping[int, Int64s], limit: int
 ) -> dict[int, Changes]:
-    """By table number, without the tables that nothing changes. `limit` is in overlay bytes."""
+    """Read the sources and deletions, and return the changes by table number.
+
+    A table that nothing changes is left out. `limit` is in bytes of the overlay.
+    """
     delta = {}
     for number in sorted({*sources, *deletions}):
         table = schema.tables[number]
@@ -69,7 +75,8 @@ def collect(
                 f"table {table.name!r} wraps its ids (modulo), so ids share rows and none can be "
                 "deleted; give the row a new value instead"
             )
-        if len(both := np.intersect1d(ids, deleted, assume_unique=True)):
+        both = np.intersect1d(ids, deleted, assume_unique=True)
+        if len(both):
             raise InputError(f"id {both[0]} of table {table.name!r} is both updated and deleted")
         if len(ids) or len(deleted):
             delta[number] = Changes(ids, rows, deleted)
@@ -78,12 +85,16 @@ def collect(
 
 
 def _read(table: Table, source: SourceTable, limit: int) -> tuple[Int64s, Array]:
-    owner, largest = f"table {table.name!r}", codecs.LARGEST[table.dtype]
+    """Check a source against its table, and return its ids and its encoded rows."""
+    subject = f"table {table.name!r}"
+    largest = codecs.LARGEST[table.dtype]
     if source.table.width != table.width:
-        raise InputError(f"the rows are {source.table.width} wide, but {owner} is {table.width}")
+        raise InputError(f"the rows are {source.table.width} wide, but {subject} is {table.width}")
     if table.hashed and not source.table.hashed:
-        raise InputError(f"the rows have no ids, and {owner} is hashed; save the ids with them")
-    ids, rows, count = [np.empty(0, np.int64)], [np.empty((0, table.row_bytes), np.uint8)], 0
+        raise InputError(f"the rows have no ids, and {subject} is hashed; save the ids with them")
+    ids = [np.empty(0, np.int64)]
+    rows = [np.empty((0, table.row_bytes), np.uint8)]
+    count = 0
     for chunk in source.chunks:
         ids.append(np.arange(count, count + len(chunk.rows)) if chunk.ids is None else chunk.ids)
         count += len(chunk.rows)
@@ -92,35 +103,42 @@ def _read(table: Table, source: SourceTable, limit: int) -> tuple[Int64s, Array]
                 "the rows are too many for a delta, which servers hold in memory; send only those "
                 "that changed, raise --limit, or make a version with `ctrserve convert`"
             )
-        if (unfit := ~(np.abs(chunk.rows) <= largest)).any():
+        unfit = ~(np.abs(chunk.rows) <= largest)  # NaN too
+        if unfit.any():
             row, column = np.argwhere(unfit)[0]
             raise InputError(
-                f"the row of id {ids[-1][row]} holds {chunk.rows[row, column]}, and {owner} takes "
-                f"only finite {table.dtype} values"
+                f"the row of id {ids[-1][row]} holds {chunk.rows[row, column]}, and {subject} "
+                f"takes only finite {table.dtype} values"
             )
         rows.append(codecs.encode(table.dtype, chunk.rows))
     # Rows without ids are a whole table; a few changed ones would land on ids 0, 1, 2...
     if not source.table.hashed and (count < table.rows or (table.modulo and count > table.rows)):
         raise InputError(
-            f"there are {count:,} rows and no ids, but {owner} has {table.rows:,} rows; give the "
+            f"there are {count:,} rows and no ids, but {subject} has {table.rows:,} rows; give the "
             "whole table, or save the ids with the rows"
         )
     return np.concatenate(ids), np.concatenate(rows)
 
 
 def _distinct(table: Table, ids: Int64s, rows: Array) -> tuple[Int64s, Array]:
-    """As in a conversion, an id may come again only with the same row."""
+    """Wrap a modulo table's ids, and drop repeats. Returns the ids, sorted, and their rows.
+
+    As in a conversion, an id may come again only with the same row.
+    """
     keys = ids
     if table.modulo and len(ids):
         if not table.rows:
             raise InputError(f"table {table.name!r} wraps its ids (modulo), and has no row")
         keys = (ids.view(np.uint64) % np.uint64(table.rows)).view(np.int64)
-    keys, firsts, owners = np.unique(keys, return_index=True, return_inverse=True)
-    if len(keys) < len(ids) and (differ := (rows != rows[firsts[owners]]).any(axis=1)).any():
-        later = differ.argmax()
-        one, other = ids[firsts[owners[later]]], ids[later]
-        cause = f"id {one} has more than one row"
-        if one != other:
-            cause = f"ids {one} and {other} wrap to the same row"
-        raise InputError(f"table {table.name!r}: {cause}, and the duplicates differ")
+    keys, firsts, key_of_row = np.unique(keys, return_index=True, return_inverse=True)
+    if len(keys) < len(ids):
+        first_of_row = firsts[key_of_row]
+        differ = (rows != rows[first_of_row]).any(axis=1)
+        if differ.any():
+            later = differ.argmax()
+            one, other = ids[first_of_row[later]], ids[later]
+            cause = f"id {one} has more than one row"
+            if one != other:
+                cause = f"ids {one} and {other} wrap to the same row"
+            raise InputError(f"table {table.name!r}: {cause}, and the duplicates differ")
     return keys, rows[firsts]

@@ -1,4 +1,8 @@
-"""Folding a version's deltas into the next version, which gives the same scores bit for bit."""
+"""Compaction, which folds a version's deltas into a next version with identical scores.
+
+Only the tables that changed are rewritten. The other files are hard links to the old version's, so
+they take no more disk; where a link cannot be made, they are copied.
+"""
 
 import errno
 import os
@@ -32,6 +36,8 @@ _CHECKED_IDS = 256  # for each changed table: this many from its deltas, and fro
 
 @dataclass(frozen=True)
 class Compacted:
+    """What a compaction made, and from which version."""
+
     folder: Path
     base: Path
     folded: int  # deltas
@@ -40,7 +46,10 @@ class Compacted:
 
 
 def compact(path: Path, report: Callable[[str], None] = lambda _: None) -> Compacted | None:
-    """None if there is no delta. On any failure the repository is left as it was."""
+    """Compact a model's newest version. Returns None if it has no delta.
+
+    On any failure the repository is left as it was.
+    """
     base = find_version(path).absolute()
     model = base.parent
     if pinned := pinned_version(model):  # updates would go on to it, and miss the new version
@@ -76,6 +85,7 @@ def compact(path: Path, report: Callable[[str], None] = lambda _: None) -> Compa
 def _write(
     folder: Path, store: LocalStore, overlay: Overlay, report: Callable[[str], None]
 ) -> LocalStore:
+    """Write and seal the new version's files in `folder`, and return them as a store."""
     rewritten = tuple(table_file(number, "") for number in overlay.patches)
     for name in store.manifest.files:
         if name != LINEAGE and not name.startswith(rewritten):
@@ -94,6 +104,7 @@ def _write(
 
 
 def _check(store: LocalStore, overlay: Overlay, folded: LocalStore) -> None:
+    """Compare a sample of each rewritten table's rows with those that the overlay gives."""
     rng = np.random.default_rng(0)
     for number, patch in overlay.patches.items():
         name = store.schema.tables[number].name
@@ -117,7 +128,10 @@ def _carry(old: History, after: Mark, new: History) -> Mark:
 
 
 def _take_next_number(folder: Path, base: Path) -> Path:
-    """Exactly the next one, so that older weights can never overtake a conversion."""
+    """Publish `folder` under the number after that of `base`, and return its new path.
+
+    It must be exactly the next number, so that older weights can never overtake a conversion.
+    """
     target = base.with_name(str(int(base.name) + 1))
     try:
         if versions(base.parent)[-1] == base:

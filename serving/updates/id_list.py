@@ -13,11 +13,11 @@ from serving.logs.text import read_blocks
 
 # No leading zeros: 00012345 is more likely hexadecimal, as Criteo's ids are.
 _ID = re.compile(r"0|[-+]?[1-9][0-9]{0,19}|0[xX][0-9a-fA-F]{1,16}")
-_AROUND = " \t\r\n\"',;\ufeff\x1a\xa0"
+_AROUND = " \t\r\n\"',;\ufeff\x1a\xa0"  # what editors and spreadsheets leave around an id
 
 
 def read_ids(path: Path) -> Int64s:
-    """Unsigned ids come as their bit pattern."""
+    """Read a list of ids as int64. Unsigned ids keep their bit pattern."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if path.suffix != ".npy":
@@ -34,6 +34,7 @@ def read_ids(path: Path) -> Int64s:
 
 
 def _listed(path: Path) -> Iterator[int]:
+    """Yield the ids in a text file as unsigned numbers, skipping comments and a heading."""
     if path.is_file() and not path.stat().st_size:
         return
     lines = (line for _, block in read_blocks(path) for line in block)
@@ -41,7 +42,8 @@ def _listed(path: Path) -> Iterator[int]:
         text = line.strip(_AROUND)
         if not text or text.startswith("#") or text.lower() in ID_NAMES:
             continue
-        if not _ID.fullmatch(text) or not -(1 << 63) <= (key := int(text, 0)) < 1 << 64:
+        key = int(text, 0) if _ID.fullmatch(text) else None
+        if key is None or not -(1 << 63) <= key < 1 << 64:
             raise InputError(
                 f"{path}, line {number}: {text[:40]!r} is not an id; write one 64-bit integer a "
                 "line, in decimal without leading zeros or as 0x..."

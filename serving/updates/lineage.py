@@ -9,12 +9,13 @@ LINEAGE = "compacted.json"
 
 
 def write_lineage(folder: Path, version: Path, digest: bytes, deltas: int) -> None:
+    """Record in `folder` that it was compacted from `version`, whose manifest has `digest`."""
     content = {"version": int(version.name), "manifest_sha256": digest.hex(), "deltas": deltas}
     (folder / LINEAGE).write_text(json.dumps(content, indent=1) + "\n")
 
 
 def compacted_from(folder: Path) -> bytes | None:
-    """The digest of the earlier version's manifest; None for a version that was converted."""
+    """Return the digest of the earlier version's manifest, or None if this one was converted."""
     path = folder / LINEAGE
     try:
         return bytes.fromhex(json.loads(path.read_bytes())["manifest_sha256"])

@@ -21,6 +21,8 @@ from serving.updates.lineage import compacted_from
 
 @dataclass(frozen=True)
 class Published:
+    """A delta that has been published, and the version that got it."""
+
     path: Path
     version: Path
     number: int
@@ -36,12 +38,13 @@ def publish(target: Path, version: Path, delta: Mapping[int, Changes], limit: in
             if find_version(target) != version:
                 version = _successor(version, history)
                 continue
-            earlier = _intact(history)
+            earlier = _intact_summaries(history)
             sizes = {
                 table: ChangeCounts(len(changes.ids), len(changes.deleted))
                 for table, changes in delta.items()
             }
-            total = sum(_cost(schema, each) for each in (sizes, *(s.sizes for s in earlier)))
+            all_sizes = [sizes] + [summary.sizes for summary in earlier]
+            total = sum(_most_overlay_bytes(schema, each) for each in all_sizes)
             if total > limit:
                 raise InputError(
                     f"the deltas of {version} would take up to {total:,} bytes of each server's "
@@ -53,15 +56,18 @@ def publish(target: Path, version: Path, delta: Mapping[int, Changes], limit: in
             return Published(history.path(number), version, number, total)
 
 
-def _cost(schema: Schema, sizes: Mapping[int, ChangeCounts]) -> int:
+def _most_overlay_bytes(schema: Schema, sizes: Mapping[int, ChangeCounts]) -> int:
     return sum(
         overlay_bytes(schema.tables[number], size.rows, size.deletions)
         for number, size in sizes.items()
     )
 
 
-def _intact(history: History) -> list[Summary]:
-    """A delta after a broken one would never be applied. Only the last is read in full."""
+def _intact_summaries(history: History) -> list[Summary]:
+    """Return the summaries of a version's deltas, or refuse if one of them is broken.
+
+    A delta after a broken one would never be applied. Only the last is read in full.
+    """
     try:
         summaries = list(history.summaries())
         if summaries:
@@ -75,7 +81,10 @@ def _intact(history: History) -> list[Summary]:
 
 
 def _successor(version: Path, history: History) -> Path:
-    """Rows belong with the dense weights they were trained with, so only a compaction will do."""
+    """Return the version that was compacted from `version`, or refuse if there is none.
+
+    Rows belong with the dense weights that they were trained with, so no other version will do.
+    """
     later = [other for other in versions(version.parent) if int(other.name) > int(version.name)]
     if later and compacted_from(later[0]) == history.start.checksum:
         return later[0]

@@ -19,12 +19,14 @@ class DeltaStatus:
 
     def __str__(self) -> str:
         totals = f"{self.deltas:,}, with {self.rows:,} rows and {self.deletions:,} deletions"
-        return (totals if self.deltas else "none") + (f"; {self.fault}" if self.fault else "")
+        text = totals if self.deltas else "none"
+        return f"{text}; {self.fault}" if self.fault else text
 
 
 def delta_status(version: Path) -> DeltaStatus:
-    """From the deltas' headers alone."""
-    summaries, fault = [], None
+    """Add up a version's deltas from their headers alone, with no checksum compared."""
+    summaries = []
+    fault = None
     try:
         for summary in History(version, read_manifest(version).schema).summaries():
             summaries.append(summary)
@@ -41,7 +43,8 @@ def delta_status(version: Path) -> DeltaStatus:
 
 def check_deltas(version: Path) -> int:
     """Compare every delta with its checksum; returns how many there are."""
-    history, count = History(version, read_manifest(version).schema), 0
+    history = History(version, read_manifest(version).schema)
+    count = 0
     for summary in history.summaries():
         history.changes(summary)
         count += 1

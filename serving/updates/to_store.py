@@ -11,7 +11,11 @@ from embedding_backend.store.manifest import read_manifest
 
 
 class StorePublisher:
-    """Made before publishing, so that what the store would refuse is not published at all."""
+    """Sends a version's new deltas to a store.
+
+    Make it before publishing. That checks the store, so what it would refuse is not published at
+    all.
+    """
 
     def __init__(self, url: str, version: Path) -> None:
         self.url = parse_url(url)
@@ -22,7 +26,10 @@ class StorePublisher:
             self._cluster.info(node, "replication")
 
     def send(self, version: Path, number: int) -> None:
-        """`version` is another than the first if a compaction came between."""
+        """Send delta `number`, with any earlier ones that the store lacks.
+
+        `version` differs from the one that was checked if a compaction came in between.
+        """
         try:
             complete_record(self._cluster, version)
             push_deltas(self._cluster, version, read_manifest(version).schema, verify=False)
