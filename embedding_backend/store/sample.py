@@ -1,4 +1,4 @@
-"""Made-up requests over a model's table_ids ids, for warming up and for checks."""
+"""Made-up requests over a model's own ids, for warming up and for checks."""
 
 import numpy as np
 

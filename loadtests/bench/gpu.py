@@ -31,7 +31,10 @@ ROW_BYTES = 4 * WIDTH
 
 
 class GpuBenchmark:
-    """Fresh Zipf batches for every call, since a repeated batch would flatter a cache."""
+    """The benchmark's tables, direct and hashed, and its Zipf batches.
+
+    Every call gets a fresh batch, since a repeated one would flatter a cache.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.direct, self.hashed = (
@@ -49,6 +52,7 @@ class GpuBenchmark:
         self.joined_ids = torch.from_numpy(self.batches + ROWS * np.arange(TABLES)).flatten(1)
 
     def opened(self, cache: str, *, hashed: bool = False, **options: object) -> Tables:
+        """Open the tables on the GPU, warm their cache, and check one batch's vectors."""
         tables = open_tables(self.hashed if hashed else self.direct, "cuda", cache, **options)
         look_up = from_host(tables, raw_ids(self.warm) if hashed else self.warm)
         for batch in range(len(self.warm) if cache != "100%" else 1):
@@ -60,12 +64,15 @@ class GpuBenchmark:
 
 
 def _gpu(tables: Tables) -> GpuLookup:
-    """The benchmark times the parts of the lookup, which the `Lookup` protocol does not show."""
+    """Return the GPU's own lookup, whose steps the benchmark times one by one."""
     return cast(GpuLookup, tables.lookup)
 
 
 def from_host(tables: Tables, batches: Int64s) -> Callable[[int], None]:
-    """As in serving: ids on the host, vectors on the device, and a wait for each batch."""
+    """Return a function that looks up a batch as a server does.
+
+    The ids start on the host, the vectors stay on the device, and each batch is waited for.
+    """
 
     def look_up(batch: int) -> None:
         with _gpu(tables).pooled(tables.layout.bags(batches[batch])):
@@ -75,7 +82,10 @@ def from_host(tables: Tables, batches: Int64s) -> Callable[[int], None]:
 
 
 def from_device(tables: Tables, batches: Int64s) -> Callable[[int], None]:
-    """The same kernels, upkeep included, with the ids on the device and no wait between batches."""
+    """Return a function that runs the same kernels, upkeep included, on ids already uploaded.
+
+    It does not wait between batches.
+    """
     lookup, bags = _gpu(tables), tables.layout.bags(batches[0])
     requests = []
     with lookup.gpu.active():
@@ -94,34 +104,42 @@ def from_device(tables: Tables, batches: Int64s) -> Callable[[int], None]:
 
 
 def bandwidth(target: Tensor, source: Tensor) -> float:
-    """Bytes copied per second."""
+    """Measure how many bytes a second are copied from `source` to `target`."""
     copy = {"copy": lambda _: target.copy_(source, non_blocking=True)}
     return source.nbytes / float(np.median(interleave(copy, 4, 5, torch.cuda.synchronize)["copy"]))
 
 
-def all_cached(work: GpuBenchmark, copy_rate: float) -> Iterator[Sequence[object]]:
-    table, ids = work.joined.cuda(), work.joined_ids.cuda()
+def all_cached(benchmark: GpuBenchmark, copy_rate: float) -> Iterator[Sequence[object]]:
+    """Yield the report's rows for tables that the GPU holds whole, beside `embedding_bag`."""
+    table, ids = benchmark.joined.cuda(), benchmark.joined_ids.cuda()
     offsets = torch.arange(BATCH * TABLES, device="cuda")
     for hashed in (False, True):
-        tables = work.opened("100%", hashed=hashed)
+        tables = benchmark.opened("100%", hashed=hashed)
         seconds = interleave(
             {
-                "ours": from_device(tables, raw_ids(work.batches) if hashed else work.batches),
+                "ours": from_device(
+                    tables, raw_ids(benchmark.batches) if hashed else benchmark.batches
+                ),
                 "peer": lambda n: torch.nn.functional.embedding_bag(
                     ids[n], table, offsets, mode="sum"
                 ),
             },
-            *(BATCHES, ROUNDS, torch.cuda.synchronize),
+            BATCHES,
+            ROUNDS,
+            torch.cuda.synchronize,
         )
         share = BATCH * TABLES * ROW_BYTES / np.median(seconds["ours"]) / copy_rate
         yield (
             "hashed" if hashed else "direct",
-            *(rate(BATCH * TABLES, seconds[name]) for name in ("ours", "peer")),
-            *(ratio(seconds["ours"], seconds["peer"]), f"{share:.0%}"),
+            rate(BATCH * TABLES, seconds["ours"]),
+            rate(BATCH * TABLES, seconds["peer"]),
+            ratio(seconds["ours"], seconds["peer"]),
+            f"{share:.0%}",
         )
 
 
-def tenth_cached(work: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[object]]:
+def tenth_cached(benchmark: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[object]]:
+    """Yield the report's rows for a cache of 10%, beside a gather on the CPU and a copy."""
     pinned = torch.empty(BATCH * TABLES, WIDTH, pin_memory=True)
     target = torch.empty_like(pinned, device="cuda")
 
@@ -130,7 +148,7 @@ def tenth_cached(work: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[objec
     def gather_and_copy(threads: int, batch: int) -> None:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        torch.index_select(work.joined, 0, work.joined_ids[batch], out=pinned)
+        torch.index_select(benchmark.joined, 0, benchmark.joined_ids[batch], out=pinned)
         target.copy_(pinned, non_blocking=True)
         torch.cuda.synchronize()
 
@@ -142,21 +160,25 @@ def tenth_cached(work: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[objec
         ("zero-copy", True, from_host),
         ("staged", False, from_host),
     ):
-        tables = work.opened("10%", hashed=hashed, misses=misses)
+        tables = benchmark.opened("10%", hashed=hashed, misses=misses)
         assert (_gpu(tables).staged is None) == (misses == "zero-copy")
-        batches = raw_ids(work.batches) if hashed else work.batches
+        batches = raw_ids(benchmark.batches) if hashed else benchmark.batches
         before = tables.lookup.counters().sum(axis=0)
         contenders: dict[str, Callable[[int], None]] = {"ours": start(tables, batches), **peers}
         seconds = interleave(contenders, BATCHES, ROUNDS, torch.cuda.synchronize)
         change = tables.lookup.counters().sum(axis=0) - before
         # What must cross the bus: each distinct missed row once, and the ids if they start there.
         least = int(_gpu(tables).workspace.header[DISTINCT.value]) * ROW_BYTES
-        least += batches[0].nbytes * (start is from_host)
+        if start is from_host:
+            least += batches[0].nbytes
         yield (
-            *(misses, "hashed" if hashed else "direct", "host" if start is from_host else "device"),
+            misses,
+            "hashed" if hashed else "direct",
+            "host" if start is from_host else "device",
             f"{change[HITS] / (change[HITS] + change[MISSES]):.1%}",
             rate(BATCH * TABLES, seconds["ours"]),
-            *(ratio(seconds["ours"], seconds[name]) for name in peers),
+            ratio(seconds["ours"], seconds["one core"]),
+            ratio(seconds["ours"], seconds["all cores"]),
             f"{least / bus_rate / np.median(seconds['ours']):.0%}",
         )
 
@@ -173,21 +195,27 @@ def main() -> None:
         f"{TABLES} tables x {ROWS:,} x {WIDTH}, Zipf 1.05, {BATCH * TABLES:,} ids a call."
     )
     with tempfile.TemporaryDirectory() as folder:
-        work = GpuBenchmark(Path(folder))
+        benchmark = GpuBenchmark(Path(folder))
         print_markdown(
             ("all rows cached", "ids/s", "embedding_bag", "ratio", "of the copy rate"),
-            all_cached(work, copy_rate),
+            all_cached(benchmark, copy_rate),
         )
         print_markdown(
             (
-                *("10% cached", "ids", "ids start on", "hit rate", "ids/s"),
-                *("vs gather + copy, 1 core", "vs the same, all cores", "of the bus's bound"),
+                "10% cached",
+                "ids",
+                "ids start on",
+                "hit rate",
+                "ids/s",
+                "vs gather + copy, 1 core",
+                "vs the same, all cores",
+                "of the bus's bound",
             ),
-            tenth_cached(work, bus_rate),
+            tenth_cached(benchmark, bus_rate),
         )
         print_markdown(
             ("256 rows, host to host", "dense part", "p50", "p99"),
-            latency(work.opened, work.batches.reshape(-1, TABLES), Path(folder)),
+            latency(benchmark.opened, benchmark.batches.reshape(-1, TABLES), Path(folder)),
         )
     print(f"\nThe benchmark took {time.monotonic() - started:.0f} s.")
 

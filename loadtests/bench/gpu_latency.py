@@ -16,7 +16,7 @@ from embedding_backend.tables import Tables
 from loadtests.fixtures.models import random_weights
 from serving.convert.graph import build_graph
 from serving.convert.reference import transformed
-from serving.convert.weights import DenseWeights
+from serving.convert.weights import DenseWeights, Linear
 from serving.protocol.options import DENSE_MODES, EngineOptions
 from serving.repository.layout import ModelInfo
 from serving.scoring.engine import Engine
@@ -30,23 +30,33 @@ BOTTOM, TOP = (13, 512, 256, 128), (1024, 1024, 512, 256, 1)
 
 
 class TorchCopy(GpuExecutor):
-    """A dot-product DLRM in float32 torch, as one CUDA graph, for want of the CUDA provider."""
+    """A dot-product DLRM in float32 torch, as one CUDA graph.
+
+    It stands in for ONNX Runtime where that has no CUDA provider.
+    """
 
     def __init__(self, gpu: Gpu, weights: DenseWeights, transform: str) -> None:
         super().__init__(gpu)
-        self._transform, self._width = transform, weights.width
+        self._transform = transform
+        self._width = weights.width
         vectors = math.isqrt(2 * (weights.top[0].weight.shape[1] - weights.width)) + 1
         row, column = np.triu_indices(vectors, 1)
         with gpu.active():
             self._pairs = torch.tensor(row * vectors + column, device=gpu.device)
-            self._bottom, self._top = (
-                [
-                    tuple(torch.tensor(a, device=gpu.device) for a in (x.bias, x.weight.T.copy()))
-                    for x in layers
-                ]
-                for layers in (weights.bottom, weights.top)
-            )
+            self._bottom = self._upload(weights.bottom)
+            self._top = self._upload(weights.top)
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
+
+    def _upload(self, layers: Sequence[Linear]) -> list[tuple[Tensor, Tensor]]:
+        """Return each layer's bias and transposed weight, on the GPU."""
+        device = self.gpu.device
+        return [
+            (
+                torch.tensor(layer.bias, device=device),
+                torch.tensor(layer.weight.T.copy(), device=device),
+            )
+            for layer in layers
+        ]
 
     def _forward(self, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
         x = transformed(dense, self._transform)
@@ -70,6 +80,7 @@ class TorchCopy(GpuExecutor):
 def latency(
     opened: Callable[..., Tables], ids: Int64s, scratch: Path
 ) -> Iterator[Sequence[object]]:
+    """Yield the report's rows: the p50 and p99 of a request, for each cache and dense executor."""
     weights = random_weights(BOTTOM, ids.shape[1], TOP)
     graph = scratch / "dense.onnx"
     graph.write_bytes(build_graph(weights, ids.shape[1], "log1p").SerializeToString())
@@ -90,12 +101,14 @@ def latency(
                 start = time.perf_counter()
                 engine.predict(dense, ids[first : first + ROWS])
                 seconds.append(time.perf_counter() - start)
-            yield label, name, *(f"{us:,.0f} µs" for us in np.percentile(seconds, [50, 99]) * 1e6)
+            p50, p99 = np.percentile(seconds, [50, 99]) * 1e6
+            yield label, name, f"{p50:,.0f} µs", f"{p99:,.0f} µs"
 
 
 def _dense_parts(
     tables: Tables, weights: DenseWeights, graph: Path
 ) -> Iterator[tuple[str, GpuExecutor]]:
+    """Yield the name and the executor of each way in which this machine can run the dense part."""
     gpu = tables.gpu
     assert gpu is not None
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():

@@ -19,8 +19,13 @@ CONFIGURATIONS = [
     ("cpu", "disk+host", "3%"),
     ("gpu", "zero-copy", "30%"),
     ("gpu", "staged", 0),
-    *[("gpu", "zero-copy", "100%"), ("gpu", "disk+host", "3%"), ("gpu", "staged", "30%")] * ON_GPU,
 ]
+if ON_GPU:
+    CONFIGURATIONS += [
+        ("gpu", "zero-copy", "100%"),
+        ("gpu", "disk+host", "3%"),
+        ("gpu", "staged", "30%"),
+    ]
 
 
 def check(tables, twin, request):

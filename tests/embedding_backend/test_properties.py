@@ -25,7 +25,9 @@ def models(draw):
         kind = draw(st.sampled_from([{"hashed": True}, {}, {"modulo": True}]))
         tables.append(
             random_table(
-                *(f"t{number}", draw(st.sampled_from([1, 17, 90, 400])), width),
+                f"t{number}",
+                draw(st.sampled_from([1, 17, 90, 400])),
+                width,
                 dtype=dtype,
                 default=(draw(st.sampled_from([0.0, -0.3])),),
                 padding_id=draw(st.sampled_from([None, 0, -1])),
@@ -47,8 +49,11 @@ caches = st.one_of(st.integers(0, 100).map("{}%".format), st.integers(0, 60_000)
 def test_any_cache_is_invisible_and_holds_only_known_ids(device, examples):
     @settings(max_examples=examples, deadline=None, derandomize=True, database=None)
     @given(
-        *(models(), caches, st.sampled_from(STRATEGIES[:5])),
-        *(st.sampled_from(["staged", "zero-copy"]), st.integers(0, 1 << 30)),
+        models(),
+        caches,
+        st.sampled_from(STRATEGIES[:5]),
+        st.sampled_from(["staged", "zero-copy"]),
+        st.integers(0, 1 << 30),
     )
     def holds(twin, cache, eviction, misses, seed):
         rng = np.random.default_rng(seed)

@@ -93,7 +93,7 @@ def test_the_limit_counts_every_delta_and_bounds_the_overlay(model, tmp_path):
         update(model.path, tmp_path / name, limit="9000")
     with pytest.raises(InputError, match="over the limit of 9,000; run `ctrserve compact`"):
         update(model.path, tmp_path / "a.npz", limit="9000")
-    assert 2 * ROWS.nbytes < model.open().overlay.bytes <= 9000
+    assert 2 * ROWS.nbytes < model.open().overlay_bytes <= 9000
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
