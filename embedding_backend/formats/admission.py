@@ -7,23 +7,30 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.source import Rule, SourceTable
+from embedding_backend.formats.source import AdmissionRule, SourceTable
 from embedding_backend.store.writer import Chunk
 
-SAVED_FLAG = "admitted in training"
+ADMITTED_IN_TRAINING = "admitted in training"  # the rule's name, where the files record admission
 
 
-def admit(chunk: Chunk, keep: Array, rule: Rule) -> Chunk:
-    """The rows that `keep` marks, counted under `rule`."""
+def admit(chunk: Chunk, keep: Array, rule: AdmissionRule) -> Chunk:
+    """Return the rows that `keep` marks, and add the rows seen and kept to `rule`."""
     rule.seen += len(keep)
     rule.kept += int(keep.sum())
-    columns = (chunk.ids, chunk.counts, chunk.priorities)
-    return Chunk(chunk.rows[keep], *(None if part is None else part[keep] for part in columns))
+    return Chunk(
+        rows=chunk.rows[keep],
+        ids=None if chunk.ids is None else chunk.ids[keep],
+        counts=None if chunk.counts is None else chunk.counts[keep],
+        priorities=None if chunk.priorities is None else chunk.priorities[keep],
+    )
 
 
 def with_min_count(source: SourceTable, count: int) -> SourceTable:
-    """Only the ids seen `count` times or more. A direct table becomes hashed, as it gets gaps."""
-    rule = Rule(f"count >= {count}")
+    """Keep only the ids that training saw `count` times or more.
+
+    A direct table becomes hashed, since its ids now have gaps.
+    """
+    rule = AdmissionRule(f"count >= {count}")
 
     def chunks() -> Iterator[Chunk]:
         for chunk in source.chunks:

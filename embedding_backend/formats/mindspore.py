@@ -1,4 +1,7 @@
-"""MindSpore's .ckpt: a run of protobuf records, each a dense tensor's piece or a map's."""
+"""The reader of MindSpore's .ckpt files.
+
+A file is a run of protobuf records, each with a piece of a dense tensor or of a MapParameter.
+"""
 
 import mmap
 import re
@@ -14,28 +17,39 @@ import numpy as np
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import admit
 from embedding_backend.formats.options import FormatOptions
-from embedding_backend.formats.source import Format, Found, Rule, SourceTable, some
-from embedding_backend.formats.stored import BFLOAT16, Part, Span, Stored, chunks, raw, table_of
-from embedding_backend.formats.wire import WireError, message
+from embedding_backend.formats.parts import TablePart, part_chunks, table_of
+from embedding_backend.formats.source import AdmissionRule, Format, FoundTable, SourceTable, some
+from embedding_backend.formats.stored import BFLOAT16, Span, StoredArray, from_spans
+from embedding_backend.formats.wire import WireError, read_message
 from embedding_backend.store.writer import Chunk, chunk_rows
 
 _CRC_MARK, _CRC_BYTES = b"crc_num", 17
-_ERASED = 2
+_ERASED = 2  # the status of a key that was removed from a map
 _DTYPES = {
     "bfloat16": BFLOAT16,
     **{name: np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64")},
 }
 # An optimiser names its state after the parameter, with one of these in front.
-_SLOT = re.compile(
+_OPTIMISER_STATE = re.compile(
     r"(?:moments?\d?|accum\w*|linear|vhat|mean_\w+|adam_[mv]|lamb_[mv]|exp_avg\w*|stat)\.(.+)"
 )
 
 
 @dataclass(frozen=True)
 class _Tensor:
+    """A tensor, or one piece of a large one, and where its values lie in the file."""
+
     shape: tuple[int, ...]
     dtype: str
     span: Span
+
+
+@dataclass(frozen=True)
+class _Parameters:
+    """A checkpoint's contents, by each parameter's name (its *tag*)."""
+
+    tensors: dict[str, list[_Tensor]]  # the pieces of each dense tensor
+    maps: dict[str, list[list[_Tensor]]]  # each record of a map has keys, values and statuses
 
 
 def _checkpoints(files: Sequence[Path]) -> list[Path]:
@@ -51,25 +65,27 @@ def _recognises(files: Sequence[Path]) -> bool:
     return False
 
 
-def _find(files: Sequence[Path], _: FormatOptions) -> Iterator[Found]:
+def _find(files: Sequence[Path], _: FormatOptions) -> Iterator[FoundTable]:
     paths = files if len(files) == 1 else _checkpoints(files)
     if len(paths) > 1:
         raise InputError(
             f"name one checkpoint, after merging a parallel run's slices; found {some(paths)}"
         )
     for path in paths:
-        tensors, maps = _records(path)
-        tags = {*tensors, *maps}
-        slots = {tag for tag in tags if (match := _SLOT.fullmatch(tag)) and match[1] in tags}
-        for tag, pieces in tensors.items():
+        parameters = _read_parameters(path)
+        tags = {*parameters.tensors, *parameters.maps}
+        state_tags = {
+            tag for tag in tags if (match := _OPTIMISER_STATE.fullmatch(tag)) and match[1] in tags
+        }
+        for tag, pieces in parameters.tensors.items():
             if len(pieces[0].shape) == 2:
-                spare = tag in slots or not tag.endswith("embedding_table")
-                yield Found(tag, partial(_dense, path, tag, pieces), spare)
-        for tag, records in maps.items():
-            yield Found(tag, partial(_map, path, tag, records), tag in slots)
+                auxiliary = tag in state_tags or not tag.endswith("embedding_table")
+                yield FoundTable(tag, partial(_dense_table, path, tag, pieces), auxiliary)
+        for tag, records in parameters.maps.items():
+            yield FoundTable(tag, partial(_map_table, path, tag, records), tag in state_tags)
 
 
-def _records(path: Path) -> tuple[dict[str, list[_Tensor]], dict[str, list[list[_Tensor]]]]:
+def _read_parameters(path: Path) -> _Parameters:
     tensors, maps = defaultdict(list), defaultdict(list)
     if not path.stat().st_size:
         raise InputError(f"{path} is empty")
@@ -86,17 +102,17 @@ def _records(path: Path) -> tuple[dict[str, list[_Tensor]], dict[str, list[list[
             return data[within.start : min(within.stop, within.start + 1024)].decode()
 
         def tensor(within: slice) -> _Tensor:
-            fields = message(data, within)
+            fields = read_message(data, within)
             content = fields.payload(3)
-            span = (content.start, content.stop - content.start)
+            span = Span(content.start, content.stop - content.start)
             return _Tensor(tuple(fields.numbers[1]), text(fields.payload(2)).lower(), span)
 
         try:
-            for record in message(data, slice(0, end)).payloads[1]:
-                value = message(data, record)
+            for record in read_message(data, slice(0, end)).payloads[1]:
+                value = read_message(data, record)
                 tag = text(value.payload(1))
                 if value.payloads[3]:
-                    members = message(data, value.payload(3)).payloads[1]
+                    members = read_message(data, value.payload(3)).payloads[1]
                     maps[tag].append([tensor(member) for member in members])
                 else:
                     tensors[tag].append(tensor(value.payload(2)))
@@ -104,45 +120,46 @@ def _records(path: Path) -> tuple[dict[str, list[_Tensor]], dict[str, list[list[
             raise InputError(
                 f"{path} is truncated, encrypted or not a MindSpore checkpoint: {error}"
             ) from error
-    return tensors, maps
+    return _Parameters(tensors, maps)
 
 
-def _stored(path: Path, tag: str, pieces: Sequence[_Tensor]) -> Stored:
-    """Each piece of a large tensor gives the whole tensor's shape."""
+def _stored(path: Path, tag: str, pieces: Sequence[_Tensor]) -> StoredArray:
+    """Join a tensor's pieces into one array. Each piece states the whole tensor's shape."""
     first = pieces[0]
     if first.dtype not in _DTYPES:
         raise InputError(f"{path}: {tag} has the type {first.dtype!r}, which no table has")
     if any((piece.shape, piece.dtype) != (first.shape, first.dtype) for piece in pieces):
         raise InputError(f"{path}: the records of {tag} disagree on its shape or type")
-    return raw(path, _DTYPES[first.dtype], first.shape, [piece.span for piece in pieces])
+    return from_spans(path, _DTYPES[first.dtype], first.shape, [piece.span for piece in pieces])
 
 
-def _dense(path: Path, tag: str, pieces: Sequence[_Tensor]) -> SourceTable:
-    return table_of(tag, [Part(_stored(path, tag, pieces))])
+def _dense_table(path: Path, tag: str, pieces: Sequence[_Tensor]) -> SourceTable:
+    return table_of(tag, [TablePart(_stored(path, tag, pieces))])
 
 
-def _map(path: Path, tag: str, records: Sequence[Sequence[_Tensor]]) -> SourceTable:
+def _map_table(path: Path, tag: str, records: Sequence[Sequence[_Tensor]]) -> SourceTable:
     parts, statuses = [], []
     for record in records:
         if len(record) != 3 or record[0].shape != record[2].shape:
             raise InputError(f"{path}: {tag} is not a map's keys, values and one status a key")
         keys, values, status = (_stored(path, tag, [tensor]) for tensor in record)
-        parts.append(Part(values, keys))
+        parts.append(TablePart(values, keys))
         statuses.append(status)
-    source, rule = table_of(tag, parts), Rule("not erased")
+    source = table_of(tag, parts)
+    rule = AdmissionRule("not erased")
 
-    def live() -> Iterator[Chunk]:
+    def live_chunks() -> Iterator[Chunk]:
         step = chunk_rows(source.table.width)
         for part, status in zip(parts, statuses, strict=True):
-            for chunk, states in zip(chunks(tag, part), status.blocks(step), strict=True):
+            for chunk, states in zip(part_chunks(tag, part), status.blocks(step), strict=True):
                 yield admit(chunk, states.reshape(-1) != _ERASED, rule)
 
-    return replace(source, chunks=live(), rules=(rule,))
+    return replace(source, chunks=live_chunks(), rules=(rule,))
 
 
 FORMAT = Format(
-    "MindSpore",
-    "a .ckpt file with a MapParameter, or a parameter whose name ends in embedding_table",
-    _recognises,
-    _find,
+    title="MindSpore",
+    expects="a .ckpt file with a MapParameter, or a parameter whose name ends in embedding_table",
+    recognises=_recognises,
+    find=_find,
 )

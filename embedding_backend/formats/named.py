@@ -10,41 +10,56 @@ from functools import partial
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.options import FormatOptions
-from embedding_backend.formats.source import Found, SourceTable, some
-from embedding_backend.formats.stored import Part, Stored, table_of
+from embedding_backend.formats.parts import TablePart, table_of
+from embedding_backend.formats.source import FoundTable, SourceTable, some
+from embedding_backend.formats.stored import StoredArray
 
 ID_NAMES = ("ids", "id", "keys", "key")
 COUNT_NAMES = ("counts", "count", "freqs", "freq", "frequency")
 ROW_NAMES = (
-    *("values", "value", "rows", "vectors", "vector", "weights", "weight"),
-    *("embeddings", "embedding", "emb_vector"),
+    "values",
+    "value",
+    "rows",
+    "vectors",
+    "vector",
+    "weights",
+    "weight",
+    "embeddings",
+    "embedding",
+    "emb_vector",
 )
 OPTIONS = ("ids", "counts")
 NONE = "none"  # as an option's value: the table has no such array
 
 
 def stem(name: str, roles: tuple[str, ...]) -> str | None:
-    """`name` without the role that it ends in; None if it ends in none of them."""
+    """Return `name` without the role that it ends in, or None if it ends in none of `roles`."""
     match = re.fullmatch(rf"(?i)(?:(.*?)[-_./])??(?:{'|'.join(roles)})", name)
-    return match and (match[1] or "")
+    if match is None:
+        return None
+    return match[1] or ""
 
 
 def find(
-    arrays: Mapping[str, Stored], default_name: str, options: FormatOptions
-) -> Iterator[Found]:
+    arrays: Mapping[str, StoredArray], default_name: str, options: FormatOptions
+) -> Iterator[FoundTable]:
+    """Find the tables among some arrays. One named only by its role is called `default_name`."""
     matrices = [name for name, array in arrays.items() if array.is_matrix]
-    stems = {name: name if (found := stem(name, ROW_NAMES)) is None else found for name in matrices}
+    stems = {matrix: _table_stem(matrix) for matrix in matrices}
     others = [name for name in arrays if name not in stems]
 
     def companion(matrix: str, option: str, roles: tuple[str, ...]) -> str | None:
+        """Return the name of the array that holds a matrix's ids or counts, if one does."""
         if (given := options.text(option)) is not None:
             if given != NONE and given not in arrays:
                 raise InputError(
                     f"--option {option} names {given!r}, but the arrays are {some(arrays, 10)}"
                 )
             return None if given == NONE else given
-        owners = (matrix, stems[matrix], *([""] if len(matrices) == 1 else []))
-        found = [name for name in others if stem(name, roles) in owners]
+        prefixes = [matrix, stems[matrix]]
+        if len(matrices) == 1:  # A bare `ids` can then belong to no other matrix.
+            prefixes.append("")
+        found = [name for name in others if stem(name, roles) in prefixes]
         if len(found) > 1:
             raise InputError(
                 f"{arrays[matrix].path}: the {option} of {matrix} could be {' or '.join(found)}; "
@@ -54,19 +69,28 @@ def find(
 
     def table(name: str, matrix: str) -> SourceTable:
         rows = arrays[matrix]
-        ids, counts = companion(matrix, "ids", ID_NAMES), companion(matrix, "counts", COUNT_NAMES)
+        ids = companion(matrix, "ids", ID_NAMES)
+        counts = companion(matrix, "counts", COUNT_NAMES)
         if ids is None and options.text("ids") is None:
-            owned = {companion(other, "ids", ID_NAMES) for other in matrices}
+            claimed = {companion(other, "ids", ID_NAMES) for other in matrices}
             for other in others:
-                array, free = arrays[other], other not in owned and stem(other, COUNT_NAMES) is None
+                array = arrays[other]
+                free = other not in claimed and stem(other, COUNT_NAMES) is None
                 if free and array.dtype.kind in "iuSU" and array.shape[:1] == rows.shape[:1]:
                     raise InputError(
                         f"{array.path}: {other} may hold the ids of {matrix}. Give --option "
                         f"ids={other}, or --option ids={NONE} if an id is a row number"
                     )
-        return table_of(name, [Part(rows, *(arrays[n] if n else None for n in (ids, counts)))])
+        part = TablePart(rows, arrays[ids] if ids else None, arrays[counts] if counts else None)
+        return table_of(name, [part])
 
-    for matrix, name in stems.items():
-        name = name or default_name if list(stems.values()).count(name) == 1 else matrix
+    for matrix, table_stem in stems.items():
+        is_unique = list(stems.values()).count(table_stem) == 1
+        name = (table_stem or default_name) if is_unique else matrix
         is_layer = matrix.endswith("weight") and matrix.removesuffix("weight") + "bias" in arrays
-        yield Found(name, partial(table, name, matrix), spare=is_layer)
+        yield FoundTable(name, partial(table, name, matrix), auxiliary=is_layer)
+
+
+def _table_stem(matrix: str) -> str:
+    found = stem(matrix, ROW_NAMES)
+    return matrix if found is None else found

@@ -1,4 +1,4 @@
-"""`--option KEY=VALUE`: what a format does not record about itself."""
+"""The `--option KEY=VALUE` settings, which say what a format does not record about itself."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -10,7 +10,10 @@ TABLES = "tables"  # every format takes it: the tables to read, in order
 
 
 class FormatOptions:
-    """Typed access to the options. A key that the format does not take is an error."""
+    """Typed access to the options given for one format.
+
+    A key that the format does not take is an error. An option that was not given reads as None.
+    """
 
     def __init__(self, given: Mapping[str, object], keys: Collection[str], kind: str) -> None:
         self._given = {key: str(value).strip() for key, value in given.items()}
@@ -24,6 +27,7 @@ class FormatOptions:
         return self._given.get(key)
 
     def names(self, key: str) -> list[str]:
+        """Return a comma-separated option as a list, which is empty if it was not given."""
         return [name.strip() for name in self._given.get(key, "").split(",") if name.strip()]
 
     def choice(self, key: str, choices: Collection[str]) -> str | None:
@@ -32,7 +36,8 @@ class FormatOptions:
             raise InputError(f"--option {key} must be one of {', '.join(choices)}, not {value!r}")
         return value
 
-    def whole(self, key: str, low: int, high: int) -> int | None:
+    def integer(self, key: str, low: int, high: int) -> int | None:
+        """Return an option that must be a whole number from `low` to `high`, inclusive."""
         value = self.text(key)
         if value is None:
             return None

@@ -1,4 +1,4 @@
-"""Parquet: a row per id, with its vector in one list column or in numbered columns."""
+"""The reader of Parquet: a row per id, with its vector in a list column or in numbered columns."""
 
 import contextlib
 import re
@@ -17,8 +17,9 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
 from embedding_backend.formats.options import FormatOptions
-from embedding_backend.formats.source import Format, Found, SourceTable, natural, some
-from embedding_backend.formats.stored import bit_patterns, finite, floats
+from embedding_backend.formats.parts import bit_patterns, require_finite
+from embedding_backend.formats.source import Format, FoundTable, SourceTable, natural_key, some
+from embedding_backend.formats.stored import as_float32
 from embedding_backend.store.schema import Table
 from embedding_backend.store.writer import Chunk, chunk_rows
 
@@ -28,6 +29,8 @@ _BUFFER_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class _Columns:
+    """The names of the columns that hold a table."""
+
     vector: tuple[str, ...]  # one list column, or a column per element
     ids: str | None
     counts: str | None
@@ -35,7 +38,7 @@ class _Columns:
 
 @contextlib.contextmanager
 def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
-    """A file that streams, and whose faults, then or later, are reported with its name."""
+    """Open a file for streaming. A fault, then or while it is read, is reported with its name."""
     try:
         with pq.ParquetFile(
             path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
@@ -46,33 +49,33 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is truncated, or not a Parquet file: {cause}") from error
 
 
-def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
-    """Numbered files in a folder, as Spark and Dask write them, are one table."""
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[FoundTable]:
+    """Find a table in each file, or in each folder of numbered files as Spark and Dask write."""
     tables: dict[Path, list[Path]] = defaultdict(list)
     for path in files:
         if path.suffix in (".parquet", ".pq") or len(files) == 1:
             is_part = _PART.match(path.name)
             tables[path.absolute().parent if is_part else path].append(path)
-    for place, paths in tables.items():
+    for table_path, paths in tables.items():
         # Spark writes no file for an empty partition, so a gap is suspect but not proof.
         matches = (match for path in paths if (match := _PART.match(path.name)))
         numbers = {int(match[1] or match[2]) for match in matches}
-        gap = min(set(range(len(numbers) + 1)) - numbers)
-        if gap < len(numbers) and options.whole("parts", 1, 1 << 30) != len(paths):
+        gap = min(set(range(len(numbers) + 1)) - numbers)  # the lowest number that is absent
+        if gap < len(numbers) and options.integer("parts", 1, 1 << 30) != len(paths):
             raise InputError(
-                f"{place}: part {gap} is missing; if the {len(paths)} files there are all, "
+                f"{table_path}: part {gap} is missing; if the {len(paths)} files there are all, "
                 f"give --option parts={len(paths)}"
             )
-        yield Found(place.stem, partial(_table, place.stem, paths, options))
+        yield FoundTable(table_path.stem, partial(_table, table_path.stem, paths, options))
 
 
 def _table(name: str, paths: Sequence[Path], options: FormatOptions) -> SourceTable:
     rows, width = 0, 0
     with open_parquet(paths[0]) as file:
-        columns = _columns(paths[0], file.schema_arrow, options)
+        columns = _choose_columns(paths[0], file.schema_arrow, options)
     for path in paths:
         with open_parquet(path) as file:
-            if _columns(path, file.schema_arrow, options) != columns:
+            if _choose_columns(path, file.schema_arrow, options) != columns:
                 raise InputError(f"{path} does not have the columns that {paths[0].name} has")
             rows += file.metadata.num_rows
             if not width and file.metadata.num_rows:
@@ -86,7 +89,9 @@ def _table(name: str, paths: Sequence[Path], options: FormatOptions) -> SourceTa
     return SourceTable(table, chunks, some(paths))
 
 
-def _columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _Columns:
+def _choose_columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _Columns:
+    """Work out which columns hold the vectors, the ids and the counts, and refuse to guess."""
+
     def pick(option: str, candidates: list[str]) -> str | None:
         given = options.text(option)
         if given not in (None, named.NONE, *schema.names):
@@ -96,7 +101,9 @@ def _columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _Columns:
                 f"{path}: the {option} could be {' or '.join(candidates)}; "
                 f"give --option {option}=COLUMN"
             )
-        return None if given == named.NONE else given or next(iter(candidates), None)
+        if given == named.NONE:
+            return None
+        return given or next(iter(candidates), None)
 
     if len(set(schema.names)) < len(schema.names):
         raise InputError(f"{path} has two columns of the same name")
@@ -120,7 +127,7 @@ def _columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _Columns:
             f"{path}: a vector is one list column, or columns numbered as v0, v1, ..., but the "
             f"floating-point columns are {some(elements, 10)}"
         )
-    return _Columns(tuple(sorted(elements, key=natural)), ids, counts)
+    return _Columns(tuple(sorted(elements, key=natural_key)), ids, counts)
 
 
 def _chunks(path: Path, table: Table, columns: _Columns) -> Iterator[Chunk]:
@@ -128,34 +135,36 @@ def _chunks(path: Path, table: Table, columns: _Columns) -> Iterator[Chunk]:
     first = 0
     with open_parquet(path) as file:
         for batch in file.iter_batches(chunk_rows(table.width), columns=wanted, use_threads=False):
-            rows = floats(_vectors(path, batch, columns, first, table.width))
+            rows = as_float32(_vectors(path, batch, columns, first, table.width))
             ids, counts = (
-                _numbers(path, _filled(path, batch, name, first), name) if name else None
+                _numbers(path, _without_nulls(path, batch, name, first), name) if name else None
                 for name in (columns.ids, columns.counts)
             )
             chunk = Chunk(rows, None if ids is None else bit_patterns(ids), counts)
-            yield finite(chunk, table.name, path, first)
+            yield require_finite(chunk, table.name, path, first)
             first += len(rows)
 
 
 def _vectors(
     path: Path, batch: pa.RecordBatch, columns: _Columns, first: int, width: int | None
 ) -> Array:
-    arrays = {name: _filled(path, batch, name, first) for name in columns.vector}
+    """Return a batch's vectors as a matrix. `first` is the batch's first row within the file."""
+    arrays = {name: _without_nulls(path, batch, name, first) for name in columns.vector}
     name, lists = next(iter(arrays.items()))
     if not hasattr(lists.type, "value_field"):
         return np.stack([_numbers(path, array, name) for name, array in arrays.items()], axis=1)
     sizes = pc.list_value_length(lists).to_numpy()
     width = width or int(sizes[0])
-    if len(odd := np.flatnonzero(sizes != width)):
+    if len(wrong := np.flatnonzero(sizes != width)):
         raise InputError(
-            f"{path}, row {first + odd[0] + 1}: the vector has {sizes[odd[0]]} values, "
+            f"{path}, row {first + wrong[0] + 1}: the vector has {sizes[wrong[0]]} values, "
             f"and the first row's has {width}"
         )
     return _numbers(path, lists.flatten(), name).reshape(len(sizes), width)
 
 
-def _filled(path: Path, batch: pa.RecordBatch, name: str, first: int) -> pa.Array:
+def _without_nulls(path: Path, batch: pa.RecordBatch, name: str, first: int) -> pa.Array:
+    """Return a column of a batch, which must have no null."""
     if (column := batch.column(name)).null_count:
         row = first + pc.index(column.is_null(), True).as_py() + 1
         raise InputError(f"{path}, row {row}: column {name!r} is null or NaN")
@@ -169,9 +178,9 @@ def _numbers(path: Path, array: pa.Array, name: str) -> Array:
 
 
 FORMAT = Format(
-    "Parquet",
-    "a .parquet file with a column of ids and a column of vectors",
-    lambda files: any(file.suffix in (".parquet", ".pq") for file in files),
-    _find,
-    (*named.OPTIONS, "vector", "parts"),
+    title="Parquet",
+    expects="a .parquet file with a column of ids and a column of vectors",
+    recognises=lambda files: any(file.suffix in (".parquet", ".pq") for file in files),
+    find=_find,
+    options=(*named.OPTIONS, "vector", "parts"),
 )

@@ -4,35 +4,19 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats import (
-    deeprec,
-    hugectr,
-    mindspore,
-    npy,
-    paddle,
-    parquet,
-    safetensors,
-    sok,
-    tfra,
-)
+from embedding_backend.formats.kinds import CONTAINERS, FRAMEWORKS, TABLE_FORMATS
 from embedding_backend.formats.options import TABLES, FormatOptions
-from embedding_backend.formats.source import Found, SourceTable, natural, some
+from embedding_backend.formats.source import Format, FoundTable, SourceTable, natural_key, some
 
 log = logging.getLogger(__name__)
 
-FRAMEWORKS = {
-    "hugectr": hugectr.FORMAT,
-    "sok": sok.FORMAT,
-    "tfra": tfra.FORMAT,
-    "deeprec": deeprec.FORMAT,
-    "paddle": paddle.FORMAT,
-    "mindspore": mindspore.FORMAT,
+FORMATS: dict[str, Format] = {
+    kind: import_module(f"embedding_backend.formats.{kind}").FORMAT for kind in TABLE_FORMATS
 }
-_CONTAINERS = {"npy": npy.FORMAT, "safetensors": safetensors.FORMAT, "parquet": parquet.FORMAT}
-FORMATS = FRAMEWORKS | _CONTAINERS
 _DEPTH = 3  # of folders; a SavedModel keeps its tables two down
 
 
@@ -42,7 +26,7 @@ def read_tables(
     options: Mapping[str, object] | None = None,
     also: Collection[str] = (),
 ) -> list[SourceTable]:
-    """The tables at `path`, by name unless the option `tables` chooses and orders them.
+    """Open the tables at `path`, sorted by name unless the option `tables` chooses and orders them.
 
     Sizes are checked now and rows as they stream; any fault is an InputError that names the file.
     `also` names tables to read even if they look like an optimiser's state or a layer's weights.
@@ -52,24 +36,33 @@ def read_tables(
         cause = f"{kind!r} is not a table format" if kind else f"{path} is in no known format"
         raise InputError(f"{cause}; --from takes {', '.join(FORMATS)}")
     parsed = FormatOptions(options or {}, FORMATS[kind].options, kind)
-    found = sorted(FORMATS[kind].find(_files(path), parsed), key=lambda item: natural(item.name))
-    spare = [item.name for item in found if item.spare and item.name not in also]
-    names = parsed.names(TABLES) or [item.name for item in found if item.name not in spare]
+    found = sorted(
+        FORMATS[kind].find(_files(path), parsed), key=lambda item: natural_key(item.name)
+    )
+    auxiliary = [item.name for item in found if item.auxiliary and item.name not in also]
+    names = parsed.names(TABLES) or [item.name for item in found if item.name not in auxiliary]
     if not names:
-        hint = f". To read one of {some(spare)}, give --option {TABLES}=NAME" if spare else ""
+        hint = ""
+        if auxiliary:
+            hint = f". To read one of {some(auxiliary)}, give --option {TABLES}=NAME"
         raise InputError(
             f"{path} has no {FORMATS[kind].title} table: expected {FORMATS[kind].expects}{hint}"
         )
-    if spare and not parsed.names(TABLES):
-        log.info("Left out, as not embeddings (--option %s can name one): %s", TABLES, some(spare))
+    if auxiliary and not parsed.names(TABLES):
+        log.info(
+            "Left out, as not embeddings (--option %s can name one): %s", TABLES, some(auxiliary)
+        )
     return [item.open() for item in _chosen(path, found, names)]
 
 
 def detect(path: Path) -> str | None:
-    """The format of the files at `path`. A framework's own files outrank general containers."""
+    """Return the name of the format of the files at `path`, or None if none recognises them.
+
+    A framework's own files outrank general containers.
+    """
     files = _files(path)
-    for group in (FRAMEWORKS, _CONTAINERS):
-        kinds = [kind for kind, candidate in group.items() if candidate.recognises(files)]
+    for group in (FRAMEWORKS, CONTAINERS):
+        kinds = [kind for kind in group if FORMATS[kind].recognises(files)]
         if len(kinds) > 1:
             raise InputError(f"{path} has {' and '.join(kinds)} files; choose one with --from")
         if kinds:
@@ -77,8 +70,9 @@ def detect(path: Path) -> str | None:
     return None
 
 
-def _chosen(path: Path, found: Sequence[Found], names: Sequence[str]) -> Iterator[Found]:
-    copies, by_name = Counter(item.name for item in found), {item.name: item for item in found}
+def _chosen(path: Path, found: Sequence[FoundTable], names: Sequence[str]) -> Iterator[FoundTable]:
+    copies = Counter(item.name for item in found)
+    by_name = {item.name: item for item in found}
     for name in names:
         if name not in by_name:
             raise InputError(f"{path} has no table {name!r}, only {some(by_name, 30)}")
@@ -91,8 +85,9 @@ def _chosen(path: Path, found: Sequence[Found], names: Sequence[str]) -> Iterato
 
 
 def _files(path: Path) -> list[Path]:
+    """List the files that a path means: a file, all under a folder, or a checkpoint's."""
     if path.is_dir():
-        return sorted(_walk(path, _DEPTH), key=natural)
+        return sorted(_walk(path, _DEPTH), key=natural_key)
     if path.is_file():
         return [path]
     # TensorFlow names a checkpoint by what its files' names start with.

@@ -1,4 +1,7 @@
-"""safetensors files. The header is read here, as the library's NumPy reader lacks bfloat16."""
+"""The reader of safetensors files.
+
+The header is parsed here, because the library's NumPy reader lacks bfloat16.
+"""
 
 import json
 import re
@@ -11,14 +14,15 @@ from safetensors import SafetensorError, safe_open
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
 from embedding_backend.formats.options import FormatOptions
-from embedding_backend.formats.source import Format, Found
-from embedding_backend.formats.stored import BFLOAT16, Stored, file_size, raw
+from embedding_backend.formats.source import Format, FoundTable
+from embedding_backend.formats.stored import BFLOAT16, Span, StoredArray, file_size, from_spans
 
 _NUMBERS = re.compile(r"([FIU])(8|16|32|64)")
 _SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)")
 
 
-def read_arrays(path: Path) -> dict[str, Stored]:
+def read_arrays(path: Path) -> dict[str, StoredArray]:
+    """Return a file's tensors by name, without reading their values."""
     try:
         with safe_open(path, framework="numpy"):  # checks every size against the file
             pass
@@ -30,22 +34,25 @@ def read_arrays(path: Path) -> dict[str, Stored]:
     header.pop("__metadata__", None)
     arrays = {}
     for name, entry in header.items():
-        kind, (start, stop) = entry["dtype"], entry["data_offsets"]
+        kind = entry["dtype"]
+        start, stop = entry["data_offsets"]
         if match := _NUMBERS.fullmatch(kind):
             dtype = np.dtype(f"<{match[1].lower()}{int(match[2]) // 8}")
         elif kind in ("BF16", "BOOL"):
             dtype = BFLOAT16 if kind == "BF16" else np.dtype(bool)
         else:
             raise InputError(f"{path}: {name} has the type {kind}; save it as F32, F16 or BF16")
-        arrays[name] = raw(path, dtype, entry["shape"], [(8 + size + start, stop - start)])
+        arrays[name] = from_spans(
+            path, dtype, entry["shape"], [Span(8 + size + start, stop - start)]
+        )
     return arrays
 
 
-def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
-    groups: dict[Path, dict[str, Stored]] = {}
+def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[FoundTable]:
+    groups: dict[Path, dict[str, StoredArray]] = {}
     for path in files:
         if shard := _SHARD.fullmatch(path.name):  # one model's tensors, spread over files
-            for number in range(1, int(shard[3]) + 1):
+            for number in range(1, int(shard[3]) + 1):  # `file_size` raises for a missing one.
                 file_size(path.with_name(f"{shard[1]}{number:05}{shard[2]}"))
             groups.setdefault(path.with_name(shard[1] + shard[2]), {}).update(read_arrays(path))
         elif path.suffix == ".safetensors" or len(files) == 1:
@@ -55,9 +62,9 @@ def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[Found]:
 
 
 FORMAT = Format(
-    "safetensors",
-    "a floating-point [rows, width] tensor in a .safetensors file",
-    lambda files: any(file.suffix == ".safetensors" for file in files),
-    _find,
-    named.OPTIONS,
+    title="safetensors",
+    expects="a floating-point [rows, width] tensor in a .safetensors file",
+    recognises=lambda files: any(file.suffix == ".safetensors" for file in files),
+    find=_find,
+    options=named.OPTIONS,
 )

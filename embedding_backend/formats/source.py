@@ -1,4 +1,4 @@
-"""What a table reader takes and gives."""
+"""The records that every table reader takes and gives, and helpers for the names in them."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from embedding_backend.store.writer import Chunk
 
 
 @dataclass
-class Rule:
+class AdmissionRule:
     """How many rows a feature-admission rule saw and kept, final once the chunks are read."""
 
     name: str
@@ -22,45 +22,56 @@ class Rule:
 
 @dataclass(frozen=True)
 class SourceTable:
+    """A table in a user's files: its description, and a stream of its rows."""
+
     table: Table  # `rows` is an upper bound, or 0 where the files do not say
     chunks: Iterable[Chunk]  # read once
     origin: str = ""  # the files, for messages
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[AdmissionRule, ...] = ()
 
 
 @dataclass(frozen=True)
-class Found:
-    """A table that a reader could open. A spare one, such as an optimiser slot, must be named."""
+class FoundTable:
+    """A table that a reader has found, and can open.
+
+    An *auxiliary* one looks like an optimiser's state or a layer's weights, and is read only if the
+    user names it.
+    """
 
     name: str
     open: Callable[[], SourceTable]
-    spare: bool = False
+    auxiliary: bool = False
 
 
 @dataclass(frozen=True)
 class Format:
-    """`recognises` and `find` get every file at or under the source's path."""
+    """A table format: how to recognise its files, and how to find the tables in them.
+
+    `recognises` and `find` get every file at or under the source's path.
+    """
 
     title: str
     expects: str  # what to tell a user whose files hold no such table
     recognises: Callable[[Sequence[Path]], bool]
-    find: Callable[[Sequence[Path], FormatOptions], Iterable[Found]]
-    options: tuple[str, ...] = ()
+    find: Callable[[Sequence[Path], FormatOptions], Iterable[FoundTable]]
+    options: tuple[str, ...] = ()  # the keys that it takes in --option
 
 
-def natural(text: object) -> list[tuple[int, str]]:
-    """A sort key that puts table2 before table10."""
+def natural_key(text: object) -> list[tuple[int, str]]:
+    """Return a sort key that puts table2 before table10."""
     return [(int(n or -1), rest) for n, rest in re.findall(r"([0-9]{0,18})([^0-9]*)", str(text))]
 
 
 def some(names: Iterable[object], most: int = 3) -> str:
+    """List the first few names for a message, as in "a, b, c and 4 more", or say "none"."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more or "none"
+    text = ", ".join(listed[:most]) + more
+    return text or "none"
 
 
-def in_order(shards: Mapping[int, object], where: object, noun: str) -> list[int]:
-    """The numbers of some shards, which must run from 0 without a gap."""
+def shard_numbers(shards: Mapping[int, object], where: object, noun: str) -> list[int]:
+    """Return the sorted numbers of some shards, which must run from 0 without a gap."""
     numbers = sorted(shards)
     for expected, number in enumerate(numbers):
         if number != expected:

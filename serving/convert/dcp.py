@@ -21,7 +21,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.stored import BFLOAT16, DType, Stored, file_size
+from embedding_backend.formats.stored import BFLOAT16, DType, StoredArray, file_size
 from serving.convert.state_dict import State
 
 METADATA = ".metadata"
@@ -108,13 +108,13 @@ def _unpickle(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(data)).load()
 
 
-def _tensor(folder: Path, name: str, entry: Any, places: Any) -> Stored:
+def _tensor(folder: Path, name: str, entry: Any, places: Any) -> StoredArray:
     properties = entry["properties"].state
     kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
     shape = tuple(map(int, entry["size"]))
     if not shape or kind not in _DTYPES:
         # Only named, so that a model which has such a tensor is refused rather than misread.
-        return Stored(folder, np.dtype(np.void), shape, lambda _: iter(()))
+        return StoredArray(folder, np.dtype(np.void), shape, lambda _: iter(()))
     dtype, shards = _DTYPES[kind], []
     for chunk in entry["chunks"]:
         corner, size = (tuple(map(int, chunk.state[key])) for key in ("offsets", "sizes"))
@@ -150,7 +150,7 @@ def _tensor(folder: Path, name: str, entry: Any, places: Any) -> Stored:
                 raise InputError(f"{folder / METADATA}: the shards of {name} overlap")
             yield block
 
-    return Stored(shards[0].path if len(shards) == 1 else folder, dtype, shape, blocks)
+    return StoredArray(shards[0].path if len(shards) == 1 else folder, dtype, shape, blocks)
 
 
 def _mapped(shard: _Shard, dtype: DType) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable
-from embedding_backend.formats.stored import Stored, floats
+from embedding_backend.formats.stored import StoredArray, as_float32
 from embedding_backend.store.writer import Chunk, chunk_rows
 from serving.convert.source import Source
 from serving.convert.state_dict import State
@@ -79,7 +79,7 @@ def _in_torchrec_order(weights: DenseWeights, vectors: int, chosen: str | None) 
     return replace(weights, top=(moved, *weights.top[1:]))
 
 
-def _weighted(source: SourceTable, scales: Stored | None) -> SourceTable:
+def _weighted(source: SourceTable, scales: StoredArray | None) -> SourceTable:
     """Learned pooling weights belong to rows, so they fold into them."""
     if scales is None:
         return source
@@ -89,6 +89,6 @@ def _weighted(source: SourceTable, scales: Stored | None) -> SourceTable:
     def chunks() -> Iterator[Chunk]:
         blocks = scales.blocks(chunk_rows(source.table.width))
         for chunk, block in zip(source.chunks, blocks, strict=True):
-            yield Chunk(chunk.rows * floats(block)[:, None])
+            yield Chunk(chunk.rows * as_float32(block)[:, None])
 
     return replace(source, chunks=chunks())

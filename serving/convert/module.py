@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.validation import checked
-from embedding_backend.formats.stored import Part, table_of
+from embedding_backend.formats.parts import TablePart, table_of
 from embedding_backend.store.schema import Feature, Pooling
 from serving.convert import pipeline
 from serving.convert.graph import OPSET
@@ -69,7 +69,7 @@ def convert_module(
         _check_export(rest, graph)
     names = _table_names(rest)
     tables = tuple(
-        table_of(label, [Part(stored(Path(graph.name), label, table.weight))])
+        table_of(label, [TablePart(stored(Path(graph.name), label, table.weight))])
         for table, label in names.items()
     )
     settings = {

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import registry
+from embedding_backend.formats.kinds import FRAMEWORKS, TABLE_FORMATS
 from embedding_backend.formats.options import TABLES, FormatOptions
 from embedding_backend.formats.safetensors import read_arrays
 from embedding_backend.formats.source import SourceTable, some
@@ -21,7 +22,7 @@ from serving.training.checkpoint import is_checkpoint
 log = logging.getLogger(__name__)
 
 MODELS = ("ctrserve", "torchrec", "dlrm")
-KINDS = (*MODELS, *registry.FORMATS)
+KINDS = (*MODELS, *TABLE_FORMATS)
 _EITHER_DLRM = "torch"  # the tensors' names decide
 
 
@@ -117,7 +118,7 @@ def _reordered(source: Source, options: FormatOptions) -> Source:
 def _read_tables(
     path: Path, kind: str | None, options: Mapping[str, object], wanted: list[str]
 ) -> Source:
-    if kind is None and (kind := registry.detect(path)) not in registry.FRAMEWORKS:
+    if kind is None and (kind := registry.detect(path)) not in FRAMEWORKS:
         # Arrays that lie beside a checkpoint are more likely its test data than tables.
         inside = sorted(filter(_model_kind, path.iterdir())) if path.is_dir() else []
         if inside:

@@ -12,9 +12,9 @@ import torch
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.stored import Stored
+from embedding_backend.formats.stored import StoredArray
 
-State = Mapping[str, Stored]
+State = Mapping[str, StoredArray]
 
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 _BOOKKEEPING = (
@@ -72,7 +72,7 @@ def load_state_dict(path: Path) -> State:
     return {key: stored(path, key, tensor) for key, tensor in tensors.items()}
 
 
-def stored(path: Path, name: str, tensor: torch.Tensor) -> Stored:
+def stored(path: Path, name: str, tensor: torch.Tensor) -> StoredArray:
     """A tensor, read as float32 if it is floating-point."""
     if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
         found = "on the meta device, with no data" if tensor.is_meta else "quantised or sparse"
@@ -86,4 +86,6 @@ def stored(path: Path, name: str, tensor: torch.Tensor) -> Stored:
             block = tensor.detach()[start : start + step]
             yield block.to("cpu", torch.float32 if floating else torch.int64).numpy()
 
-    return Stored(path, np.dtype(np.float32 if floating else np.int64), (*tensor.shape,), blocks)
+    return StoredArray(
+        path, np.dtype(np.float32 if floating else np.int64), (*tensor.shape,), blocks
+    )

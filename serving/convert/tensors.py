@@ -5,8 +5,9 @@ from pathlib import Path
 
 from embedding_backend.base.arrays import Floats
 from embedding_backend.base.errors import InputError
+from embedding_backend.formats.parts import TablePart, table_of
 from embedding_backend.formats.source import SourceTable, some
-from embedding_backend.formats.stored import Part, floats, table_of
+from embedding_backend.formats.stored import as_float32
 from serving.convert.state_dict import State
 from serving.convert.weights import Linear
 
@@ -47,13 +48,13 @@ class Tensors:
         array = self.left.pop(key)
         if not array.is_float or not array.shape:
             raise InputError(f"{key} should be floating-point weights, but is {array}")
-        return floats(array.whole())
+        return as_float32(array.whole())
 
     def linear(self, stem: str) -> Linear:
         return Linear(self.take(stem + "weight"), self.take(stem + "bias"))
 
     def table(self, name: str, key: str) -> SourceTable:
-        return table_of(name, [Part(self.left.pop(key))])
+        return table_of(name, [TablePart(self.left.pop(key))])
 
     def finish(self) -> None:
         if extra := [key for key in self.left if not _TRAINING_STATE.match(key)]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.source import natural, some
+from embedding_backend.formats.source import natural_key, some
 from serving.logs import layout
 from serving.logs.columns import LogColumns
 from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
@@ -127,7 +127,7 @@ def _layout(sheet: TabularFile, columns: LogColumns, dense: int) -> _Layout:
                 "convert the model with their names as `columns` under [dense] in its spec"
             )
         if len({name.rstrip("0123456789") for name in values}) == 1:
-            values.sort(key=natural)
+            values.sort(key=natural_key)
     for name in (*features, *values, label):
         if name and header.count(name) > 1:
             raise InputError(f"{sheet.path}: the header names {name} more than once")

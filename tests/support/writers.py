@@ -1,4 +1,7 @@
-"""Each format's writer, from its layout. A writer returns the --from name and its options."""
+"""A writer of each table format, made from its layout, and helpers to read the tables back.
+
+A writer returns the format's --from name and the options that its files need.
+"""
 
 import gzip
 import struct
@@ -31,7 +34,7 @@ def random_rows(count=40, width=3, seed=0):
 
 
 def contents(source):
-    """{id: row} and {id: count} of a table."""
+    """Read a table into {id: row} and {id: count}."""
     rows, counts = {}, {}
     for chunk in source.chunks:
         ids = range(len(rows), len(rows) + len(chunk.rows)) if chunk.ids is None else chunk.ids
@@ -42,6 +45,7 @@ def contents(source):
 
 
 def read(path, kind=None, **options):
+    """Read the tables at a path into {table: {id: row}}."""
     return {item.table.name: contents(item)[0] for item in read_tables(path, kind, options)}
 
 
@@ -50,8 +54,9 @@ def as_dict(ids, rows):
 
 
 def split(ids, rows, shards):
-    owner = ids.view(np.uint64) % np.uint64(shards)
-    return [(ids[owner == n], rows[owner == n]) for n in range(shards)]
+    """Divide ids and their rows among shards, by `id % shards`."""
+    shard_of_id = ids.view(np.uint64) % np.uint64(shards)
+    return [(ids[shard_of_id == n], rows[shard_of_id == n]) for n in range(shards)]
 
 
 def varint(value):
@@ -59,13 +64,15 @@ def varint(value):
 
 
 def field(key, value):
+    """Encode one protobuf field: an integer, or length-delimited bytes."""
     if isinstance(value, int):
         return varint(key << 3) + varint(value)
     return varint(key << 3 | 2) + varint(len(value)) + value
 
 
 def hugectr_model(folder, ids, rows, shards=1):
-    (folder := folder / "wdl0_sparse_500.model").mkdir()
+    folder = folder / "wdl0_sparse_500.model"
+    folder.mkdir()
     ids.tofile(folder / "key")
     rows.tofile(folder / "emb_vector")
     if shards > 1:
@@ -74,16 +81,16 @@ def hugectr_model(folder, ids, rows, shards=1):
 
 
 def hugectr_collection(folder, ids, rows, shards=1, more=()):
-    (folder := folder / "embedding_collection_0").mkdir()
+    folder = folder / "embedding_collection_0"
+    folder.mkdir()
     tables = [(ids, rows), *more]
     count = len(tables)
+    key_type = 1 if ids.dtype == np.int64 else 0
     (folder / "meta_data").write_bytes(
-        struct.pack(
-            f"<5i{count}i{count}Q{count}i",
-            *(count, ids.dtype == np.int64, 0, 0, 0, *range(count)),
-            *(len(keys) for keys, _ in tables),
-            *(values.shape[1] for _, values in tables),
-        )
+        struct.pack("<2i12x", count, key_type)
+        + struct.pack(f"<{count}i", *range(count))
+        + struct.pack(f"<{count}Q", *(len(keys) for keys, _ in tables))
+        + struct.pack(f"<{count}i", *(values.shape[1] for _, values in tables))
     )
     for number, table in enumerate(tables):
         for kind, (stem, array) in enumerate(zip(("key", "weight"), table, strict=True), 1):
@@ -143,34 +150,38 @@ def tf_checkpoint(prefix, tensors, files=1):
         prefix.with_suffix(f".data-{shard:05}-of-{files:05}").write_bytes(payload)
 
 
-def _in_checkpoint(folder, ids, rows, shards, table, slot, **more):
+def _in_checkpoint(folder, ids, rows, shards, table, state, **more):
+    """Write a checkpoint with a sharded table, its optimiser's state and a dense layer.
+
+    `table(n)` and `state(n)` give what the names of shard n's tensors start with.
+    """
     tensors = {"dense/kernel": np.ones((2, 2), np.float32)}
     for n, (keys, values) in enumerate(split(ids, rows, shards)):
         tensors |= {table(n) + "keys": keys, table(n) + "values": values}
-        tensors |= {slot(n) + "keys": keys, slot(n) + "values": values + 1}
+        tensors |= {state(n) + "keys": keys, state(n) + "values": values + 1}
         tensors |= {table(n) + suffix: make(keys) for suffix, make in more.items()}
     tf_checkpoint(folder / "model", tensors, files=min(shards, 2))
 
 
 def tfra_tf1(folder, ids, rows, shards=1):
     names = ("scope/emb_mht_{}of{}-", "Adam/emb_Adam_m_mht_{}of{}-")
-    table, slot = (lambda n, name=name: name.format(n + 1, shards) for name in names)
-    _in_checkpoint(folder, ids, rows, shards, table, slot)
+    table, state = (lambda n, name=name: name.format(n + 1, shards) for name in names)
+    _in_checkpoint(folder, ids, rows, shards, table, state)
     return "tfra", {}
 
 
 def tfra_tf2(folder, ids, rows, shards=1):
     table = "params/tables_of_emb-parameter/{}/.ATTRIBUTES/table-"
-    slot = "optimizer/m/tables_of_emb-parameter.Sm/{}/.ATTRIBUTES/table-"
-    _in_checkpoint(folder, ids, rows, shards, table.format, slot.format)
+    state = "optimizer/m/tables_of_emb-parameter.Sm/{}/.ATTRIBUTES/table-"
+    _in_checkpoint(folder, ids, rows, shards, table.format, state.format)
     return "tfra", {}
 
 
 def deeprec(folder, ids, rows, shards=1):
     table = "emb/part_{}-" if shards > 1 else "emb-"
-    slot = table.replace("-", "/Adagrad-")
+    state = table.replace("-", "/Adagrad-")
     more = {"freqs": lambda keys: keys % 7, "keys_filtered": lambda keys: keys[:2] ^ 1}
-    _in_checkpoint(folder, ids, rows, shards, table.format, slot.format, **more)
+    _in_checkpoint(folder, ids, rows, shards, table.format, state.format, **more)
     return "deeprec", {}
 
 
@@ -182,7 +193,8 @@ def paddle_line(key, row, rule="adagrad", show=5, click=1, long=True):
 
 
 def paddle(folder, ids, rows, shards=1):
-    (folder := folder / "000").mkdir()
+    folder = folder / "000"
+    folder.mkdir()
     rule = list(STATE)[len(ids) % len(STATE)]
     for n, shard in enumerate(split(ids, rows, shards)):
         text = "".join(paddle_line(*pair, rule) for pair in zip(*shard, strict=True)).encode()
@@ -195,8 +207,10 @@ def paddle(folder, ids, rows, shards=1):
 
 
 def paddle_old(folder, ids, rows, shards=1, admitted=lambda _: 1):
-    (folder := folder / "emb.shard").mkdir()
-    width, end = rows.shape[1], ",\n" if shards % 2 else "\n"
+    folder = folder / "emb.shard"
+    folder.mkdir()
+    width = rows.shape[1]
+    end = ",\n" if shards % 2 else "\n"
     for n, (keys, values) in enumerate(split(ids, rows, shards)):
         lines = [
             f"{key % (1 << 64)}\t{key % 7}\t0\t{admitted(key)}\t"
@@ -259,7 +273,8 @@ def npy_hashed(folder, ids, rows, shards=1):
 
 
 def npz(folder, ids, rows, shards=1):
-    (np.savez if shards % 2 else np.savez_compressed)(folder / "emb.npz", keys=ids, values=rows)
+    save = np.savez if shards % 2 else np.savez_compressed
+    save(folder / "emb.npz", keys=ids, values=rows)
     return "npy", {}
 
 
@@ -287,6 +302,13 @@ SHARDED = (tfra_files, tfra_tf1, tfra_tf2, deeprec, paddle, paddle_old)
 WRITERS = (
     *DIRECT,
     *SHARDED,
-    *(hugectr_model, hugectr_collection, sok, mindspore_map, npy_hashed, npz),
-    *(safetensors_file, parquet_lists, parquet_wide),
+    hugectr_model,
+    hugectr_collection,
+    sok,
+    mindspore_map,
+    npy_hashed,
+    npz,
+    safetensors_file,
+    parquet_lists,
+    parquet_wide,
 )
