@@ -1,1 +1,1 @@
-"""Checkpoints to servable model folders."""
+"""The converter, which turns checkpoints, tables and torch modules into servable versions."""

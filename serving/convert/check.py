@@ -1,6 +1,7 @@
-"""Before a version is published, its files must give what its source gives for its own rows."""
+"""The check before a version is published: its files must give what its source gives."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +22,15 @@ _KEPT_PER_CHUNK = 16
 _MOST_KEPT = 1024
 
 
+@dataclass(frozen=True)
+class _CheckRequest:
+    ids: Int64s
+    lengths: Int32s
+    pooled: torch.Tensor  # what a lookup of them must give
+
+
 class RowSample:
-    """Keeps a few of a table's rows as they stream past, so the check does not trust the files."""
+    """A few of a table's rows, kept as they stream past so that the check need not trust files."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -30,6 +38,7 @@ class RowSample:
         self.rounding = 0.0  # the most that this moved a value
 
     def watch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Pass the chunks on unchanged, and keep evenly spaced rows of each."""
         first = 0
         for chunk in chunks:
             yield chunk
@@ -49,19 +58,21 @@ class RowSample:
 
 
 def check_against_source(
-    folder: Path, witnesses: Sequence[RowSample], features: Sequence[Feature], source: Source
+    folder: Path, samples: Sequence[RowSample], features: Sequence[Feature], source: Source
 ) -> float:
-    """The largest difference from the source's output; too large is an error."""
+    """Return the largest difference from the source's output, or raise if it is too large."""
     engine = Engine.load(folder, device="cpu", cache=0)
     rng = np.random.default_rng(0)
-    ids, lengths, pooled = _request(witnesses, features, rng)
+    request = _request(samples, features, rng)
     dense = rng.random((ROWS, engine.info.dense_features), np.float32)
-    if engine.info.transform != "none":
+    if engine.info.transform != "none":  # Raw counts may be large, negative or missing.
         dense = dense * np.float32(20) - np.float32(2)
         dense[rng.random(dense.shape) < 0.1] = np.nan
-    expected, slack = _expected(source, engine.info.transform, torch.from_numpy(dense), pooled)
-    error = float(np.abs(engine.predict(dense, ids, lengths) - expected).max())
-    if not error <= TOLERANCE + slack:
+    expected, slack = _expected(
+        source, engine.info.transform, torch.from_numpy(dense), request.pooled
+    )
+    error = float(np.abs(engine.predict(dense, request.ids, request.lengths) - expected).max())
+    if not error <= TOLERANCE + slack:  # NaN fails too.
         raise Error(
             f"the converted model's {source.outputs} differ from {source.reference} by "
             f"{error:.1e}, more than the {TOLERANCE + slack:.1e} allowed; nothing was published"
@@ -72,7 +83,7 @@ def check_against_source(
 def _expected(
     source: Source, transform: str, dense: torch.Tensor, pooled: torch.Tensor
 ) -> tuple[Array, float]:
-    """The source's output, and how far float32 rounding alone may move it."""
+    """Return the source's output, and how far float32 rounding alone may move it."""
     if source.weights is not None:
         exact, single = (
             torch_model(source.weights, transform, dtype)(dense, pooled).numpy()
@@ -88,29 +99,29 @@ def _expected(
 
 
 def _request(
-    witnesses: Sequence[RowSample], features: Sequence[Feature], rng: np.random.Generator
-) -> tuple[Int64s, Int32s, torch.Tensor]:
-    """Bags of 0 to 2 witnessed ids, and their pooled vectors according to torch."""
-    by_name = {witness.table.name: witness for witness in witnesses}
+    samples: Sequence[RowSample], features: Sequence[Feature], rng: np.random.Generator
+) -> _CheckRequest:
+    """Make up bags of 0 to 2 sampled ids, and pool their rows with torch."""
+    by_name = {sample.table.name: sample for sample in samples}
     lengths = rng.choice(3, (ROWS, len(features)), p=[0.1, 0.7, 0.2]).astype(np.int32)
     ids = np.zeros((ROWS, 2 * len(features)), np.int64)
     pooled = []
     for number, feature in enumerate(features):
-        witness = by_name[feature.table]
-        if not witness.rows:
+        sample = by_name[feature.table]
+        if not sample.rows:
             lengths[:, number] = 0
-            pooled.append(torch.zeros(ROWS, witness.table.width))
+            pooled.append(torch.zeros(ROWS, sample.table.width))
             continue
         sizes = lengths[:, number].astype(np.int64)
-        picks = rng.integers(len(witness.rows), size=sizes.sum())
+        picks = rng.integers(len(sample.rows), size=sizes.sum())
         row, place = np.nonzero(np.arange(2) < sizes[:, None])
-        ids[row, lengths[row, :number].sum(axis=1) + place] = np.array(list(witness.rows))[picks]
+        ids[row, lengths[row, :number].sum(axis=1) + place] = np.array(list(sample.rows))[picks]
         pooled.append(
             torch.nn.functional.embedding_bag(
                 torch.from_numpy(picks),
-                torch.from_numpy(np.stack(list(witness.rows.values()))),
+                torch.from_numpy(np.stack(list(sample.rows.values()))),
                 torch.from_numpy(sizes.cumsum() - sizes),
                 mode=feature.pooling,
             )
         )
-    return ids, lengths, torch.cat(pooled, dim=1)
+    return _CheckRequest(ids, lengths, torch.cat(pooled, dim=1))

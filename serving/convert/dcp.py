@@ -1,4 +1,4 @@
-"""A torch.distributed.checkpoint folder as named arrays, put together from its shards.
+"""The reader of torch.distributed.checkpoint folders, which joins each tensor's shards.
 
 Its pickles are read with stand-ins for every class, so nothing that they name is ever imported
 or called. Each shard is a whole torch.save archive inside a data file, and is read in place.
@@ -25,8 +25,13 @@ from embedding_backend.formats.stored import BFLOAT16, DType, StoredArray, file_
 from serving.convert.state_dict import State
 
 METADATA = ".metadata"
-_DTYPES = {"bfloat16": BFLOAT16, **{n: np.dtype(n) for n in ("float16", "float32", "float64")}}
-_RECORDS = re.compile(
+_DTYPES: dict[str, DType] = {
+    "bfloat16": BFLOAT16,
+    "float16": np.dtype("float16"),
+    "float32": np.dtype("float32"),
+    "float64": np.dtype("float64"),
+}
+_STAND_IN_NAMES = re.compile(
     r"torch\.distributed\.checkpoint\.metadata\.(Metadata|MetadataIndex|StorageMeta"
     r"|(Tensor|Chunk|Bytes)StorageMetadata|TensorProperties|_MEM_FORMAT_ENCODING)"
     r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
@@ -38,8 +43,8 @@ _TYPE_NAMES = re.compile(r"torch\.(b?float\w+|u?int\d+|complex\d+|bool|[A-Za-z0-
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and the extra field
 
 
-class _Record:
-    """Keeps what the pickle would have built an object from."""
+class _StandIn:
+    """A stand-in for a pickled object, which keeps what the object would have been built from."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -52,12 +57,14 @@ class _Record:
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that builds stand-ins for the classes it knows, and refuses all others."""
+
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}"
         if path == "torch.Size":
             return tuple
-        if _RECORDS.fullmatch(path):
-            return type(name, (_Record,), {})
+        if _STAND_IN_NAMES.fullmatch(path):
+            return type(name, (_StandIn,), {})
         if _TYPE_NAMES.fullmatch(path):
             return name
         raise pickle.UnpicklingError(f"it names {path}, which is not allowed: it could run code")
@@ -66,13 +73,17 @@ class _Unpickler(pickle.Unpickler):
         return pid
 
 
-class _Mapping(mmap.mmap):
+class _SeekableMap(mmap.mmap):
+    """A memory map that zipfile accepts as a file."""
+
     def seekable(self) -> bool:  # zipfile asks, and mmap answers only from Python 3.13 on
         return True
 
 
 @dataclass(frozen=True)
-class _Shard:
+class _TensorShard:
+    """A rectangular piece of a tensor, and where its archive lies in a data file."""
+
     path: Path
     offset: int
     length: int
@@ -81,7 +92,7 @@ class _Shard:
 
 
 def load_folder(folder: Path) -> State:
-    """The tensors, in the order of the metadata."""
+    """Return a checkpoint's tensors, in the order of its metadata, without reading their values."""
     path = folder / METADATA
     if not path.is_file():
         raise InputError(f"{path} is missing; being hidden, it is easily left out of a copy")
@@ -109,25 +120,33 @@ def _unpickle(data: bytes) -> Any:
 
 
 def _tensor(folder: Path, name: str, entry: Any, places: Any) -> StoredArray:
+    """Check a tensor's shards against their files, and return the array that joins them."""
     properties = entry["properties"].state
     kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
     shape = tuple(map(int, entry["size"]))
     if not shape or kind not in _DTYPES:
-        # Only named, so that a model which has such a tensor is refused rather than misread.
+        # It is listed with no values, so that a model which has it is refused rather than misread.
         return StoredArray(folder, np.dtype(np.void), shape, lambda _: iter(()))
-    dtype, shards = _DTYPES[kind], []
+    dtype = _DTYPES[kind]
+    shards = []
     for chunk in entry["chunks"]:
-        corner, size = (tuple(map(int, chunk.state[key])) for key in ("offsets", "sizes"))
+        corner = tuple(map(int, chunk.state["offsets"]))
+        size = tuple(map(int, chunk.state["sizes"]))
         place = places[name, corner]
         path = folder / place["relative_path"]
-        shard = _Shard(path, int(place["offset"]), int(place["length"]), corner, size)
+        shard = _TensorShard(path, int(place["offset"]), int(place["length"]), corner, size)
         if path.parent != folder or path.name == "..":
             raise InputError(f"{folder / METADATA} names {path}, which is outside the folder")
         if place.get("transform_descriptors") or path.suffix == ".safetensors":
             raise InputError(f"{path} is compressed or safetensors; save with the default writer")
-        if (held := file_size(path)) < (end := shard.offset + shard.length):
+        held = file_size(path)
+        end = shard.offset + shard.length
+        if held < end:
             raise InputError(f"{path} is truncated: it has {held:,} bytes and needs {end:,}")
-        inside = all(0 <= a <= a + b <= c for a, b, c in zip(corner, size, shape, strict=True))
+        inside = all(
+            0 <= first <= first + extent <= side
+            for first, extent, side in zip(corner, size, shape, strict=True)
+        )
         if not inside or shard.offset < 0 or math.prod(size) * dtype.itemsize > shard.length:
             raise InputError(f"{folder / METADATA}: a shard of {name} has sizes that disagree")
         shards.append(shard)
@@ -153,17 +172,18 @@ def _tensor(folder: Path, name: str, entry: Any, places: Any) -> StoredArray:
     return StoredArray(shards[0].path if len(shards) == 1 else folder, dtype, shape, blocks)
 
 
-def _mapped(shard: _Shard, dtype: DType) -> Array:
+def _mapped(shard: _TensorShard, dtype: DType) -> Array:
+    """Return a shard's values, mapped from inside its archive."""
     start = shard.offset - shard.offset % mmap.ALLOCATIONGRANULARITY
     with shard.path.open("rb") as file:
         size = shard.offset + shard.length - start
-        data = _Mapping(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)
+        data = _SeekableMap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)
     try:
         # A zip archive is found from its end, so the bytes before this one do no harm.
         with zipfile.ZipFile(cast(IO[bytes], data)) as archive:
             root = archive.namelist()[0].partition("/")[0]
             tensor = _unpickle(archive.read(f"{root}/data.pkl"))
-            while isinstance(tensor.arguments[0], _Record):  # a Parameter around the tensor
+            while isinstance(tensor.arguments[0], _StandIn):  # a Parameter around the tensor
                 tensor = tensor.arguments[0]
             storage, first, shape, strides = tensor.arguments[:4]
             member = archive.getinfo(f"{root}/data/{storage[2]}")
@@ -174,7 +194,7 @@ def _mapped(shard: _Shard, dtype: DType) -> Array:
         values = memoryview(data)[at : at + member.file_size]
         steps = [stride * dtype.itemsize for stride in strides]
         return np.ndarray(shape, dtype, values, first * dtype.itemsize, steps)
-    except Exception as error:  # so can a damaged archive
+    except Exception as error:  # a damaged archive can raise anything
         raise InputError(
             f"{shard.path} is damaged in the shard at byte {shard.offset:,}: {error}"
         ) from error

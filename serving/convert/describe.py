@@ -1,4 +1,4 @@
-"""What a model will be: its source and its spec put together, saying what had to be assumed."""
+"""The description of a model to be written: its source and its spec, checked and put together."""
 
 import logging
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def describe(source: Source, spec: Spec) -> tuple[Schema, ModelInfo]:
+    """Return the model's schema and its other facts, and log whatever had to be assumed."""
     tables = spec.apply([item.table for item in source.tables])
     features = spec.features or tuple(Feature(table.name, table.name) for table in tables)
     schema = Schema(tuple(tables), features)

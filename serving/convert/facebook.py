@@ -1,4 +1,4 @@
-"""Checkpoints of facebookresearch/dlrm."""
+"""The reader of facebookresearch/dlrm's checkpoints."""
 
 import math
 import re
@@ -22,10 +22,11 @@ INTERACTIONS = ("dot", "dot_itself", "cat")
 
 
 def read_facebook(state: State, path: Path, interaction: str | None) -> Source:
+    """Read a state dict. Without `interaction`, the top MLP's shape must tell which it is."""
     tensors = Tensors(state, path, FIRST_LAYER, "a facebookresearch/dlrm model")
 
     def numbers(stem: str) -> list[int]:
-        matches = (re.fullmatch(rf"{stem}\.(\d+)\.weight", key) for key in tensors.left)
+        matches = (re.fullmatch(rf"{stem}\.(\d+)\.weight", key) for key in tensors.remaining)
         found = sorted(int(match[1]) for match in matches if match)
         step = 2 if stem != "emb_l" and 1 not in found else 1  # activations take the odd numbers
         for place, number in enumerate(found):
@@ -33,24 +34,27 @@ def read_facebook(state: State, path: Path, interaction: str | None) -> Source:
                 raise InputError(f"the tensor {stem}.{place * step}.weight is missing")
         return found
 
-    bottom, top = (
-        tuple(tensors.linear(f"{stem}.{number}.") for number in numbers(stem))
-        for stem in ("bot_l", "top_l")
-    )
-    tables = tuple(
-        _weighted(
-            tensors.table(f"emb_{n}", f"emb_l.{n}.weight"), tensors.left.pop(f"v_W_l.{n}", None)
-        )
-        for n in numbers("emb_l")
-    )
+    def mlp(stem: str) -> tuple[Linear, ...]:
+        return tuple(tensors.linear(f"{stem}.{number}.") for number in numbers(stem))
+
+    bottom, top = mlp("bot_l"), mlp("top_l")
+    tables = []
+    for number in numbers("emb_l"):
+        table = tensors.table(f"emb_{number}", f"emb_l.{number}.weight")
+        tables.append(_weighted(table, tensors.remaining.pop(f"v_W_l.{number}", None)))
     tensors.finish()
     weights = _in_torchrec_order(DenseWeights(bottom, (), top), len(tables) + 1, interaction)
-    return Source("facebookresearch/dlrm", tables, weights)
+    return Source("facebookresearch/dlrm", tuple(tables), weights)
 
 
 def _in_torchrec_order(weights: DenseWeights, vectors: int, chosen: str | None) -> DenseWeights:
-    """This model lists the lower triangle of products by rows, and TorchRec the upper."""
-    width, first = weights.width, weights.top[0]
+    """Work out the interaction, and put the first top layer's columns in TorchRec's order.
+
+    This model lists the lower triangle of products by rows, and TorchRec the upper.
+    """
+    width = weights.width
+    first = weights.top[0]
+    # For each of INTERACTIONS, how many of the layer's inputs follow the bottom MLP's output.
     sizes = (math.comb(vectors, 2), math.comb(vectors + 1, 2), (vectors - 1) * width)
     fits = [
         kind
@@ -80,7 +84,7 @@ def _in_torchrec_order(weights: DenseWeights, vectors: int, chosen: str | None) 
 
 
 def _weighted(source: SourceTable, scales: StoredArray | None) -> SourceTable:
-    """Learned pooling weights belong to rows, so they fold into them."""
+    """Multiply each row by its learned pooling weight, if the model has those."""
     if scales is None:
         return source
     if not scales.is_float or scales.shape != (source.table.rows,):

@@ -1,4 +1,4 @@
-"""dense.onnx, built node by node from the weights, with a dynamic batch.
+"""The builder of dense.onnx, which makes it node by node from the weights, with a dynamic batch.
 
 Inputs `dense` [B, D] (raw values) and `embeddings` [B, sum of widths]; output `score` [B, 1].
 """
@@ -18,7 +18,7 @@ OPSET, IR_VERSION = 17, 8
 
 
 class Builder:
-    """Collects nodes. An input is an earlier node's name, or an array to store in the graph."""
+    """A graph under construction. A method that adds nodes returns the name of their output."""
 
     def __init__(self, prefix: str = "ctrserve") -> None:
         self._prefix = prefix
@@ -26,6 +26,7 @@ class Builder:
         self.constants: list[TensorProto] = []
 
     def op(self, kind: str, *inputs: str | Array, output: str = "", **attributes: Any) -> str:
+        """Add a node. An input is an earlier output's name, or an array to store in the graph."""
         name = f"{self._prefix}_{kind.lower()}_{len(self.nodes)}"
         output = output or name
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
@@ -39,11 +40,16 @@ class Builder:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=1)
 
     def mlp(self, x: str, layers: Sequence[Linear]) -> str:
+        """Add linear layers, each followed by a ReLU."""
         for layer in layers:
             x = self.op("Relu", self.linear(x, layer))
         return x
 
     def transform(self, x: str, kind: str) -> str:
+        """Add the transform of raw dense values: none, ln(max(x, 0) + 1), or ln(x + 3).
+
+        Both logarithms read NaN as 0.
+        """
         if kind == "none":
             return x
         if kind == "log1p":  # NaN is not greater than 0 either
@@ -55,7 +61,10 @@ class Builder:
     def products(
         self, left: str, right: str, width: int, lefts: int, rights: int, picks: Array
     ) -> str:
-        """Chosen dot products among each row's vectors; `picks` are `left * rights + right`."""
+        """Add chosen dot products between each row's `lefts` vectors and its `rights` vectors.
+
+        The product of left vector i and right vector j is `i * rights + j` in `picks`.
+        """
         stacked = self.op("Reshape", left, np.array([-1, lefts, width]))
         other = (
             self.op("Reshape", right, np.array([-1, rights, width])) if right != left else stacked
@@ -68,6 +77,7 @@ class Builder:
         return self.op("GatherElements", flat, indices, axis=1)
 
     def cross(self, joined: str, layers: Sequence[Cross], first_down: str | None = None) -> str:
+        """Add cross layers. `first_down` is the first one's down-projection, if it is at hand."""
         x = joined
         for layer in layers:
             down = first_down or self.op("Gemm", x, layer.down, transB=1)
@@ -76,13 +86,14 @@ class Builder:
         return x
 
     def finish_top(self, first_output: str, top: Sequence[Linear]) -> None:
-        """From the first top layer's output, before any ReLU, to `score`."""
+        """Add the rest of the top MLP, from its first layer's output before any ReLU to `score`."""
         x = first_output
         for layer in top[1:]:
             x = self.linear(self.op("Relu", x), layer)
         self.probability(x)
 
     def model(self, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
+        """Return the finished model, whose one output is `score`."""
         return helper.make_model(
             helper.make_graph(self.nodes, "dense", inputs, [matrix(SCORE, 1)], self.constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -91,6 +102,7 @@ class Builder:
         )
 
     def probability(self, logit: str) -> str:
+        """Add the sigmoid that turns a logit into `score`."""
         # ONNX Runtime's Sigmoid is an approximation whose relative error is large near 0,
         # which is where click probabilities lie.
         odds_against = self.op("Exp", self.op("Neg", logit))
@@ -103,14 +115,16 @@ class Builder:
 
 
 def build_graph(weights: DenseWeights, features: int, transform: str) -> onnx.ModelProto:
-    graph, width, vectors = Builder(), weights.width, features + 1
+    """Build the dense part of a DLRM that has `features` sparse features."""
+    graph = Builder()
+    width = weights.width
+    vectors = features + 1  # with the bottom MLP's output
     bottom = graph.mlp(graph.transform(DENSE, transform), weights.bottom)
     x = graph.cross(graph.concat([bottom, EMBEDDINGS]), weights.cross)
     if weights.has_products:
         row, column = np.triu_indices(vectors, weights.first_diagonal)
-        x = graph.concat(
-            [bottom, graph.products(x, x, width, vectors, vectors, row * vectors + column)]
-        )
+        products = graph.products(x, x, width, vectors, vectors, row * vectors + column)
+        x = graph.concat([bottom, products])
     graph.finish_top(graph.linear(x, weights.top[0]), weights.top)
     return graph.model(
         [matrix(DENSE, weights.dense_features), matrix(EMBEDDINGS, features * width)]
@@ -122,4 +136,5 @@ def _scalar(value: float) -> Array:
 
 
 def matrix(name: str, columns: int, rows: str = "batch") -> onnx.ValueInfoProto:
+    """Declare a float32 input or output with a fixed width. `rows` names its first axis."""
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, columns])

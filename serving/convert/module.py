@@ -1,4 +1,4 @@
-"""A live torch module to a model: its tables are lifted out, and the rest is exported."""
+"""The converter of live torch modules: the tables are lifted out, and the rest is exported."""
 
 import contextlib
 import inspect
@@ -22,20 +22,23 @@ from embedding_backend.formats.parts import TablePart, table_of
 from embedding_backend.store.schema import Feature, Pooling
 from serving.convert import pipeline
 from serving.convert.graph import OPSET
-from serving.convert.lookups import Embedding, Example, Lookups, Read, unsupported
+from serving.convert.lookups import Embedding, Example, FeatureRead, LookupTrace, unsupported_module
 from serving.convert.own_graph import OwnGraph, ends_in_sigmoid
 from serving.convert.source import Source
 from serving.convert.spec import GraphOutput, Spec
-from serving.convert.state_dict import stored
+from serving.convert.state_dict import stored_tensor
 from serving.protocol.packed import DENSE, EMBEDDINGS
 from serving.repository.layout import Transform
 
 TOLERANCE = 1e-5
-_OTHER_ROWS = 67  # a batch size that the example is unlikely to have
+# Rows in the batches that check an export: a size that the example is unlikely to have, then ones.
+_OTHER_BATCHES = (67, 1, 1, 1, 1, 1, 1, 1, 1)
 
 
 @dataclass(frozen=True)
 class ConvertedModule:
+    """The version that `convert_module` published, and how to lay out a request for it."""
+
     folder: Path
     dense: tuple[str, ...]  # the example's columns that make up `dense`, in order
     features: tuple[str, ...]  # those that make up `ids`
@@ -63,13 +66,13 @@ def convert_module(
         raise InputError("convert_module takes a torch.nn.Module on the CPU; call .cpu() first")
     arguments = example if type(example) is tuple else (example,)
     with _evaluating(module), torch.no_grad():
-        rest = _Rest(Example(module, arguments, _argument_names(module, len(arguments))))
-        rest.require_ids_unused()
-        graph = _export(rest, type(module).__name__, output)
-        _check_export(rest, graph)
-    names = _table_names(rest)
+        dense_part = _DensePart(Example(module, arguments, _argument_names(module, len(arguments))))
+        dense_part.require_ids_unused()
+        graph = _export(dense_part, type(module).__name__, output)
+        _check_export(dense_part, graph)
+    names = _table_names(dense_part)
     tables = tuple(
-        table_of(label, [TablePart(stored(Path(graph.name), label, table.weight))])
+        table_of(label, [TablePart(stored_tensor(Path(graph.name), label, table.weight))])
         for table, label in names.items()
     )
     settings = {
@@ -77,38 +80,43 @@ def convert_module(
         for table, label in names.items()
         if isinstance(table, nn.EmbeddingBag)  # nn.Embedding reads its padding row like any other
     }
-    features = _features(rest.features, names)
-    spec = Spec(transform, settings, features, dense_columns=tuple(rest.dense_names))
+    features = _features(dense_part.features, names)
+    spec = Spec(
+        transform=transform,
+        tables=settings,
+        features=features,
+        dense_columns=tuple(dense_part.dense_names),
+    )
     source = Source(graph.name, tables, graph=graph).with_dtype(dtype)
     folder = pipeline.convert(source, spec, Path(repository), name).folder
     return ConvertedModule(folder, spec.dense_columns, tuple(f.name for f in features))
 
 
-class _Rest(nn.Module):
+class _DensePart(nn.Module):
     """The module as a function of `dense` and `embeddings`: its lookups return parts of those."""
 
     def __init__(self, example: Example) -> None:
         super().__init__()
         self.inner, self.example = example.module, example
-        self.lookups = lookups = Lookups(example)
+        self.lookups = lookups = LookupTrace(example)
         reads = dict.fromkeys(read for call in lookups.reads for read in call)
         self.features = sorted(reads, key=lambda read: read.place)
         ends = np.cumsum([read.table.embedding_dim for read in self.features]).tolist()
-        self._ends = dict(zip(self.features, ends, strict=True))
+        self._ends = dict(zip(self.features, ends, strict=True))  # columns of `embeddings`
         self._dense: dict[tuple[int, int], int] = {}  # (leaf, its column) to a column of `dense`
         for leaf, is_id in enumerate(lookups.is_id):
             if is_id is not None and lookups.is_batch(leaf):
                 for column in torch.where(~is_id.reshape(example.rows, -1).any(dim=0))[0].tolist():
                     self._dense[leaf, column] = len(self._dense)
             elif is_id is not None and not is_id.all():
-                raise unsupported(
+                raise unsupported_module(
                     f"the input {example.names[leaf]} {list(is_id.shape)} is neither ids nor "
                     f"values for each of the {example.rows} rows"
                 )
         self.dense_names = [lookups.column_name(*place) for place in self._dense]
 
     def inputs(self) -> tuple[Tensor, Tensor]:
-        """The example, as `dense` and `embeddings`."""
+        """Return the example as `dense` and `embeddings`."""
         rows, leaves = self.example.rows, self.example.leaves
         dense = torch.zeros(rows, len(self._dense))
         for (leaf, column), target in self._dense.items():
@@ -121,6 +129,8 @@ class _Rest(nn.Module):
         return dense, torch.cat([vectors[read] for read in self.features], dim=1).float()
 
     def forward(self, dense: Tensor, embeddings: Tensor, any_id: int | None = None) -> Tensor:
+        """Run the module on these values. With `any_id`, it sees that in place of every id."""
+
         def answer(number: int) -> Tensor | None:
             if not (reads := self.lookups.reads[number]):
                 return None
@@ -134,21 +144,26 @@ class _Rest(nn.Module):
         return output.reshape(-1, 1)
 
     def require_ids_unused(self) -> None:
-        """The dense part never sees ids, so a mask or a length made from them would be wrong."""
+        """Refuse a module whose output depends on its ids other than through their vectors.
+
+        The dense part never sees ids, so a mask or a length made from them would be wrong.
+        """
         tables = {read.table for read in self.features}
-        telling = {0, 1, -1, *(t.padding_idx or 0 for t in tables)}
-        for any_id in (None, *telling, *{table.num_embeddings - 1 for table in tables}):
+        padding_ids = {0, 1, -1, *(table.padding_idx or 0 for table in tables)}  # likely ones
+        last_ids = {table.num_embeddings - 1 for table in tables}
+        for any_id in (None, *padding_ids, *last_ids):
             try:
                 output = self(*self.inputs(), any_id).flatten()
             except (AssertionError, IndexError, ValueError):  # the module checks its ids' range
                 continue
             if not torch.allclose(output, self.example.output.flatten(), TOLERANCE, TOLERANCE):
-                raise unsupported(
+                raise unsupported_module(
                     "its output depends on its ids other than through their vectors (as with a "
                     "padding mask), or is random. Pool with nn.EmbeddingBag(padding_idx=...)"
                 )
 
     def _leaf(self, leaf: int, dense: Tensor, embeddings: Tensor, any_id: int | None) -> Any:
+        """Rebuild one of the module's inputs: values from `dense`, and ids from the example."""
         value, is_id = self.example.leaves[leaf], self.lookups.is_id[leaf]
         if is_id is None:
             return value
@@ -172,6 +187,7 @@ class _Rest(nn.Module):
 
 @contextlib.contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and afterwards give each part its own mode back."""
     modes = {part: part.training for part in module.modules()}
     try:
         module.eval()
@@ -187,13 +203,13 @@ def _argument_names(module: nn.Module, count: int) -> list[str]:
     return [*names, *(f"input_{number}" for number in range(len(names), count))][:count]
 
 
-def _export(rest: _Rest, name: str, output: str | None) -> OwnGraph:
+def _export(dense_part: _DensePart, name: str, output: str | None) -> OwnGraph:
     file = io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"):  # what they warn of is checked afterwards
             torch.onnx.export(
-                rest.eval(),
-                rest.inputs(),
+                dense_part.eval(),
+                dense_part.inputs(),
                 file,  # type: ignore[arg-type]
                 input_names=[DENSE, EMBEDDINGS],
                 dynamic_axes={DENSE: {0: "batch"}, EMBEDDINGS: {0: "batch"}},
@@ -202,50 +218,60 @@ def _export(rest: _Rest, name: str, output: str | None) -> OwnGraph:
             )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise unsupported(f"torch cannot export its dense part to ONNX: {cause}") from error
+        raise unsupported_module(f"torch cannot export its dense part to ONNX: {cause}") from error
     model = onnx.load_from_string(file.getvalue())
-    if rest.dense_names and all(value.name != DENSE for value in model.graph.input):
-        raise unsupported(
-            f"it ignores {', '.join(rest.dense_names)}; leave that out of the example"
+    if dense_part.dense_names and all(value.name != DENSE for value in model.graph.input):
+        raise unsupported_module(
+            f"it ignores {', '.join(dense_part.dense_names)}; leave that out of the example"
         )
     if output is None and not ends_in_sigmoid(model.graph):
         raise InputError(f'say what {name} returns: output="logit" or output="probability"')
     return OwnGraph(model, name, output or "probability")
 
 
-def _check_export(rest: _Rest, graph: OwnGraph) -> None:
-    """A trace keeps one path through the code, and can fix the batch size: try other input."""
-    example, rng = rest.inputs(), np.random.default_rng(0)
+def _check_export(dense_part: _DensePart, graph: OwnGraph) -> None:
+    """Compare the exported graph with the module, on the example and on other input.
+
+    A trace keeps one path through the code, and can fix the batch size.
+    """
+    example = dense_part.inputs()
+    rng = np.random.default_rng(0)
 
     def shuffled(values: Tensor, rows: int) -> Tensor:
         picks = torch.from_numpy(rng.integers(len(values), size=(rows, values.shape[1])))
         return values.gather(0, picks)
 
-    others = [(shuffled(example[0], n), shuffled(example[1], n)) for n in (_OTHER_ROWS, *[1] * 8)]
+    others = [(shuffled(example[0], rows), shuffled(example[1], rows)) for rows in _OTHER_BATCHES]
     for dense, embeddings in (example, *others):
         try:
-            expected = rest(dense, embeddings).double()
+            expected = dense_part(dense, embeddings).double()
         except RuntimeError as error:
-            raise unsupported(f"it works only at the example's batch size ({error})") from error
+            raise unsupported_module(
+                f"it works only at the example's batch size ({error})"
+            ) from error
         expected = expected.sigmoid() if graph.gives_logit else expected
-        apart = np.abs(graph.scores(dense.numpy(), embeddings.numpy()) - expected.numpy()).max()
-        if not apart <= TOLERANCE:
-            raise unsupported(
-                f"its export differs from it by {apart:.1e}. Does its code branch on its input's "
-                "values? Write the branch with torch.where"
+        scores = graph.scores(dense.numpy(), embeddings.numpy())
+        difference = np.abs(scores - expected.numpy()).max()
+        if not difference <= TOLERANCE:
+            raise unsupported_module(
+                f"its export differs from it by {difference:.1e}. Does its code branch on its "
+                "input's values? Write the branch with torch.where"
             )
 
 
-def _table_names(rest: _Rest) -> dict[Embedding, str]:
-    """The last part of each table's path within the module, where that is enough."""
-    paths = {read.table: rest.example.tables[read.table] for read in rest.features}
+def _table_names(dense_part: _DensePart) -> dict[Embedding, str]:
+    """Name each table by the last part of its path in the module, where that is enough."""
+    paths = {read.table: dense_part.example.tables[read.table] for read in dense_part.features}
     short = {table: path.rpartition(".")[2] for table, path in paths.items()}
-    telling = len({*short.values()}) == len(short) and not any(map(str.isdigit, short.values()))
-    return short if telling else paths
+    distinct = len(set(short.values())) == len(short)
+    numbered = any(name.isdigit() for name in short.values())
+    return short if distinct and not numbered else paths
 
 
-def _features(reads: list[Read], tables: dict[Embedding, str]) -> tuple[Feature, ...]:
-    features, seen = [], Counter[str]()
+def _features(reads: list[FeatureRead], tables: dict[Embedding, str]) -> tuple[Feature, ...]:
+    """Name the features. A column's later reads are called `column@table`."""
+    features = []
+    seen = Counter[str]()
     for read in reads:
         name = f"{read.name}@{tables[read.table]}" if seen[read.name] else read.name
         seen[read.name] += 1

@@ -16,15 +16,20 @@ from serving.scoring.onnx_edits import nested_graphs
 
 _MAX_BYTES = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the wrapping
 _PROBE_ROWS = 7
-_ROUNDING = 1e-4  # what a row's output may owe to its batch
-_SAME_VALUES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_ROUNDING = 1e-4  # how far float rounding may move an output
+_SHAPE_OPERATORS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
 class OwnGraph:
-    """Takes `dense` [B, D], if it has any, and `embeddings` [B, E]; gives [B, 1] or [B]."""
+    """A user's ONNX graph for the dense part.
+
+    It takes `dense` [B, D], if it has any, and `embeddings` [B, E], and gives [B, 1] or [B].
+    `output` says whether that is a "logit" or a "probability".
+    """
 
     def __init__(self, model: onnx.ModelProto, name: str, output: str | None) -> None:
-        self.name, self._model, self.gives_logit = name, model, output == "logit"
+        self.name, self._model = name, model
+        self.gives_logit = output == "logit"
         graph = model.graph
         constants = {tensor.name for tensor in graph.initializer}
         self._inputs = {value.name: value for value in graph.input if value.name not in constants}
@@ -74,15 +79,16 @@ class OwnGraph:
             )
 
     def scores(self, dense: Floats, embeddings: Floats) -> Array:
-        """Probabilities [B, 1] from the graph as it was given, for transformed dense values."""
+        """Compute probabilities [B, 1] from transformed dense values, with the graph as given."""
         output = self._run(dense, embeddings).astype(np.float64)
         return np.exp(-np.logaddexp(0, -output)) if self.gives_logit else output
 
     def wrapped(self, transform: str) -> onnx.ModelProto:
-        """The graph as the engine calls it."""
+        """Return the graph as the engine calls it: raw dense values in, and `score` out."""
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
-        graph, added = model.graph, Builder()
+        graph = model.graph
+        added = Builder()
         _rename(graph, SCORE, "ctrserve_own_score")
         dense = added.transform(DENSE, transform)
         if not self.dense_features:  # the engine sends no `dense`, so make an empty one
@@ -96,7 +102,8 @@ class OwnGraph:
         else:
             added.op("Identity", own, output=SCORE)
         inputs = [self._inputs[EMBEDDINGS]]
-        inputs[:0] = [matrix(DENSE, self.dense_features)] if self.dense_features else []
+        if self.dense_features:
+            inputs.insert(0, matrix(DENSE, self.dense_features))
         whole = onnx.helper.make_graph(
             added.nodes,
             "dense",
@@ -110,6 +117,7 @@ class OwnGraph:
         return model
 
     def _columns(self, name: str) -> int | None:
+        """Check an input's type and shape, and return its width, or None if that is dynamic."""
         tensor = self._inputs[name].type.tensor_type
         dims = tensor.shape.dim
         if tensor.elem_type != TensorProto.FLOAT or len(dims) != 2:
@@ -122,7 +130,8 @@ class OwnGraph:
         return dims[1].dim_value if dims[1].HasField("dim_value") else None
 
     def _run(self, dense: Floats, embeddings: Floats) -> Array:
-        given, rows = {DENSE: dense, EMBEDDINGS: embeddings}, len(embeddings)
+        given = {DENSE: dense, EMBEDDINGS: embeddings}
+        rows = len(embeddings)
         try:
             output = np.asarray(self._session.run(None, {n: given[n] for n in self._inputs})[0])
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -148,6 +157,7 @@ class OwnGraph:
 
 
 def read_graph(path: Path, output: str | None) -> OwnGraph:
+    """Load and check the file that --dense names."""
     if not path.is_file():
         raise InputError(f"--dense {path} is not a file")
     try:
@@ -158,16 +168,18 @@ def read_graph(path: Path, output: str | None) -> OwnGraph:
 
 
 def ends_in_sigmoid(graph: onnx.GraphProto) -> bool:
+    """Tell whether the first output comes from a Sigmoid, with only changes of shape after it."""
     name = graph.output[0].name
     for node in reversed(graph.node):
         if name in node.output:
-            if node.op_type not in _SAME_VALUES or not node.input:
+            if node.op_type not in _SHAPE_OPERATORS or not node.input:
                 return bool(node.op_type == "Sigmoid")
             name = node.input[0]
     return False
 
 
 def _rename(outer: onnx.GraphProto, old: str, new: str) -> None:
+    """Rename a value throughout a graph and the graphs nested in it."""
     for graph in nested_graphs(outer):
         for node in graph.node:
             for names in (node.input, node.output):

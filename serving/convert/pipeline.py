@@ -1,4 +1,4 @@
-"""Conversion from end to end: read, write aside, check against the source, publish.
+"""Conversion from end to end: read, write to a temporary folder, check, and publish.
 
 `describe` and `write_version` also run where tritonclient and the readers' libraries are absent,
 so `read_source` and `convert` import what they need when called.
@@ -37,7 +37,7 @@ from serving.repository.layout import (
 from serving.scoring.engine import Engine
 
 if TYPE_CHECKING:
-    from serving.convert.quantise import Quantised
+    from serving.convert.quantise import Int8Report
     from serving.logs.criteo import Log
 
 __all__ = ["Converted", "convert", "describe", "read_source", "write_version"]
@@ -48,17 +48,21 @@ Progress = Callable[[str, int, int | None], None]  # a step, its rows done, and 
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckResult:
+    """How far a written version is from its source."""
+
     largest_error: float  # of the output, against the source's for the rows as stored
     rounding: float  # the most that fp16 or int8 moved a value, among the rows sampled
 
 
 @dataclass(frozen=True)
 class Converted:
+    """A published version, and what its checks measured."""
+
     folder: Path
     schema: Schema
-    checked: Checked
-    quantised: "Quantised | None" = None
+    checked: CheckResult
+    quantised: "Int8Report | None" = None
 
 
 def read_source(
@@ -67,7 +71,7 @@ def read_source(
     options: Mapping[str, object] | None = None,
     spec: Spec | None = None,
 ) -> Source:
-    """A checkpoint or a set of tables; `kind` and `options` are --from and --option."""
+    """Open a checkpoint or a set of tables. `kind` and `options` are --from and --option."""
     from serving.convert.readers import read
 
     return read(path, kind, options or {}, spec or Spec())
@@ -104,7 +108,7 @@ def convert(
 
 def write_version(
     folder: Path, source: Source, schema: Schema, info: ModelInfo, progress: Progress | None = None
-) -> Checked:
+) -> CheckResult:
     """Fill a version folder, and check it."""
     report = progress or (lambda *_: None)
     if source.weights is not None:
@@ -113,23 +117,26 @@ def write_version(
     elif source.graph is not None:
         _write_graphs(folder, source.graph.wrapped(info.transform), schema, info)
     (folder / BACKEND_FILE).write_text(BACKEND_SOURCE)
-    witnesses = [RowSample(table) for table in schema.tables]
+    samples = [RowSample(table) for table in schema.tables]
     written = []
-    for number, (witness, item) in enumerate(zip(witnesses, source.tables, strict=True)):
-        chunks = witness.watch(_reported(witness.table, item.chunks, report))
+    for number, (sample, item) in enumerate(zip(samples, source.tables, strict=True)):
+        chunks = sample.watch(_reported(sample.table, item.chunks, report))
         try:
-            written.append(write_table(folder, number, witness.table, chunks))
+            written.append(write_table(folder, number, sample.table, chunks))
         except RowError as error:
             raise InputError(f"{item.origin or source.description}: {error}") from error
     report("Syncing and checksumming", 0, None)
     seal(folder, written, schema.features, asdict(info))
     report("Checking", 0, None)
-    largest_error = check_against_source(folder, witnesses, schema.features, source)
-    return Checked(largest_error, max(witness.rounding for witness in witnesses))
+    largest_error = check_against_source(folder, samples, schema.features, source)
+    return CheckResult(largest_error, max(sample.rounding for sample in samples))
 
 
 def _check_same_sharing(model: Path, info: ModelInfo) -> None:
-    """The tensors would not show it, but callers' shared ids would go to other tables."""
+    """Refuse to change which features a model shares.
+
+    The tensors would not show the change, but callers' shared ids would go to other tables.
+    """
     for folder in versions(model)[-1:]:
         with contextlib.suppress(FormatError):  # a damaged version may be what is being replaced
             before = list(model_info(folder, read_manifest(folder)).shared_features)
@@ -147,6 +154,7 @@ def _write_graphs(
     info: ModelInfo,
     weights: DenseWeights | None = None,
 ) -> list[str]:
+    """Write the dense graph, and the shared one if inputs are shared. Return the files' names."""
     graphs = {DENSE_GRAPH: graph}
     if info.shares:
         shared = shared_dlrm(weights, schema, info) if weights else shared_any(graph, schema, info)
@@ -157,7 +165,10 @@ def _write_graphs(
 
 
 def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -> Iterator["Log"]:
-    """The first chunk is read now, so that a bad log fails before the tables are written."""
+    """Open the calibration log.
+
+    The first chunk is read now, so that a bad log fails before the tables are written.
+    """
     from serving.logs.for_model import read_for_model
 
     if not info.has_dense_part:
@@ -166,19 +177,22 @@ def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -
     return itertools.chain([next(chunks)], chunks)
 
 
-def _quantise_version(folder: Path, info: ModelInfo, log: Iterable["Log"]) -> "Quantised":
+def _quantise_version(folder: Path, info: ModelInfo, log: Iterable["Log"]) -> "Int8Report":
+    """Replace the graphs of a written version with int8 ones, and update its manifest."""
     from serving.convert.quantise import quantise
 
     graph, quantised = quantise(folder, folder / DENSE_GRAPH, log)
-    manifest, info = read_manifest(folder), replace(info, dense_dtype="int8")
+    manifest = read_manifest(folder)
+    info = replace(info, dense_dtype="int8")
     names = _write_graphs(folder, graph, manifest.schema, info)
     files = manifest.files | {name: sealed(folder / name) for name in names}
     write_manifest(folder, replace(manifest, files=files, model=asdict(info)))
-    Engine.load(folder, cache=0)  # which runs both graphs, and compares them
+    Engine.load(folder, cache=0)  # Loading runs both graphs, and compares them.
     return quantised
 
 
 def _reported(table: Table, chunks: Iterable[Chunk], report: Progress) -> Iterator[Chunk]:
+    """Pass a table's chunks on, and report the progress after each."""
     done = 0
     for chunk in chunks:
         yield chunk

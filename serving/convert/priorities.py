@@ -36,12 +36,14 @@ def load_function(reference: str) -> PriorityFunction:
 
 
 def with_priorities(source: Source, function: PriorityFunction) -> Source:
+    """Return the source with a priority on each row, which `function` gives as the rows stream."""
     tables = (replace(item, chunks=_with_priorities(item, function)) for item in source.tables)
     return replace(source, tables=tuple(tables))
 
 
 def _with_priorities(item: SourceTable, function: PriorityFunction) -> Iterator[Chunk]:
-    name, first = item.table.name, 0
+    name = item.table.name
+    first = 0
     for chunk in item.chunks:
         ids = np.arange(first, first + len(chunk.rows)) if chunk.ids is None else chunk.ids
         first += len(ids)

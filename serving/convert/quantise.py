@@ -1,4 +1,8 @@
-"""The int8 dense part. Its scales are fixed at conversion, so no score depends on its batch."""
+"""The int8 dense part. Its scales are fixed at conversion, so no score depends on its batch.
+
+Expect a modest gain: without VNNI, int8 multiplies at most twice as fast, and the rest of a request
+does not shrink.
+"""
 
 import logging
 import math
@@ -31,7 +35,7 @@ _SMALLEST_SIDE = 16
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Int8Report:
     """What int8 did to the calibration rows' scores."""
 
     rows: int
@@ -40,8 +44,8 @@ class Quantised:
     auc_change: float  # NaN without labels of both kinds
 
 
-def quantise(folder: Path, graph: Path, log: Iterable[Log]) -> tuple[onnx.ModelProto, Quantised]:
-    """The graph of the version in `folder` with int8 products, calibrated on a log's first rows."""
+def quantise(folder: Path, graph: Path, log: Iterable[Log]) -> tuple[onnx.ModelProto, Int8Report]:
+    """Give the graph of the version in `folder` int8 products, calibrated on a log's start."""
     feeds, labels = _feeds(Engine.load(folder, cache=0), log)
     model = onnx.load(graph)
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
@@ -59,7 +63,9 @@ def quantise(folder: Path, graph: Path, log: Iterable[Log]) -> tuple[onnx.ModelP
     relus = [n for n in model.graph.node if n.op_type == "Relu" and n.input[0] in outputs]
     with tempfile.TemporaryDirectory() as scratch, _quiet():
         quantization.quantize_static(
-            *(model, Path(scratch, "int8.onnx"), _Reader(iter(feeds))),
+            model,
+            Path(scratch, "int8.onnx"),
+            _CalibrationReader(iter(feeds)),
             quant_format=quantization.QuantFormat.QOperator,
             nodes_to_quantize=[node.name for node in products + relus],
             activation_type=quantization.QuantType.QUInt8,
@@ -70,14 +76,17 @@ def quantise(folder: Path, graph: Path, log: Iterable[Log]) -> tuple[onnx.ModelP
     # In float32 a logarithm's last bit depends on its place in the batch, and that bit could tip a
     # later rounding to int8 by a whole step.
     compute_in(result, ("Log",), TensorProto.DOUBLE)
-    before, after = (_scores(source, feeds) for source in (graph, result.SerializeToString()))
+    before = _scores(graph, feeds)
+    after = _scores(result.SerializeToString(), feeds)
     change = np.abs(after - before)
-    moved = math.nan if labels is None else auc(labels, after) - auc(labels, before)
-    return result, Quantised(len(change), float(change.max()), float(change.mean()), moved)
+    auc_change = math.nan if labels is None else auc(labels, after) - auc(labels, before)
+    return result, Int8Report(len(change), float(change.max()), float(change.mean()), auc_change)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _CalibrationReader:
+    """The calibration batches, in the form that ONNX Runtime's quantiser reads."""
+
     feeds: Iterator[dict[str, Floats]]
 
     def get_next(self) -> dict[str, Floats] | None:
@@ -85,16 +94,23 @@ class _Reader:
 
 
 def _feeds(engine: Engine, log: Iterable[Log]) -> tuple[list[dict[str, Floats]], Floats | None]:
-    feeds, labels, rows = [], [], 0
+    """Return the graph's inputs for a log's first rows, in batches, and the rows' labels."""
+    feeds = []
+    labels = []
+    rows = 0
     for part in (batch for chunk in log for batch in chunk.batches(_BATCH)):
         try:
             request = engine.inputs.check(by_name(part.dense, part.ids, part.lengths))
         except InputError as error:
             raise InputError(f"--calibrate: {error} (row 0 is data row {rows + 1})") from error
-        pooled = engine.tables.reference(request.bags)
-        feeds.append({EMBEDDINGS: pooled} | ({DENSE: request.dense} if request.dense.size else {}))
-        labels += [] if part.labels is None else [part.labels]
-        if (rows := rows + len(part)) >= MAX_ROWS:
+        feed = {EMBEDDINGS: engine.tables.reference(request.bags)}
+        if request.dense.size:
+            feed[DENSE] = request.dense
+        feeds.append(feed)
+        if part.labels is not None:
+            labels.append(part.labels)
+        rows += len(part)
+        if rows >= MAX_ROWS:
             break
     if rows < MIN_ROWS:
         raise InputError(f"--calibrate has {rows} rows; ranges need at least {MIN_ROWS}")
@@ -108,7 +124,7 @@ def _scores(graph: Path | bytes, feeds: list[dict[str, Floats]]) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The quantiser logs advice for its own users on the root logger."""
+    """Silence the advice that the quantiser logs for its own users on the root logger."""
     logging.disable(logging.WARNING)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Which reader a SOURCE needs: a whole model's, or a table format's."""
+"""The choice of a reader for a SOURCE: a whole model's, or a table format's."""
 
 import logging
 from collections.abc import Mapping
@@ -12,29 +12,36 @@ from embedding_backend.formats.options import TABLES, FormatOptions
 from embedding_backend.formats.safetensors import read_arrays
 from embedding_backend.formats.source import SourceTable, some
 from serving.convert import dcp, facebook, torchrec
+from serving.convert.kinds import MODELS
 from serving.convert.source import Source
-from serving.convert.spec import Spec, TableSource
+from serving.convert.spec import Spec, TableLocation
 from serving.convert.state_dict import State, is_torch_file, load_state_dict
-from serving.convert.tensors import prefixes, unsupported
+from serving.convert.tensors import prefixes, unknown_model
 from serving.convert.trained import read_trained
 from serving.training.checkpoint import is_checkpoint
 
 log = logging.getLogger(__name__)
 
-MODELS = ("ctrserve", "torchrec", "dlrm")
 KINDS = (*MODELS, *TABLE_FORMATS)
-_EITHER_DLRM = "torch"  # the tensors' names decide
+_EITHER_DLRM = "torch"  # torchrec or dlrm: the tensors' names will tell which
 
 
 def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec) -> Source:
+    """Open a SOURCE, with the tables that the spec takes from elsewhere added or swapped in."""
     if kind is not None and kind not in KINDS:
         raise InputError(f"--from must be one of {', '.join(KINDS)}, not {kind!r}")
     places = {name: _locate(item, path, spec) for name, item in spec.sources.items()}
-    model = kind if kind in MODELS else None if kind else _model_kind(path)
+    if kind is None:
+        model = _model_kind(path)
+    elif kind in MODELS:
+        model = kind
+    else:
+        model = None
+    # Tables from elsewhere inherit --from and --option, unless those describe a whole model.
+    table_kind = None if model else kind
+    table_options = {} if model else options
     elsewhere = {
-        name: _one_table(
-            name, places[name], item, None if model else kind, {} if model else options
-        )
+        name: _one_table(name, places[name], item, table_kind, table_options)
         for name, item in spec.sources.items()
     }
     wanted = [name for name in spec.table_names if name not in elsewhere]
@@ -56,6 +63,7 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
 
 
 def _model_kind(path: Path) -> str | None:
+    """Detect the kind of a whole model's checkpoint. Anything else gives None."""
     if is_checkpoint(path):
         return "ctrserve"
     if path.is_dir():
@@ -63,12 +71,17 @@ def _model_kind(path: Path) -> str | None:
         return _EITHER_DLRM if sharded else None
     if path.suffix == ".safetensors" and path.is_file():
         return _dlrm_kind(read_arrays(path))
-    named_so = path.suffix in (".pt", ".pth") and path.exists()
-    return _EITHER_DLRM if named_so or (is_torch_file(path) and _may_be_torch(path)) else None
+    has_torch_suffix = path.suffix in (".pt", ".pth") and path.exists()
+    if has_torch_suffix or (is_torch_file(path) and _may_be_torch(path)):
+        return _EITHER_DLRM
+    return None
 
 
 def _may_be_torch(path: Path) -> bool:
-    """A table's first bytes can be anything, and an .npz is a zip archive too."""
+    """Rule out tables that start as a torch file does.
+
+    A table's first bytes can be anything, and an .npz is a zip archive too.
+    """
     return path.suffix != ".npz" and registry.detect(path) is None
 
 
@@ -85,13 +98,17 @@ def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
         return _reordered(read_trained(path), FormatOptions(options, (), kind))
     if path.is_dir():
         state = dcp.load_folder(path)
-        ordered = torchrec.in_module_order(state) and not any(path.glob("__[1-9]*.distcp"))
+        several_ranks = any(path.glob("__[1-9]*.distcp"))
+        ordered = torchrec.in_module_order(state) and not several_ranks
+    elif path.suffix == ".safetensors":
+        state = read_arrays(path)
+        ordered = False
     else:
-        ordered = path.suffix != ".safetensors"
-        state = load_state_dict(path) if ordered else read_arrays(path)
+        state = load_state_dict(path)
+        ordered = True
     found = _dlrm_kind(state)
     if found is None:
-        raise unsupported(state, path, "a TorchRec DLRM or DLRM_DCN, or a facebookresearch/dlrm")
+        raise unknown_model(state, path, "a TorchRec DLRM or DLRM_DCN, or a facebookresearch/dlrm")
     if kind not in (found, _EITHER_DLRM):
         raise InputError(f"{path} has the tensors of --from {found}, not of --from {kind}")
     parsed = FormatOptions(options, ("interaction",) if found == "dlrm" else (), found)
@@ -102,11 +119,14 @@ def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
         else:
             source = replace(torchrec.read_torchrec(state, path), ordered=ordered)
     except InputError as error:
-        raise InputError(f"{path}: {error}") if str(path) not in str(error) else error from None
+        if str(path) in str(error):
+            raise error from None
+        raise InputError(f"{path}: {error}") from None
     return _reordered(source, parsed)
 
 
 def _reordered(source: Source, options: FormatOptions) -> Source:
+    """Put a model's tables in the order that the option `tables` gives, if it is set."""
     if not (names := options.names(TABLES)):
         return source
     tables = {item.table.name: item for item in source.tables}
@@ -118,11 +138,13 @@ def _reordered(source: Source, options: FormatOptions) -> Source:
 def _read_tables(
     path: Path, kind: str | None, options: Mapping[str, object], wanted: list[str]
 ) -> Source:
-    if kind is None and (kind := registry.detect(path)) not in FRAMEWORKS:
-        # Arrays that lie beside a checkpoint are more likely its test data than tables.
-        inside = sorted(filter(_model_kind, path.iterdir())) if path.is_dir() else []
-        if inside:
-            raise InputError(f"{path} is a folder; name the checkpoint in it: {some(inside)}")
+    if kind is None:
+        kind = registry.detect(path)
+        if kind not in FRAMEWORKS and path.is_dir():
+            # Arrays that lie beside a checkpoint are more likely its test data than tables.
+            inside = sorted(filter(_model_kind, path.iterdir()))
+            if inside:
+                raise InputError(f"{path} is a folder; name the checkpoint in it: {some(inside)}")
     if kind is None:
         hint = f"name its format with --from ({', '.join(KINDS)})"
         if path.suffix == ".onnx":
@@ -139,10 +161,12 @@ def _read_tables(
 
 
 def _one_table(
-    name: str, path: Path, item: TableSource, kind: str | None, options: Mapping[str, object]
+    name: str, path: Path, item: TableLocation, kind: str | None, options: Mapping[str, object]
 ) -> SourceTable:
+    """Open a table that has its own `source`. `kind` and `options` are those it inherits."""
     if item.kind or item.options is not None:
-        kind, options = item.kind or kind, item.options or {}
+        kind = item.kind or kind
+        options = item.options or {}
     tables = registry.read_tables(path, kind, options, also=[name])
     if len(tables) > 1:
         listing = some(found.table.name for found in tables)
@@ -159,8 +183,8 @@ def _named(source: SourceTable, name: str) -> SourceTable:
     return replace(source, table=replace(source.table, name=name))
 
 
-def _locate(item: TableSource, source: Path, spec: Spec) -> Path:
-    """A table's source is relative to the spec, to SOURCE or to the working folder."""
+def _locate(item: TableLocation, source: Path, spec: Spec) -> Path:
+    """Find a table's source, which may be relative to the spec, SOURCE or the working folder."""
     bases = [spec.path.parent if spec.path else Path(), source, Path()]
     candidates = [base / Path(item.path).expanduser() for base in bases]
     found = {p.resolve(): p for p in candidates if p.exists() or Path(f"{p}.index").exists()}
@@ -172,4 +196,5 @@ def _locate(item: TableSource, source: Path, spec: Spec) -> Path:
 
 
 def _holds(folder: Path, paths: list[Path | None]) -> bool:
+    """Tell whether any of the paths is in the folder."""
     return any(path.resolve().is_relative_to(folder.resolve()) for path in paths if path)

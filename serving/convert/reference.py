@@ -12,6 +12,7 @@ from serving.convert.weights import DenseWeights, Linear
 
 
 def transformed(dense: Tensor, transform: str) -> Tensor:
+    """Apply a model's transform to raw dense values. Both logarithms read NaN as 0."""
     if transform == "none":
         return dense
     dense = dense.nan_to_num(0.0)
@@ -21,7 +22,7 @@ def transformed(dense: Tensor, transform: str) -> Tensor:
 def torch_model(
     weights: DenseWeights, transform: str, dtype: torch.dtype
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function from raw dense [B, D] and embeddings [B, F * W] to probabilities [B, 1]."""
+    """Return a function from raw dense [B, D] and embeddings [B, F * W] to scores [B, 1]."""
 
     def tensor(array: Floats) -> Tensor:
         return torch.tensor(array, dtype=dtype)
@@ -29,7 +30,8 @@ def torch_model(
     def pair(layer: Linear) -> tuple[Tensor, Tensor]:
         return tensor(layer.weight), tensor(layer.bias)
 
-    bottom, top = [pair(layer) for layer in weights.bottom], [pair(layer) for layer in weights.top]
+    bottom = [pair(layer) for layer in weights.bottom]
+    top = [pair(layer) for layer in weights.top]
     cross = [(tensor(layer.down), pair(layer.up)) for layer in weights.cross]
 
     def forward(dense: Tensor, embeddings: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a checkpoint reader returns."""
+"""The record that a checkpoint reader returns, and that conversion writes as a version."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ __all__ = ["Source", "SourceTable"]
 
 @dataclass(frozen=True)
 class Source:
-    """Tables, and as the dense part a DLRM's weights, a graph, or neither."""
+    """A model to convert: its tables, and as its dense part a DLRM's weights, a graph or none."""
 
     description: str
     tables: tuple[SourceTable, ...]
@@ -27,25 +27,28 @@ class Source:
 
     @property
     def outputs(self) -> str:
+        """What the model returns, as messages say it: "embeddings" or "scores"."""
         return "embeddings" if self.weights is None and self.graph is None else "scores"
 
     @property
     def reference(self) -> str:
-        """What the result is checked against."""
+        """Whose output the result is checked against, as messages say it."""
         if self.weights is not None:
             return "torch's"
         return "the source's" if self.graph is None else "the original graph's"
 
     def with_graph(self, graph: OwnGraph) -> "Source":
-        """The same tables under another dense part."""
+        """Return the same tables under another dense part."""
         description = f"tables of {self.description} with {graph.name}"
         return replace(self, description=description, weights=None, transform=None, graph=graph)
 
     def with_dtype(self, dtype: str) -> "Source":
+        """Return the same source, with every table to be stored as `dtype`."""
         if dtype not in CODECS:
             raise InputError(f"--dtype must be one of {', '.join(CODECS)}, not {dtype!r}")
         tables = (replace(item, table=replace(item.table, dtype=dtype)) for item in self.tables)
         return replace(self, tables=tuple(tables))
 
     def with_min_count(self, count: int) -> "Source":
+        """Return the same source, without the ids that training saw fewer than `count` times."""
         return replace(self, tables=tuple(with_min_count(item, count) for item in self.tables))

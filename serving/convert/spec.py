@@ -1,4 +1,7 @@
-"""SPEC.toml: what a checkpoint does not record. A misspelt key is an error, never ignored."""
+"""The spec file, SPEC.toml, which says what a checkpoint does not record.
+
+A misspelt key is an error, and is never ignored.
+"""
 
 import codecs
 import tomllib
@@ -34,7 +37,7 @@ class _DenseSection:
 
 
 @dataclass(frozen=True)
-class TableSource:
+class TableLocation:
     """Where a table's rows are, when not in the command's SOURCE."""
 
     path: str  # as written in the spec
@@ -51,7 +54,7 @@ class Spec:
     features: tuple[Feature, ...] = ()
     output: GraphOutput | None = None  # of a user's own graph
     dense_columns: tuple[str, ...] = ()  # the dense values' names in a log
-    sources: dict[str, TableSource] = field(default_factory=dict)
+    sources: dict[str, TableLocation] = field(default_factory=dict)
     path: Path | None = None
     shared_features: tuple[str, ...] = ()
     shared_dense: bool = False
@@ -62,7 +65,7 @@ class Spec:
         return list(dict.fromkeys([*(feature.table for feature in self.features), *self.tables]))
 
     def apply(self, tables: Sequence[Table]) -> list[Table]:
-        """The source's tables with this spec's settings."""
+        """Return the source's tables with this spec's settings."""
         names = [table.name for table in tables]
         for name in self.tables:
             if name not in names:
@@ -74,6 +77,7 @@ class Spec:
 
 
 def read_spec(path: Path) -> Spec:
+    """Read and check a spec file, in UTF-8 or UTF-16."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -122,7 +126,7 @@ def _parse(content: dict[str, Any], path: Path) -> Spec:
 
 
 def _table_settings(section: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `Table` that a section sets, in the forms that `Table` holds them in."""
+    """Return the fields of `Table` that a section sets, in the forms that `Table` holds."""
     settings = {key: value for key, value in section.items() if key in _TABLE_KEYS}
     if "default" in settings:
         default = settings["default"]
@@ -133,14 +137,14 @@ def _table_settings(section: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _table_source(section: dict[str, Any], where: str) -> TableSource:
+def _table_source(section: dict[str, Any], where: str) -> TableLocation:
     path = section.get("source")
     if not isinstance(path, str) or not path.isprintable():
         raise InputError(
             f'{where} needs source = "PATH", with forward slashes; `from` and `options` '
             "describe that source"
         )
-    return TableSource(
+    return TableLocation(
         path,
         checked(section.get("from"), str | None, f"{where} from"),
         checked(section.get("options"), Section | None, f"{where} options"),

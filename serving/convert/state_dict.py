@@ -1,4 +1,4 @@
-"""A torch.save file as named arrays. No code in the file runs."""
+"""The reader of torch.save files, which gives their tensors by name and runs no code in them."""
 
 import re
 import warnings
@@ -18,17 +18,18 @@ State = Mapping[str, StoredArray]
 
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 _BOOKKEEPING = (
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
+    "numpy.core.multiarray.scalar",
+    "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar",
+    "numpy._core.multiarray._reconstruct",
+    "numpy.dtype",
+    "numpy.ndarray",
+    "argparse.Namespace",
 )
 
 
 class _Skipped:
-    """Stands in for the metrics and arguments that training scripts save beside the weights."""
+    """A stand-in for the metrics and arguments that training scripts save beside the weights."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -38,7 +39,7 @@ class _Skipped:
 
 
 def is_torch_file(path: Path) -> bool:
-    """Whether a file starts as a zip archive or a pickle does."""
+    """Tell whether a file starts as a zip archive or a pickle does."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -47,7 +48,7 @@ def is_torch_file(path: Path) -> bool:
 
 
 def load_state_dict(path: Path) -> State:
-    """The tensors stay in the file, memory-mapped, unless it predates torch 1.6."""
+    """Return a file's tensors by name. They are memory-mapped, unless it predates torch 1.6."""
     with path.open("rb") as file:
         mappable = zipfile.is_zipfile(file)
     allowed: list[Any] = [(_Skipped, name) for name in _BOOKKEEPING]
@@ -69,11 +70,11 @@ def load_state_dict(path: Path) -> State:
     if not isinstance(state, Mapping):
         raise InputError(f"{path} holds a {type(state).__name__}, not a state dict")
     tensors = {str(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    return {key: stored(path, key, tensor) for key, tensor in tensors.items()}
+    return {key: stored_tensor(path, key, tensor) for key, tensor in tensors.items()}
 
 
-def stored(path: Path, name: str, tensor: torch.Tensor) -> StoredArray:
-    """A tensor, read as float32 if it is floating-point."""
+def stored_tensor(path: Path, name: str, tensor: torch.Tensor) -> StoredArray:
+    """Wrap a tensor as an array that reads as float32, or int64 if it is not floating-point."""
     if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
         found = "on the meta device, with no data" if tensor.is_meta else "quantised or sparse"
         raise InputError(f"{path}: {name} is {found}; save the model's ordinary weights")
@@ -87,5 +88,5 @@ def stored(path: Path, name: str, tensor: torch.Tensor) -> StoredArray:
             yield block.to("cpu", torch.float32 if floating else torch.int64).numpy()
 
     return StoredArray(
-        path, np.dtype(np.float32 if floating else np.int64), (*tensor.shape,), blocks
+        path, np.dtype(np.float32 if floating else np.int64), tuple(tensor.shape), blocks
     )

@@ -18,11 +18,15 @@ _TRAINING_STATE = re.compile(
 
 
 def prefixes(state: State, key: str) -> list[str]:
-    """What precedes `key`: DLRMTrain, DistributedDataParallel and torch.compile each add some."""
+    """List what precedes `key` in the names that end in it.
+
+    DLRMTrain, DistributedDataParallel and torch.compile each add a prefix.
+    """
     return [name.removesuffix(key) for name in state if f".{name}".endswith(f".{key}")]
 
 
-def unsupported(state: State, path: Path, wanted: str) -> InputError:
+def unknown_model(state: State, path: Path, wanted: str) -> InputError:
+    """Make the error for a state dict that is not of the `wanted` model."""
     matrices = sorted((n for n in state if state[n].is_matrix), key=lambda n: -state[n].shape[0])
     largest = some(f"{name} {list(state[name].shape)}" for name in matrices)
     return InputError(
@@ -33,19 +37,22 @@ def unsupported(state: State, path: Path, wanted: str) -> InputError:
 
 
 class Tensors:
+    """The tensors of one model that have not been taken yet, named without their prefix."""
+
     def __init__(self, state: State, path: Path, first_layer: str, model: str) -> None:
         found = prefixes(state, first_layer)
         if len(found) > 1:
             raise InputError(f"{path} holds {len(found)} models, under {some(found)}; save one")
         if not found:
-            raise unsupported(state, path, model)
+            raise unknown_model(state, path, model)
         self._model = model
-        self.left = {key.removeprefix(found[0]): array for key, array in state.items()}
+        self.remaining = {key.removeprefix(found[0]): array for key, array in state.items()}
 
     def take(self, key: str) -> Floats:
-        if key not in self.left:
+        """Take a floating-point tensor, and read it into memory."""
+        if key not in self.remaining:
             raise InputError(f"the tensor {key} is missing")
-        array = self.left.pop(key)
+        array = self.remaining.pop(key)
         if not array.is_float or not array.shape:
             raise InputError(f"{key} should be floating-point weights, but is {array}")
         return as_float32(array.whole())
@@ -54,10 +61,12 @@ class Tensors:
         return Linear(self.take(stem + "weight"), self.take(stem + "bias"))
 
     def table(self, name: str, key: str) -> SourceTable:
-        return table_of(name, [TablePart(self.left.pop(key))])
+        """Take a tensor as a direct table, which streams when it is written."""
+        return table_of(name, [TablePart(self.remaining.pop(key))])
 
     def finish(self) -> None:
-        if extra := [key for key in self.left if not _TRAINING_STATE.match(key)]:
+        """Refuse the model if any tensor is left, other than training's own state."""
+        if extra := [key for key in self.remaining if not _TRAINING_STATE.match(key)]:
             raise InputError(
                 f"it has more tensors than {self._model}, and leaving them out would change "
                 f"its scores: {some(extra)}. Pass the model to serving.convert_module instead"

@@ -1,4 +1,4 @@
-"""State dicts of TorchRec's DLRM and DLRM_DCN, read without TorchRec."""
+"""The reader of state dicts of TorchRec's DLRM and DLRM_DCN. It does not need TorchRec."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def read_torchrec(state: State, path: Path) -> Source:
 
     def numbers(pattern: str) -> Iterator[int]:
         number = 0
-        while pattern.format(number) in tensors.left:
+        while pattern.format(number) in tensors.remaining:
             yield number
             number += 1
 
@@ -26,15 +26,15 @@ def read_torchrec(state: State, path: Path) -> Source:
         layer = stem + "._mlp.{}._linear."
         return tuple(tensors.linear(layer.format(number)) for number in numbers(layer + "weight"))
 
-    def crossed(number: int) -> Cross:
+    def cross_layer(number: int) -> Cross:
         parts = ("V_kernels", "W_kernels", "bias")
         down, up, bias = (tensors.take(f"inter_arch.crossnet.{part}.{number}") for part in parts)
         return Cross(down, Linear(up, bias))
 
-    cross = tuple(map(crossed, numbers("inter_arch.crossnet.V_kernels.{}")))
+    cross = tuple(map(cross_layer, numbers("inter_arch.crossnet.V_kernels.{}")))
     bottom = mlp("dense_arch.model")
     top = (*mlp("over_arch.model.0"), tensors.linear("over_arch.model.1."))
-    matches = filter(None, map(_TABLE.fullmatch, list(tensors.left)))
+    matches = filter(None, map(_TABLE.fullmatch, list(tensors.remaining)))
     tables = tuple(tensors.table(match[1], match[0]) for match in matches)
     tensors.finish()
     kind = "DLRM_DCN" if cross else "DLRM"
@@ -42,6 +42,9 @@ def read_torchrec(state: State, path: Path) -> Source:
 
 
 def in_module_order(state: State) -> bool:
-    """A module lists its tables first. Keys that were sorted have them last."""
+    """Tell whether a state dict's keys are still in the module's order.
+
+    A module lists its tables first. Keys that were sorted have them last.
+    """
     first = next((key for key in state if key.endswith(FIRST_LAYER) or _TABLE.search(key)), "")
     return not first.endswith(FIRST_LAYER)

@@ -1,4 +1,4 @@
-"""Checkpoints written by `ctrserve train`."""
+"""The reader of checkpoints written by `ctrserve train`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,11 @@ def read_trained(path: Path) -> Source:
     checkpoint = load_checkpoint(path)
     net = checkpoint.net
     tables = tuple(
-        SourceTable(Table(table.name, net.width, True, len(table.ids)), _chunks(table), str(path))
+        SourceTable(
+            Table(table.name, net.width, hashed=True, rows=len(table.ids)),
+            _chunks(table),
+            str(path),
+        )
         for table in checkpoint.tables
     )
     weights = DenseWeights(_layers(net.bottom), (), _layers(net.top))

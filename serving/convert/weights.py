@@ -27,7 +27,7 @@ class Cross:
 
 @dataclass(frozen=True)
 class DenseWeights:
-    """ReLU follows every layer but the top's last, which gives the logit.
+    """A DLRM's layers. ReLU follows each MLP layer but the top's last, which gives the logit.
 
     The bottom's output goes before the embeddings. With no cross layers, the interaction is `dot`
     (each pair's product, in TorchRec's order: (0,1), (0,2) ... (1,2) ...), `dot_itself` (the same
@@ -57,10 +57,12 @@ class DenseWeights:
 
     @property
     def width(self) -> int:
+        """The width of the bottom MLP's output, and so of every table."""
         return len(self.bottom[-1].bias)
 
     @property
     def has_products(self) -> bool:
+        """Whether the interaction takes dot products of pairs of vectors."""
         return not self.cross and self.interaction != "cat"
 
     @property
@@ -76,7 +78,8 @@ class DenseWeights:
                     f"table {table.name!r} is {table.width} wide, but the bottom MLP ends in "
                     f"{self.width}; a DLRM needs them equal"
                 )
-        inputs, given = self.top[0].weight.shape[1], len(schema.features)
+        inputs = self.top[0].weight.shape[1]
+        given = len(schema.features)
         if inputs != self._top_inputs(given):
             guess = inputs // self.width - 1
             if self.has_products:
@@ -89,11 +92,13 @@ class DenseWeights:
             )
 
     def _top_inputs(self, features: int) -> int:
+        """Count the inputs that the top MLP would take with this many sparse features."""
         products = math.comb(max(0, features + 2 - self.first_diagonal), 2)
         return self.width + (products if self.has_products else features * self.width)
 
 
 def _check_chain(name: str, layers: Sequence[Linear]) -> None:
+    """Refuse layers that are absent, do not fit one after another, or are not finite."""
     if not layers:
         raise InputError(f"the {name} has no layers")
     for number, layer in enumerate(layers):

@@ -80,15 +80,16 @@ def facebook_state(inputs, width=WIDTH):
 
 def facebook_scores(state, dense, pooled, interaction):
     def interact(bottom):
-        vectors, itself = [bottom, *pooled], interaction == "dot_itself"
-        pairs = [(i, j) for i in range(len(vectors)) for j in range(i + itself)]
+        vectors = [bottom, *pooled]
+        diagonal = 1 if interaction == "dot_itself" else 0
+        pairs = [(i, j) for i in range(len(vectors)) for j in range(i + diagonal)]
         return np.hstack(vectors) if interaction == "cat" else _products(vectors, pairs)
 
     return _scores(state, FB_BOTTOM, FB_TOP, dense, interact)
 
 
 def request(state, key=lambda _, name: TABLE.format(name), rows=20):
-    """dense, one id per table, and those ids' rows."""
+    """Return dense values, one id per table, and those ids' rows."""
     rng = np.random.default_rng(0)
     ids = rng.integers(list(SIZES.values()), size=(rows, len(SIZES)))
     tables = [state[key(n, name)].double().numpy() for n, name in enumerate(SIZES)]
@@ -102,11 +103,12 @@ def saved(folder, state, name="model.pt", **options):
 
 
 def snapshot(folder):
+    """Return each path under a folder with its bytes, or with False if it is not a file."""
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 class Payload:
-    """Makes a folder if it is ever unpickled."""
+    """An object that makes a folder if it is ever unpickled."""
 
     def __init__(self, path):
         self.path = path

@@ -1,3 +1,5 @@
+"""Fixtures that run `ctrserve convert` into a temporary repository."""
+
 import pytest
 from typer.testing import CliRunner
 

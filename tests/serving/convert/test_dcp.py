@@ -1,3 +1,5 @@
+"""Checkpoints that torch.distributed.checkpoint saved in shards."""
+
 import io
 import pickle
 

@@ -1,3 +1,5 @@
+"""Checkpoints of facebookresearch/dlrm."""
+
 import argparse
 
 import h5py

@@ -1,3 +1,5 @@
+"""Live torch modules, through `convert_module`."""
+
 from types import SimpleNamespace
 
 import numpy as np

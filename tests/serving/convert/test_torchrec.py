@@ -1,3 +1,5 @@
+"""State dicts of TorchRec's DLRM and DLRM_DCN."""
+
 import numpy as np
 import pytest
 import safetensors.torch

@@ -1,0 +1,6 @@
+"""The names of the whole models' checkpoints, as `--from` takes them.
+
+This module imports nothing, so that `--help` can list them without loading their readers.
+"""
+
+MODELS = ("ctrserve", "torchrec", "dlrm")
