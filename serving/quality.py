@@ -1,4 +1,7 @@
-"""How well scores predict clicks. Labels are 0 or 1; both arguments are [n] or [n, 1]."""
+"""Measures of how well scores predict clicks.
+
+Labels are 0 or 1, and both labels and scores are [n] or [n, 1].
+"""
 
 import math
 
@@ -13,7 +16,10 @@ _SMALLEST_PROBABILITY = 1e-7
 
 
 def auc(labels: ArrayLike, scores: ArrayLike) -> float:
-    """The chance that a click outscores a non-click, ties counting half; NaN with one class."""
+    """Compute the chance that a click outscores a non-click, with ties counting half.
+
+    It is NaN if the labels are all of one class, or if a score is NaN.
+    """
     clicked, values = _paired(labels, scores)
     clicks, others = np.sort(values[clicked]), np.sort(values[~clicked])
     if not clicks.size or not others.size or np.isnan(values).any():
@@ -24,7 +30,7 @@ def auc(labels: ArrayLike, scores: ArrayLike) -> float:
 
 
 def log_loss(labels: ArrayLike, scores: ArrayLike) -> float:
-    """The mean cross-entropy of click probabilities, in nats; NaN with no rows."""
+    """Compute the mean cross-entropy of click probabilities, in nats. It is NaN with no rows."""
     clicked, values = _paired(labels, scores)
     if not values.size:
         return math.nan

@@ -15,6 +15,8 @@ from serving.protocol.options import LOG_COLUMNS
 
 @dataclass(frozen=True)
 class LogColumns:
+    """The names of a model's features and dense values, in the model's order."""
+
     features: tuple[str, ...]
     dense: tuple[str, ...] = ()  # empty if the dense values have no names
 
@@ -23,13 +25,14 @@ class LogColumns:
         return self.features == ID_COLUMNS
 
     def as_parameter(self) -> dict[str, str]:
-        """Percent-encoded, so that no name can break the config."""
+        """Return the names as a config parameter, percent-encoded so that none can break it."""
         groups = (" ".join(quote(name, safe="") for name in g) for g in (self.features, self.dense))
         value = ";".join(groups)
         return {LOG_COLUMNS + hashlib.sha256(value.encode()).hexdigest()[:8]: value}
 
 
 def from_parameters(parameters: Mapping[str, str]) -> list[LogColumns]:
+    """Return each set of column names among a config's parameters."""
     values = (value for key, value in sorted(parameters.items()) if key.startswith(LOG_COLUMNS))
     return [
         LogColumns(*(tuple(map(unquote, group.split())) for group in value.split(";", 1)))

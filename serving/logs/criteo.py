@@ -1,4 +1,4 @@
-"""Read Criteo-format click logs: an optional label, 13 counts and 26 hexadecimal ids a row.
+"""The reader of Criteo-format logs: an optional label, 13 counts and 26 hexadecimal ids a row.
 
 Lines are split with Arrow's string kernels, not its CSV reader, which can only drop or refuse
 a row whose trailing empty fields were stripped, and would read an id like 12e45678 as a number.
@@ -43,6 +43,7 @@ class Log:
     lengths: Int32s | None = None  # [n, features]; only in other models' logs, which have bags
 
     def batches(self, rows: int) -> "Iterator[Log]":
+        """Yield the log in consecutive parts of at most `rows` rows."""
         for start in range(0, len(self), rows):
             part = slice(start, start + rows)
             labels = None if self.labels is None else self.labels[part]
@@ -60,7 +61,8 @@ def read_chunks(path: Path) -> Iterator[Log]:
     for number, lines in _blocks(path):
         if parser is None:
             parser = _Parser(path, find_layout(path, lines))
-            number, lines = number + parser.layout.skip, lines[parser.layout.skip :]
+            number += parser.layout.skip
+            lines = lines[parser.layout.skip :]
         if chunk := parser.parse(number, lines):
             rows += len(chunk)
             yield chunk
@@ -115,17 +117,18 @@ class _Cells:
             )
 
     def matching(self, pattern: str) -> Array:
+        """Mark the cells that match a pattern in full, ignoring case."""
         return _mask(pc.match_substring_regex(self.text, f"^(?i:{pattern})$"))
 
     def filled(self, pattern: str, missing: str, reason: str) -> pa.Array:
-        """The text with `missing` for absent values; every other cell must match `pattern`."""
+        """Return the text with `missing` for absent values. Other cells must match `pattern`."""
         absent = _mask(pc.is_in(pc.ascii_lower(self.text), pa.array(MISSING)))
         self.refuse(~(absent | self.matching(pattern)), reason)
         return pc.if_else(absent, missing, self.text)
 
 
 class _Parser:
-    """Turns the blocks of one file into rows."""
+    """A parser of one file's blocks, which remembers how the file treats empty last fields."""
 
     def __init__(self, path: Path, layout: LogLayout) -> None:
         self.path = path
@@ -134,6 +137,7 @@ class _Parser:
         self._keeps_empty_fields = False
 
     def parse(self, first_number: int, lines: list[str]) -> Log | None:
+        """Parse a block whose first line has the number given. Returns None if it has no row."""
         layout = self.layout
         # Files joined with `cat` repeat their byte-order mark and their header.
         text = pc.utf8_trim(pa.array(lines, pa.string()), "\n\ufeff\x1a")
@@ -172,13 +176,16 @@ class _Parser:
 
         split = len(DENSE_COLUMNS)
         return Log(
-            None if layout.label is None else _labels(cells([layout.label], ["label"])),
-            _counts(cells(layout.features[:split], DENSE_COLUMNS), layout.delimiter),
-            _ids(cells(layout.features[split:], ID_COLUMNS)),
+            labels=None if layout.label is None else _labels(cells([layout.label], ["label"])),
+            dense=_counts(cells(layout.features[:split], DENSE_COLUMNS), layout.delimiter),
+            ids=_ids(cells(layout.features[split:], ID_COLUMNS)),
         )
 
     def _check_widths(self, fields: pa.Array, offsets: Array, numbers: Int64s, ended: bool) -> None:
-        """A row may gain or lose empty fields at its end, and differ in no other way."""
+        """Refuse a row of the wrong width, though one may gain or lose empty fields at its end.
+
+        `ended` says whether the last row ends in a newline.
+        """
         layout = self.layout
         widths = np.diff(offsets)
         filled = pc.binary_length(fields).to_numpy() > 0
@@ -190,7 +197,9 @@ class _Parser:
         has_no_id = widths <= min(layout.features[len(DENSE_COLUMNS) :])
         bad = overflows | (short & (ends_empty | has_no_id))
 
-        self._strips_empty_fields |= bool(short[: None if ended else -1].any())
+        # A short last row was cut off if the file's other rows keep their empty fields.
+        short_and_ended = short if ended else short[:-1]
+        self._strips_empty_fields |= bool(short_and_ended.any())
         self._keeps_empty_fields |= bool(ends_empty.any())
         cut_off = short[-1] and self._keeps_empty_fields and not self._strips_empty_fields
         if bad.any() or cut_off:

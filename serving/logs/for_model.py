@@ -1,4 +1,7 @@
-"""A log for any model: its header names the model's features, and a cell may hold a bag of ids."""
+"""The reader of a log for any model.
+
+The log's header names the model's features, and a cell may hold a bag of ids.
+"""
 
 import itertools
 import logging
@@ -26,8 +29,8 @@ _LABELS = {"true": 1.0, "false": 0.0}
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """Positions in the header."""
+class _Positions:
+    """The positions in a log's header of a model's inputs, and of the label."""
 
     features: tuple[int, ...]
     dense: tuple[int, ...]
@@ -35,81 +38,95 @@ class _Layout:
 
 
 def read_for_model(path: Path, candidates: Sequence[LogColumns], dense: int) -> Iterator[Log]:
-    """A log's chunks, for a model with `dense` dense values. No candidates means Criteo's."""
+    """Yield a log's chunks, for a model that takes `dense` dense values.
+
+    `candidates` are the column names of the model's versions. With none, the log is Criteo's.
+    """
     if not candidates:
         yield from read_chunks(path)
         return
-    sheet = TabularFile(
+    file = TabularFile(
         path, lambda names: any(_are_named(columns, names) for columns in candidates)
     )
-    named = [columns for columns in candidates if _are_named(columns, sheet.header or [])]
-    shaped = dense == len(DENSE_COLUMNS) and len(candidates[0].features) == len(ID_COLUMNS)
-    criteo = shaped or any({*columns.features} <= {*ID_COLUMNS} for columns in named)
-    raw = criteo and _has_raw_ids(sheet, named)
-    if raw and shaped and all(c.are_criteo and not c.dense for c in named) and path.is_file():
+    named = [columns for columns in candidates if _are_named(columns, file.header or [])]
+    criteo_shaped = dense == len(DENSE_COLUMNS) and len(candidates[0].features) == len(ID_COLUMNS)
+    may_be_criteo = criteo_shaped or any({*columns.features} <= {*ID_COLUMNS} for columns in named)
+    hexadecimal = may_be_criteo and _has_hexadecimal_ids(file, named)
+    only_criteo_names = all(columns.are_criteo and not columns.dense for columns in named)
+    if (
+        hexadecimal and criteo_shaped and only_criteo_names and path.is_file()
+    ):  # A pipe cannot be read again.
         yield from read_chunks(path)
         return
     if not named:
-        raise _no_header(sheet, candidates)
-    layouts = {_layout(sheet, columns, dense) for columns in named}
-    if len(layouts) > 1:
+        raise _no_header(file, candidates)
+    distinct = {_find_positions(file, columns, dense) for columns in named}
+    if len(distinct) > 1:
         raise InputError(
             f"the model's versions read the columns of {path} in different orders; remove the "
             f"{LOG_COLUMNS}* lines of the versions that are not served from its config.pbtxt"
         )
-    layout, header = layouts.pop(), sheet.header or []
+    positions = distinct.pop()
+    header = file.header or []
     if dense and not named[0].dense:
-        names = ", ".join(header[position] for position in layout.dense)
+        names = ", ".join(header[position] for position in positions.dense)
         log.info("The dense values have no names in the model; reading them from %s.", names)
-    rows = _filled(sheet, only_inputs=len(header) == len({*layout.features, *layout.dense}))
+    rows = _data_rows(file, only_inputs=len(header) == len({*positions.features, *positions.dense}))
     if not (block := list(itertools.islice(rows, CHUNK_ROWS))):
         raise InputError(f"{path} has no rows")
     while block:
-        yield _parse(sheet, layout, block, hexadecimal=raw)
+        yield _parse(file, positions, block, hexadecimal=hexadecimal)
         block = list(itertools.islice(rows, CHUNK_ROWS))
 
 
 def _column(feature: str, names: Sequence[str]) -> str:
-    """`item@bias` reads the column `item`: one column can feed several tables."""
+    """Return the name of the column that a feature reads.
+
+    `item@bias` reads the column `item`, since one column can feed several tables.
+    """
     name = feature.strip().lower()
     return name if name in names else name.partition("@")[0]
 
 
 def _are_named(columns: LogColumns, names: Sequence[str]) -> bool:
+    """Tell whether a header's names include a column for every feature."""
     return bool(names) and all(_column(feature, names) in names for feature in columns.features)
 
 
-def _no_header(sheet: TabularFile, candidates: Sequence[LogColumns]) -> InputError:
-    if not any(any(cells) for _, cells in sheet.head):
-        return InputError(f"{sheet.path} has no rows")
+def _no_header(file: TabularFile, candidates: Sequence[LogColumns]) -> InputError:
+    """Make the error for a log with no header, which cites the line that comes closest."""
+    if not any(any(cells) for _, cells in file.head):
+        return InputError(f"{file.path} has no rows")
     features = candidates[0].features
 
-    def lacking(row: Row) -> list[str]:
-        names = [cell.lower() for cell in row[1]]
+    def lacking(cells: list[str]) -> list[str]:
+        names = [cell.lower() for cell in cells]
         return [feature for feature in features if _column(feature, names) not in names]
 
-    closest = min(sheet.head, key=lambda row: len(lacking(row)))
+    number, cells = min(file.head, key=lambda row: len(lacking(row[1])))
     return InputError(
-        f"{sheet.path}, line {closest[0]}: expected a header that names the model's features, "
-        f"but it lacks {some(lacking(closest), 30)}"
+        f"{file.path}, line {number}: expected a header that names the model's features, "
+        f"but it lacks {some(lacking(cells), 30)}"
     )
 
 
-def _has_raw_ids(sheet: TabularFile, named: Sequence[LogColumns]) -> bool:
-    """Whether ids are Criteo's hexadecimal ones, rather than decimal codes made from them."""
-    header, half = sheet.header or [], len(ID_COLUMNS) // 2
+def _has_hexadecimal_ids(file: TabularFile, named: Sequence[LogColumns]) -> bool:
+    """Tell whether ids are Criteo's hexadecimal ones, rather than decimal codes made from them."""
+    header = file.header or []
+    half = len(ID_COLUMNS) // 2  # With no header, a row's last cells are taken for ids.
     wanted = {header.index(_column(name, header)) for c in named for name in c.features}
     cells = [
         cell.lower()
-        for _, row in sheet.head[1:] or sheet.head
+        for _, row in file.head[1:] or file.head
         for position, cell in enumerate(row)
         if cell and (position in wanted if wanted else position >= len(row) - half)
     ]
     return sum(bool(layout.SURELY_AN_ID.fullmatch(cell)) for cell in cells) > len(cells) / 3
 
 
-def _layout(sheet: TabularFile, columns: LogColumns, dense: int) -> _Layout:
-    header = sheet.header or []
+def _find_positions(file: TabularFile, columns: LogColumns, dense: int) -> _Positions:
+    """Find a model's columns in the header. Dense values with no names are the columns left."""
+    header = file.header or []
     features = [_column(feature, header) for feature in columns.features]
     values = [name.strip().lower() for name in columns.dense]
     if len({name.strip().lower() for name in columns.features}) < len(features):
@@ -117,12 +134,12 @@ def _layout(sheet: TabularFile, columns: LogColumns, dense: int) -> _Layout:
     rest = [name for name in header if name not in (*features, *values)]
     label = next((name for name in layout.LABEL_NAMES if name in rest), None)
     if absent := [name for name in values if name not in header]:
-        raise InputError(f"{sheet.path}: the header lacks {some(absent, 30)}")
+        raise InputError(f"{file.path}: the header lacks {some(absent, 30)}")
     if dense and not values:
         values = [name for name in rest if name not in (label, *layout.ROW_NUMBER_NAMES)]
         if len(values) != dense:
             raise InputError(
-                f"{sheet.path}: the model takes {dense} dense values, and the columns that are "
+                f"{file.path}: the model takes {dense} dense values, and the columns that are "
                 f"not features or a label are {some(values, 30)}. Keep just those {dense}, or "
                 "convert the model with their names as `columns` under [dense] in its spec"
             )
@@ -130,52 +147,64 @@ def _layout(sheet: TabularFile, columns: LogColumns, dense: int) -> _Layout:
             values.sort(key=natural_key)
     for name in (*features, *values, label):
         if name and header.count(name) > 1:
-            raise InputError(f"{sheet.path}: the header names {name} more than once")
-    positions = (tuple(map(header.index, names)) for names in (features, values))
-    return _Layout(next(positions), next(positions), header.index(label) if label else None)
+            raise InputError(f"{file.path}: the header names {name} more than once")
+    return _Positions(
+        features=tuple(map(header.index, features)),
+        dense=tuple(map(header.index, values)),
+        label=header.index(label) if label else None,
+    )
 
 
-def _filled(sheet: TabularFile, only_inputs: bool) -> Iterator[Row]:
-    """If every column is an input, a line of empty fields is a row: to drop it shifts scores."""
+def _data_rows(file: TabularFile, only_inputs: bool) -> Iterator[Row]:
+    """Yield the rows that are not empty.
+
+    If every column is an input, a full line of empty fields is a row too, since dropping it would
+    shift every later score.
+    """
     warned = False
-    for number, cells in sheet.rows():
-        if any(cells) or (only_inputs and len(cells) >= len(sheet.header or ())):
+    for number, cells in file.rows():
+        if any(cells) or (only_inputs and len(cells) >= len(file.header or ())):
             if not (warned or any(cells)):
                 warned = True
-                log.warning("%s: line %d is read as a row of missing values", sheet.path, number)
+                log.warning("%s: line %d is read as a row of missing values", file.path, number)
             yield number, cells
 
 
-def _parse(sheet: TabularFile, layout: _Layout, rows: Sequence[Row], hexadecimal: bool) -> Log:
+def _parse(file: TabularFile, positions: _Positions, rows: Sequence[Row], hexadecimal: bool) -> Log:
     labels, dense, lengths, ids = [], [], [], []
     for row in rows:
-        cells, position = sheet.whole(row), 0
+        cells = file.cells_of(row)
+        position = 0  # of the cell being parsed, for the error
         try:
-            for position in layout.features:
+            for position in positions.features:
                 bag = _bag(cells[position].lower(), hexadecimal)
                 lengths.append(len(bag))
                 ids += bag
-            for position in layout.dense:
-                dense.append(sheet.number(cells[position]))
-            if layout.label is not None:
-                cell = cells[position := layout.label].lower()
-                labels.append(_LABELS[cell] if cell in _LABELS else sheet.number(cell))
+            for position in positions.dense:
+                dense.append(file.number(cells[position]))
+            if positions.label is not None:
+                position = positions.label
+                cell = cells[position].lower()
+                labels.append(_LABELS[cell] if cell in _LABELS else file.number(cell))
                 if labels[-1] not in (0, 1):
                     raise ValueError("is not 0 or 1")
         except ValueError as error:
-            name = (sheet.header or [])[position]
-            raise sheet.refusal(row[0], name, cells[position], error) from error
+            name = (file.header or [])[position]
+            raise file.refusal(row[0], name, cells[position], error) from error
     sizes = np.array(lengths, np.int32).reshape(len(rows), -1)
     totals = sizes.sum(axis=1)
     padded = np.zeros((len(rows), max(1, totals.max())), np.int64)
     padded[np.arange(padded.shape[1]) < totals[:, None]] = np.array(ids, np.uint64).view(np.int64)
     with np.errstate(over="ignore"):  # the model refuses an infinity, and names its row
-        values = np.array(dense, np.float32).reshape(len(rows), len(layout.dense))
+        values = np.array(dense, np.float32).reshape(len(rows), len(positions.dense))
     return Log(np.array(labels, np.float32) if labels else None, values, padded, sizes)
 
 
 def _bag(cell: str, hexadecimal: bool) -> list[int]:
-    """Unsigned ids. In Criteo's own form an empty cell is the id 0; otherwise an empty bag."""
+    """Parse a cell into unsigned ids.
+
+    In Criteo's own form an empty cell is the id 0; otherwise it is an empty bag.
+    """
     if cell in layout.MISSING:
         return [0] if hexadecimal else []
     if cell[0] + cell[-1] in ("[]", "()"):

@@ -1,4 +1,4 @@
-"""Reading a log for a version folder, with no server to ask for the model's columns."""
+"""The reader of a log for a version folder, where no server can tell the model's columns."""
 
 import logging
 from collections.abc import Iterator
@@ -16,21 +16,27 @@ MAX_IDS = 50_000_000  # replayed from the start of a log; they are held in memor
 
 
 def read_for_version(log: Path, folder: Path) -> Iterator[Log]:
-    manifest, config = read_manifest(folder), folder.resolve().parent / CONFIG
+    """Yield a log's chunks, by the column names in the version's manifest and config."""
+    manifest = read_manifest(folder)
+    config = folder.resolve().parent / CONFIG
     plain = LogColumns(tuple(feature.name for feature in manifest.schema.features))
     parameters = parse_config(read_config(config)).parameters if config.is_file() else {}
     listed = from_parameters({key: value.string_value for key, value in parameters.items()})
-    own = [columns for columns in listed if columns.features == plain.features]
-    candidates = own or ([] if plain.are_criteo else [plain])
+    candidates = [columns for columns in listed if columns.features == plain.features]
+    if not candidates and not plain.are_criteo:
+        candidates = [plain]
     return read_for_model(log, candidates, model_info(folder, manifest).dense_features)
 
 
 def read_bags(path: Path, folder: Path, rows: int) -> list[Bags]:
-    """The start of a log, in batches of so many rows."""
-    layout, batches, ids = FeatureLayout(read_manifest(folder).schema), [], 0
+    """Read the start of a log, up to about MAX_IDS ids, in batches of at most `rows` rows."""
+    layout = FeatureLayout(read_manifest(folder).schema)
+    batches = []
+    ids = 0
     for chunk in read_for_version(path, folder):
         batches += [layout.bags(part.ids, part.lengths) for part in chunk.batches(rows)]
-        if (ids := ids + chunk.ids.size) >= MAX_IDS:
+        ids += chunk.ids.size
+        if ids >= MAX_IDS:
             logging.getLogger(__name__).info("Replaying only the log's first %s ids.", f"{ids:,}")
             break
     return batches

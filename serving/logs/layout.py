@@ -24,7 +24,7 @@ _NAME = re.compile(r"(?![0-9a-f]{8,16}$)[a-z_].*")
 
 @dataclass(frozen=True)
 class LogLayout:
-    """Positions count fields from 0."""
+    """The form of a Criteo log's lines. Positions count fields from 0."""
 
     delimiter: str
     width: int  # fields in a full row
@@ -35,7 +35,7 @@ class LogLayout:
 
 
 def find_layout(path: Path, lines: Sequence[str]) -> LogLayout:
-    """Go by the header's names where they are Criteo's, and otherwise by position."""
+    """Work out a log's layout: by the header's names if they are Criteo's, or else by position."""
     lines = lines[:_SAMPLE_LINES]
     delimiter = max(DELIMITERS, key="".join(lines).count)
     rows = [[field.strip().strip('"').lower() for field in line.split(delimiter)] for line in lines]
@@ -57,19 +57,20 @@ def find_layout(path: Path, lines: Sequence[str]) -> LogLayout:
     body = [row for row in rows[start:] if any(row)]
     if not body:
         raise InputError(f"{path} has no rows")
-    first = 0
+    first = 0  # the first field after any row numbers
     while first < len(names) - len(FEATURES) and names[first] in ROW_NUMBER_NAMES:
         first += 1
     labelled = _is_labelled([row[first:] for row in [names, *body] if row])
     if labelled is None:
         raise _not_criteo(path, lines, start, delimiter)
-    width = first + labelled + len(FEATURES)
-    features = tuple(range(first + labelled, width))
+    first_feature = first + 1 if labelled else first
+    width = first_feature + len(FEATURES)
+    features = tuple(range(first_feature, width))
     return LogLayout(delimiter, width, first if labelled else None, features, header, start)
 
 
 def _is_title(row: list[str]) -> bool:
-    """A caption, a comment or `sep=;`: a few words and nothing else, so not a damaged row."""
+    """Tell a caption, a comment or `sep=;` from a damaged row: it has only a few words."""
     filled = [field for field in row if field]
     return len(filled) < len(DENSE_COLUMNS) and not re.fullmatch(r"[-+.\d]*", filled[0])
 
@@ -85,6 +86,7 @@ def _is_header(row: list[str]) -> bool:
 
 
 def _by_name(where: str, names: list[str]) -> tuple[int | None, tuple[int, ...]]:
+    """Return the positions in a header of the label, if it has one, and of the features."""
     if absent := [name for name in FEATURES if name.lower() not in names]:
         raise InputError(f"{where}: the header lacks {', '.join(absent)}")
     label = next((name for name in LABEL_NAMES if name in names), None)
@@ -96,14 +98,16 @@ def _by_name(where: str, names: list[str]) -> tuple[int | None, tuple[int, ...]]
 
 
 def _is_labelled(rows: list[list[str]]) -> bool | None:
-    """Whether a label precedes the features; None if the rows do not tell."""
+    """Tell whether a label precedes the features. Returns None if the rows do not show it."""
     # The width alone misleads when trailing empty fields were stripped, so look for C1 first.
-    for labelled in (False, True):
-        position = len(DENSE_COLUMNS) + labelled
+    for label_fields in (0, 1):
+        position = label_fields + len(DENSE_COLUMNS)
         values = [row[position] for row in rows if len(row) > position and row[position]]
         if sum(bool(SURELY_AN_ID.fullmatch(value)) for value in values) > len(values) / 2:
-            has_full_row = max(map(len, rows)) >= labelled + len(FEATURES)
-            return labelled if has_full_row or len(rows) < _ROWS_WITH_A_FULL_ONE else None
+            has_full_row = max(map(len, rows)) >= label_fields + len(FEATURES)
+            if has_full_row or len(rows) < _ROWS_WITH_A_FULL_ONE:
+                return label_fields == 1
+            return None
     widths = {len(row) for row in rows}
     if len(FEATURES) + 1 in widths:
         return True

@@ -17,14 +17,16 @@ _PANDAS_INDEX = "__index_level_"
 
 
 def batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """Yield a Parquet file's rows in batches, without the index columns that pandas adds."""
     with open_parquet(path) as file:
         names = [name for name in file.schema_arrow.names if not name.startswith(_PANDAS_INDEX)]
         yield from file.iter_batches(BATCH_ROWS, columns=names)
 
 
 def as_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Blocks as `read_blocks` gives them. The header is line 0, so that line n is row n."""
-    number, header = 0, []
+    """Yield blocks as `read_blocks` does. The header is line 0, so that line n is row n."""
+    number = 0
+    header = []
     ids: Sequence[int] = ()
     for batch in batches(path):
         columns = [_text(column) for column in batch.columns]
@@ -39,6 +41,7 @@ def as_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _text(column: pa.Array) -> pa.Array:
+    """Convert a column to text, with `?` for any character that would break a line apart."""
     if pa.types.is_nested(column.type):
         return pa.repeat("(a list)", len(column))
     return pc.replace_substring_regex(column.cast(pa.string()), r'[,;|\t\r\n"]', "?").fill_null("")
@@ -49,7 +52,7 @@ def _lines(columns: Sequence[pa.Array]) -> list[str]:
 
 
 def _numeric(path: Path, batch: pa.RecordBatch, ids: Sequence[int]) -> list[int]:
-    """The id columns that hold numbers: those are the ids' values, not their digits."""
+    """Return the id columns that hold numbers, which are the ids' values and not their digits."""
     if any(position >= batch.num_columns for position in ids):
         raise InputError(f"{path} has {batch.num_columns} columns, too few for Criteo's format")
     filled = {n: batch.column(n).type for n in ids if batch.column(n).null_count < len(batch)}
@@ -63,6 +66,7 @@ def _numeric(path: Path, batch: pa.RecordBatch, ids: Sequence[int]) -> list[int]
 
 
 def _hexadecimal(path: Path, batch: pa.RecordBatch, position: int) -> pa.Array:
+    """Convert a column of numeric ids to 16 hexadecimal digits each."""
     values = batch.column(position).fill_null(0).to_numpy()
     if values.dtype.kind == "f":  # pandas widens integers that have gaps
         values = np.where(np.isnan(values), 0, values)

@@ -19,35 +19,42 @@ _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 
 
 class TabularFile:
-    """Reads a file once, so it may be a pipe. `head` is its first rows."""
+    """A delimited or Parquet file, which is read only once so that it may be a pipe.
+
+    `head` is its first rows. `header` is the names in the first of those that `is_header` accepts,
+    or None. Both `is_header` and `header` get the names in lower case.
+    """
 
     def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:
-        """The header is the first row that `is_header` accepts; it gets lower-case names."""
-        self.path, self.delimiter = path, ","
+        self.path = path
+        self.delimiter = ","
         if is_parquet(path):
             rows = _parquet_rows(path)
         else:
             lines: Iterator[str] = (line for _, block in read_blocks(path) for line in block)
             start = list(itertools.islice(lines, _HEAD_ROWS))
-            self.delimiter = max(DELIMITERS, key=lambda d: _fit(path, start, d, is_header))
+            self.delimiter = max(
+                DELIMITERS, key=lambda d: _delimiter_rank(path, start, d, is_header)
+            )
             rows = _text_rows(path, itertools.chain(start, lines), self.delimiter)
         self.head = list(itertools.islice(rows, _HEAD_ROWS))
         self._rest = rows
-        found = (n for n, (_, cells) in enumerate(self.head) if is_header(lowered(cells)))
+        found = (n for n, (_, cells) in enumerate(self.head) if is_header(header_names(cells)))
         self._header_at = next(found, -1)
-        self.header = None if self._header_at < 0 else lowered(self.head[self._header_at][1])
+        self.header = None if self._header_at < 0 else header_names(self.head[self._header_at][1])
 
     def rows(self) -> Iterator[Row]:
-        """What follows the header, without blank lines and repeats of the header."""
+        """Yield the rows after the header, without blank lines and repeats of the header."""
         for number, cells in itertools.chain(self.head[self._header_at + 1 :], self._rest):
-            if (len(cells) > 1 or any(cells)) and lowered(cells) != self.header:
+            if (len(cells) > 1 or any(cells)) and header_names(cells) != self.header:
                 if re.match(TOTALS, cells[0]):
                     raise InputError(f"{self.path}, line {number}: remove this row of totals")
                 yield number, cells
 
-    def whole(self, row: Row) -> list[str]:
-        """A row's cells, as many as the header's: only empty ones may be extra."""
-        (number, cells), width = row, len(self.header or ())
+    def cells_of(self, row: Row) -> list[str]:
+        """Return a row's cells, as many as the header has names. Only empty ones may be extra."""
+        number, cells = row
+        width = len(self.header or ())
         if len(cells) < width or any(cells[width:]):
             raise InputError(
                 f"{self.path}, line {number}: expected {width} fields but found {len(cells)}"
@@ -55,34 +62,36 @@ class TabularFile:
         return cells[:width]
 
     def number(self, cell: str) -> float:
-        """NaN if missing. A ValueError says what is wrong with the cell."""
+        """Parse a cell as a number, or NaN if it is missing. A ValueError says what is wrong."""
         if cell.lower() in MISSING:
             return math.nan
         if not _NUMBER.fullmatch(cell):
             raise ValueError("is not a plain number")
-        # Semicolons go with decimal commas, and those with points between thousands.
+        # 1,234 is always ambiguous. So is 1.234 in a file with semicolons, since the locales that
+        # use those write a decimal comma and put points between thousands.
         if (grouped := _GROUPED.fullmatch(cell)) and (grouped[1] == "," or self.delimiter == ";"):
             raise ValueError("may be a fraction or thousands; write it without separators")
         return float(cell.replace(",", "."))
 
     def refusal(self, number: int, column: str, cell: str, cause: object) -> InputError:
+        """Make the error for a bad cell on line `number`."""
         return InputError(f"{self.path}, line {number}, column {column}: {cell[:40]!r} {cause}")
 
 
-def lowered(cells: list[str]) -> list[str]:
-    """A header's names, without the empty ones that trailing delimiters make."""
+def header_names(cells: list[str]) -> list[str]:
+    """Return cells as lower-case names, without the empty ones that trailing delimiters make."""
     names = [cell.lower() for cell in cells]
     while names and not names[-1]:
         names.pop()
     return names
 
 
-def _fit(
+def _delimiter_rank(
     path: Path, lines: list[str], delimiter: str, is_header: Callable[[list[str]], bool]
 ) -> tuple[int, int]:
-    """How wide a header the delimiter gives, and then how often it occurs."""
+    """Rank a delimiter: by the width of the header that it gives, or else by its frequency."""
     rows = (cells for line in lines for _, cells in _text_rows(path, [line], delimiter))
-    header = next((cells for cells in rows if is_header(lowered(cells))), [])
+    header = next((cells for cells in rows if is_header(header_names(cells))), [])
     return len(header), 0 if header else "".join(lines).count(delimiter)
 
 

@@ -22,6 +22,7 @@ _OTHER_FORMATS = {
 
 
 def is_parquet(path: Path) -> bool:
+    """Tell whether a path is a regular file that starts and ends as Parquet does."""
     if not path.is_file() or path.stat().st_size < 2 * len(_PARQUET):
         return False
     with path.open("rb") as file:

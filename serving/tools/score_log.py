@@ -1,4 +1,4 @@
-"""Sending a click log to a server."""
+"""The scoring of a click log on a running server."""
 
 import logging
 
@@ -13,7 +13,10 @@ REQUEST_ROWS = 1024
 
 
 def score_log(client: Client, log: Log, first_row: int = 0) -> Floats:
-    """A score for each row, [n]. `first_row` places a refused request within the whole log."""
+    """Ask a server for each row's score, [n].
+
+    `first_row` is where `log` starts within a longer one, so that messages name the right row.
+    """
     parts: list[Floats] = []
     for batch in log.batches(REQUEST_ROWS):
         row = first_row + len(parts) * REQUEST_ROWS + 1
@@ -28,7 +31,8 @@ def score_log(client: Client, log: Log, first_row: int = 0) -> Floats:
         if len(affected := np.flatnonzero(defaulted)):
             logging.getLogger(__name__).warning(
                 "warning: %d scores, from data row %d on, used default vectors in a store outage",
-                *(len(affected), row + affected[0]),
+                len(affected),
+                row + affected[0],
             )
         parts.append(scores)
         if scores.shape[1] != 1:

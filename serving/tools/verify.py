@@ -1,4 +1,4 @@
-"""Whether a model's files are intact, and whether it scores a log as it should."""
+"""The scores that `ctrserve verify` compares: a version's for a log, and those in a file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,17 +19,20 @@ _BATCH_ROWS = 1024
 
 @dataclass(frozen=True)
 class Scored:
+    """A log's scores, and its labels if it has any."""
+
     scores: Floats  # [n]
     labels: Floats | None  # [n]
 
 
 def score(folder: Path, log: Path) -> Scored:
-    """A version's scores for a log, computed in this process on the CPU."""
+    """Score a log with a version, in this process and on the CPU."""
     engine = Engine.load(folder, device="cpu", cache=0)
     if not engine.info.has_dense_part:
         raise InputError(f"{folder} has no dense part: it returns embeddings, not scores")
     scores: list[Floats] = []
-    labels, rows = [], 0
+    labels = []
+    rows = 0
     for chunk in read_for_version(log, folder):
         for part in chunk.batches(_BATCH_ROWS):
             try:
@@ -39,12 +42,13 @@ def score(folder: Path, log: Path) -> Scored:
                     f"{log}: {error} (row 0 here is the log's data row {rows + 1})"
                 ) from error
             rows += len(part)
-        labels += [] if chunk.labels is None else [chunk.labels]
+        if chunk.labels is not None:
+            labels.append(chunk.labels)
     return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None)
 
 
 def read_scores(path: Path) -> Array:
-    """Probabilities [n]: a column named `score`, a single column, or a .npy array."""
+    """Read probabilities [n] from a column named `score`, a single column, or a .npy array."""
     if path.suffix != ".npy":
         return np.fromiter(_listed(path), np.float64)
     try:
@@ -60,24 +64,25 @@ def read_scores(path: Path) -> Array:
 
 
 def _listed(path: Path) -> Iterator[float]:
-    sheet = TabularFile(path, lambda names: any(name in SCORE_NAMES for name in names))
-    name = next((name for name in SCORE_NAMES if name in (sheet.header or ())), None)
-    if sheet.header and sheet.header.count(name or "") > 1:
+    """Yield the scores in a delimited or Parquet file."""
+    file = TabularFile(path, lambda names: any(name in SCORE_NAMES for name in names))
+    name = next((name for name in SCORE_NAMES if name in (file.header or ())), None)
+    if file.header and file.header.count(name or "") > 1:
         raise InputError(f"{path}: the header names {name} more than once")
-    for place, row in enumerate(row for row in sheet.rows() if any(row[1])):
-        if name and sheet.header and len(sheet.header) > 1:
-            cell = sheet.whole(row)[sheet.header.index(name)]
+    for place, row in enumerate(row for row in file.rows() if any(row[1])):
+        number, cells = row
+        if name and file.header and len(file.header) > 1:
+            cell = file.cells_of(row)[file.header.index(name)]
         else:  # one column, in which a comma is a decimal comma
-            cell = sheet.delimiter.join(row[1]).strip(sheet.delimiter)
-        if not (name or place) and cell.isidentifier() and cell.lower() != "nan":
+            cell = file.delimiter.join(cells).strip(file.delimiter)
+        if not name and place == 0 and cell.isidentifier() and cell.lower() != "nan":
             continue  # the only column's name
         try:
-            value = sheet.number(cell)
+            value = file.number(cell)
         except ValueError as error:
             hint = "" if name else "; several columns need a header that names one `score`"
-            raise sheet.refusal(row[0], name or "1", cell, f"{error}{hint}") from error
+            raise file.refusal(number, name or "1", cell, f"{error}{hint}") from error
         if not 0 <= value <= 1:
-            raise sheet.refusal(
-                row[0], name or "1", cell, "is missing" if np.isnan(value) else _OUT_OF_RANGE
-            )
+            cause = "is missing" if np.isnan(value) else _OUT_OF_RANGE
+            raise file.refusal(number, name or "1", cell, cause)
         yield value

@@ -1,3 +1,5 @@
+"""AUC and log loss."""
+
 import math
 
 import numpy as np

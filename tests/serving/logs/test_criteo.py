@@ -1,3 +1,5 @@
+"""Criteo logs, in the forms that people save them in."""
+
 import gzip
 import re
 import subprocess

@@ -1,3 +1,5 @@
+"""`ctrserve verify`, and the files of scores that it reads."""
+
 import shutil
 
 import numpy as np
