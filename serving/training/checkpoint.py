@@ -34,7 +34,7 @@ class TrainedTable:
     counts: Int64s  # [n] occurrences in the training log
 
     def lookup(self, ids: Int64s) -> Floats:
-        """ids [B] to rows [B, W]; zeros for an id that has no row."""
+        """Return the rows [B, W] of ids [B], with zeros for an id that has no row."""
         if not len(self.ids):
             return np.zeros((len(ids), self.rows.shape[1]), np.float32)
         nearest = self._order.take(np.searchsorted(self.ids, ids, sorter=self._order), mode="clip")
@@ -47,13 +47,13 @@ class TrainedTable:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One table per feature, in feature order, and a net that takes log1p of the counts."""
+    """A trained DLRM: a table per feature, in order, and a net that takes log1p of the counts."""
 
     tables: tuple[TrainedTable, ...]
     net: DenseNet
 
     def predict(self, dense: Floats, ids: Int64s) -> Floats:
-        """Raw dense [B, D] and ids [B, F] to click probabilities [B, 1]."""
+        """Compute click probabilities [B, 1] from raw dense values [B, D] and ids [B, F]."""
         columns = zip(self.tables, np.asarray(ids).T, strict=True)
         embeddings = np.concatenate([table.lookup(column) for table, column in columns], axis=1)
         with torch.no_grad():
@@ -85,7 +85,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether the file starts as a checkpoint does; it may still be truncated or too new."""
+    """Tell whether a file starts as a checkpoint does. It may still be truncated or too new."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -8,12 +8,16 @@ from torch import Tensor, nn
 
 
 def log1p_transform(dense: Tensor) -> Tensor:
-    """ln(max(x, 0) + 1) of raw counts, with NaN read as 0."""
+    """Compute ln(max(x, 0) + 1) of raw counts, with NaN read as 0."""
     return torch.log1p(torch.where(dense > 0, dense, 0.0))
 
 
 class DenseNet(nn.Module):
-    """`bottom` and `top` are the layers' output sizes: the embedding width last, and 1 last."""
+    """A DLRM without its tables.
+
+    `bottom` and `top` are the layers' output sizes. `bottom` ends in the embedding width, and `top`
+    ends in 1.
+    """
 
     pairs: Tensor
 
@@ -37,7 +41,7 @@ class DenseNet(nn.Module):
         self.top = _layers(self.width + len(self.pairs), *top)
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
-        """Transformed dense [B, D] and embeddings [B, F * W] to logits [B, 1]."""
+        """Compute logits [B, 1] from transformed dense [B, D] and embeddings [B, F * W]."""
         for layer in self.bottom:
             dense = torch.relu(layer(dense))
         vectors = torch.cat([dense, embeddings], dim=1)

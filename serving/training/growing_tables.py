@@ -55,12 +55,12 @@ class GrowingTables:
         self._rows[rows] = self._random.uniform(-_INITIAL_SCALE, _INITIAL_SCALE, shape)
 
     def lookup(self, batch: Int64s) -> Floats:
-        """Embeddings [B, F * W], zeros for the ids not admitted."""
+        """Return embeddings [B, F * W], with zeros for the ids not admitted."""
         rows: Floats = self._rows[self._row_of[self._keys[batch]]]
         return rows.reshape(len(batch), -1)
 
     def update(self, batch: Int64s, gradients: Floats, rate: float) -> None:
-        """One row-wise Adagrad step from the gradients [B, F * W] of `lookup(batch)`."""
+        """Take one row-wise Adagrad step, from the gradients [B, F * W] of `lookup(batch)`."""
         occurrences = self._row_of[self._keys[batch]].ravel()
         order = np.argsort(occurrences, kind="stable")
         order = order[occurrences[order] > 0]
@@ -70,7 +70,7 @@ class GrowingTables:
         self._rows[rows] -= rate * summed / np.sqrt(self._squares[rows, None] + _ADAGRAD_START)
 
     def export(self, names: Sequence[str]) -> tuple[TrainedTable, ...]:
-        """The admitted ids of each feature, ascending."""
+        """Return a table for each feature, with its admitted ids in ascending order."""
         tables = []
         start = 0
         for name, ids in zip(names, self._ids, strict=True):

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Steps count from 1. With no decay steps the plateau never ends."""
+class LearningRateSchedule:
+    """The shape of a run's learning rate.
+
+    Steps count from 1. With no decay steps the plateau never ends.
+    """
 
     warmup_steps: int
     decay_start: int
@@ -14,7 +17,7 @@ class Schedule:
     floor: float = 0.0
 
     def factor(self, step: int) -> float:
-        """The share of the base rate to use at `step`."""
+        """Return the share of the base rate to use at `step`."""
         if step < self.warmup_steps:
             return step / self.warmup_steps
         if step <= self.decay_start or not self.decay_steps:

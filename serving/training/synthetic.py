@@ -32,11 +32,13 @@ def write_synthetic_log(path: Path, rows: int, seed: int) -> None:
 
 
 def _columns(rows: int, random: np.random.Generator) -> list[list[str]]:
+    """Draw rows as columns of text: the label, the counts and then the ids."""
     rule = np.random.default_rng(_RULE_SEED)
     logits = np.full(rows, _BASE_LOGIT)
     columns: list[list[str]] = []
 
     def add(values: Array, spec: str, effects: Array) -> None:
+        """Add a column with some fields empty. The others add their `effects` to the logits."""
         present = random.random(rows) >= _EMPTY_SHARES[len(columns) % len(_EMPTY_SHARES)]
         logits[present] += (effects - effects.mean())[present]
         distinct, index = np.unique(values, return_inverse=True)

@@ -1,4 +1,4 @@
-"""Train the reference DLRM on a log that is held in memory."""
+"""The training loop of the reference DLRM, for a log that is held in memory."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from serving.training.checkpoint import Checkpoint
 from serving.training.defaults import MIN_COUNT
 from serving.training.dlrm import DenseNet, log1p_transform
 from serving.training.growing_tables import GrowingTables
-from serving.training.schedule import Schedule
+from serving.training.schedule import LearningRateSchedule
 
 _BOTTOM = (64, 16)
 _TOP = (64, 1)
@@ -70,12 +70,15 @@ def train(
     size = int(np.clip(len(log) // _STEPS, *_BATCH_LIMITS))
     steps = math.ceil(len(log) / size)
     decay = round(steps * _DECAY_SHARE)
-    schedule = Schedule(round(steps * _WARMUP_SHARE), steps - decay + 1, decay)
+    schedule = LearningRateSchedule(
+        warmup_steps=round(steps * _WARMUP_SHARE), decay_start=steps - decay + 1, decay_steps=decay
+    )
 
     with _reproducible(int(random.integers(2**63))):
         labels = torch.tensor(log.labels, dtype=torch.float32)
         dense = log1p_transform(torch.tensor(log.dense, dtype=torch.float32))
-        mean, spread = dense.mean(0), dense.std(0, correction=0).clamp(min=_SMALLEST_SPREAD)
+        mean = dense.mean(0)
+        spread = dense.std(0, correction=0).clamp(min=_SMALLEST_SPREAD)
         tables = GrowingTables(log.ids, _BOTTOM[-1], min_count, random)
         net = _new_net(labels)
         optimiser = torch.optim.Adam(net.parameters(), fused=True)
@@ -128,7 +131,7 @@ def _reproducible(seed: int) -> Iterator[None]:
 
 
 def _new_net(labels: Tensor) -> DenseNet:
-    """A net that starts near the log's click rate, which a short run would be slow to reach."""
+    """Make a net that starts near the log's click rate, which a short run is slow to reach."""
     net = DenseNet(len(DENSE_COLUMNS), len(ID_COLUMNS), _BOTTOM, _TOP)
     rate = (labels.sum() + 1) / (len(labels) + 2)
     net.state_dict()[f"top.{len(_TOP) - 1}.bias"].fill_(torch.logit(rate))

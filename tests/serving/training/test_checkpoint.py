@@ -1,3 +1,5 @@
+"""Saving and loading the trainer's checkpoint."""
+
 import numpy as np
 import pytest
 import safetensors.numpy

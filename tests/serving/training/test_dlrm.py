@@ -1,3 +1,5 @@
+"""The trainer's dense net and its transform."""
+
 import math
 from itertools import combinations
 

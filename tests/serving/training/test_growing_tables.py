@@ -1,3 +1,5 @@
+"""Tables that admit ids by their counts."""
+
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 

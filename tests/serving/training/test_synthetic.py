@@ -1,3 +1,5 @@
+"""The generated click log."""
+
 import numpy as np
 
 from serving.logs.criteo import read_log

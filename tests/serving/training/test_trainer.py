@@ -1,3 +1,5 @@
+"""Whole runs of the reference trainer."""
+
 from dataclasses import replace
 
 import numpy as np
