@@ -12,7 +12,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 
 def progress_bar() -> Progress:
-    """A bar on standard error, drawn only on a terminal."""
+    """Make a progress bar on standard error, which is drawn only on a terminal."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -25,7 +25,7 @@ def progress_bar() -> Progress:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A table after a blank line. A heading that starts with `>` aligns its column right."""
+    """Print a table after a blank line. A heading that starts with `>` aligns its column right."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         justify: JustifyMethod = "right" if heading.startswith(">") else "left"

@@ -1,4 +1,4 @@
-"""`ctrserve convert`: a checkpoint to the next version of a model."""
+"""`ctrserve convert`: turn a checkpoint into the next version of a model."""
 
 import math
 import shlex
@@ -11,16 +11,17 @@ from rich.filesize import decimal
 from rich.progress import TaskID
 
 from embedding_backend.base.errors import InputError
+from embedding_backend.formats.kinds import TABLE_FORMATS
 from serving.cli.console import out as console
 from serving.cli.console import progress_bar
+from serving.convert.kinds import MODELS
 
 if TYPE_CHECKING:
     from serving.convert.pipeline import Converted
     from serving.convert.source import Source
 
 _FORMATS = (
-    "A whole model: ctrserve, torchrec, dlrm. Tables: hugectr, sok, tfra, deeprec, paddle, "
-    "mindspore, npy, safetensors, parquet. [default: detected]"
+    f"A whole model: {', '.join(MODELS)}. Tables: {', '.join(TABLE_FORMATS)}. [default: detected]"
 )
 
 
@@ -76,20 +77,20 @@ def convert(
         raise InputError(f"--dense-dtype must be fp32 or int8, not {dense_dtype!r}")
     if (dense_dtype == "int8") != (calibrate is not None):
         raise InputError("--dense-dtype int8 and --calibrate LOG go together")
-    parsed = Spec() if spec is None else read_spec(spec)
+    parsed_spec = Spec() if spec is None else read_spec(spec)
     options = parse_options(option or [])
 
     from serving.convert import pipeline
     from serving.convert.own_graph import read_graph
     from serving.convert.priorities import load_function, with_priorities
 
-    read = pipeline.read_source(source, kind, options, parsed).with_dtype(dtype)
+    loaded = pipeline.read_source(source, kind, options, parsed_spec).with_dtype(dtype)
     if dense is not None:
-        read = read.with_graph(read_graph(dense, parsed.output))
+        loaded = loaded.with_graph(read_graph(dense, parsed_spec.output))
     if min_count:
-        read = read.with_min_count(min_count)
+        loaded = loaded.with_min_count(min_count)
     if score is not None:
-        read = with_priorities(read, load_function(score))
+        loaded = with_priorities(loaded, load_function(score))
     with progress_bar() as bar:
         steps: dict[str, TaskID] = {}
 
@@ -101,14 +102,15 @@ def convert(
             rows = f": {done:,} rows" if done else ""
             bar.update(steps[step], description=step + rows, completed=done)
 
-        converted = pipeline.convert(read, parsed, out, name, show, calibrate)
-    _report(read, converted)
+        converted = pipeline.convert(loaded, parsed_spec, out, name, show, calibrate)
+    _report(loaded, converted)
     if (converted.folder.parent / PIN).exists():
         console.print("The model is pinned: servers take this version after `rollback --release`.")
     console.print(f"Next:\n  ctrserve serve {shlex.quote(str(out))}")
 
 
 def parse_options(pairs: list[str]) -> dict[str, str]:
+    """Parse the values of --option. A key may be repeated only with the same value."""
     options: dict[str, str] = {}
     for pair in pairs:
         key, _, value = (part.strip() for part in pair.partition("="))
@@ -127,7 +129,8 @@ def _report(source: "Source", converted: "Converted") -> None:
             kept[rule.name] += rule.kept
     for name in seen:
         console.print(f"Feature admission, {name}: kept {kept[name]:,} of {seen[name]:,} rows.")
-    tables, checked = converted.schema.tables, converted.checked
+    tables = converted.schema.tables
+    checked = converted.checked
     count = f"table {tables[0].name}" if len(tables) == 1 else f"{len(tables)} tables"
     widths = "/".join(map(str, sorted({table.width for table in tables})))
     dtypes = "/".join(sorted({table.dtype for table in tables}))
@@ -142,11 +145,11 @@ def _report(source: "Source", converted: "Converted") -> None:
         same = " on the same rounded rows" if checked.rounding else ""
         subject = "Before int8, its scores were" if converted.quantised else "Its scores are"
         console.print(f"{subject} within {checked.largest_error:.0e} of {source.reference}{same}.")
-    if moved := converted.quantised:
-        area = "" if math.isnan(moved.auc_change) else f", and the AUC by {moved.auc_change:+.4f}"
+    if int8 := converted.quantised:
+        auc = "" if math.isnan(int8.auc_change) else f", and the AUC by {int8.auc_change:+.4f}"
         console.print(
-            f"int8 moved the {moved.rows:,} calibration rows' scores by {moved.mean_change:.1e} on "
-            f"average and {moved.largest_change:.1e} at most{area}."
+            f"int8 moved the {int8.rows:,} calibration rows' scores by {int8.mean_change:.1e} on "
+            f"average and {int8.largest_change:.1e} at most{auc}."
         )
     if checked.rounding:
         console.print(

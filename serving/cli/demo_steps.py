@@ -22,7 +22,6 @@ from serving.logs.criteo import Log, read_log
 from serving.protocol.metrics_page import lookup_totals
 from serving.protocol.packed import DENSE, IDS, SCORE
 from serving.protocol.settings import Settings
-from serving.protocol.signature import json_inputs
 from serving.quality import auc, log_loss
 from serving.supervisor.ports import free_ports
 from serving.supervisor.server import Server
@@ -39,6 +38,7 @@ TOLERANCE = 1e-5
 
 
 def run_demo(data: Path | None, repository: Path) -> None:
+    """Train on a log, or a synthetic one, publish the model, and serve and query it."""
     with tempfile.TemporaryDirectory(prefix="ctrserve-demo-") as name:
         scratch = Path(name)
         train, held_out = _split(data, scratch)
@@ -54,7 +54,13 @@ def run_demo(data: Path | None, repository: Path) -> None:
         (scratch / "served").mkdir()  # this model alone, whatever else the repository holds
         (scratch / "served" / NAME).symlink_to(folder.parent.resolve())
         http, grpc, metrics = free_ports(3)
-        settings = Settings("127.0.0.1", http, grpc, metrics, parameters={"cache": CACHE})
+        settings = Settings(
+            host="127.0.0.1",
+            http_port=http,
+            grpc_port=grpc,
+            metrics_port=metrics,
+            parameters={"cache": CACHE},
+        )
         with Server(scratch / "served", settings):
             out.print(f"4. Scoring the {len(held_out):,} held-out rows")
             _query(settings, held_out, checkpoint.predict(held_out.dense, held_out.ids)[:, 0])
@@ -69,6 +75,7 @@ def run_demo(data: Path | None, repository: Path) -> None:
 
 
 def _split(data: Path | None, scratch: Path) -> tuple[Log, Log]:
+    """Read or generate the log, and return its training rows and its held-out rows."""
     if data is None:
         data = scratch / "synthetic.tsv"
         write_synthetic_log(data, SYNTHETIC_ROWS, seed=0)
@@ -87,22 +94,27 @@ def _split(data: Path | None, scratch: Path) -> tuple[Log, Log]:
 
 
 def _query(settings: Settings, log: Log, expected: Floats) -> None:
+    """Score the log over HTTP and gRPC, check the scores, and print the figures."""
     assert log.labels is not None
-    lines, totals = [], None
+    lines = []
+    totals = None
     for label, port in (("HTTP", settings.http_port), ("gRPC", settings.grpc_port)):
         with Client(settings.address(port), NAME, label.lower()) as client:
             scores = score_log(client, log)
-            # Taken after the first pass: repeating rows would flatter the cache.
-            totals = totals or _lookup_totals(settings, log.ids.size)
+            if not totals:  # Only the first pass counts: repeated rows would flatter the cache.
+                totals = _lookup_totals(settings, log.ids.size)
             error = float(np.abs(scores - expected).max())
             if not error <= TOLERANCE:
                 raise Error(f"the scores over {label} differ from torch's by {error:.1e}")
             area = auc(log.labels, scores)
             lines.append(
                 (
-                    *(label, "n/a" if math.isnan(area) else f"{area:.4f}"),
-                    *(f"{log_loss(log.labels, scores):.4f}", f"{error:.0e}"),
-                    *(f"{_median_seconds(client, log, rows) * 1e3:.2f} ms" for rows in (1, 256)),
+                    label,
+                    "n/a" if math.isnan(area) else f"{area:.4f}",
+                    f"{log_loss(log.labels, scores):.4f}",
+                    f"{error:.0e}",
+                    f"{_median_seconds(client, log, 1) * 1e3:.2f} ms",
+                    f"{_median_seconds(client, log, 256) * 1e3:.2f} ms",
                 )
             )
     print_table(("", ">AUC", ">log loss", ">off torch by", ">p50, 1 row", ">p50, 256 rows"), lines)
@@ -115,7 +127,7 @@ def _query(settings: Settings, log: Log, expected: Floats) -> None:
 
 
 def _lookup_totals(settings: Settings, sent: int) -> dict[str, int]:
-    """Counters reach the metrics page on a timer."""
+    """Wait until the metrics page, which is updated on a timer, counts all the ids sent."""
     for _ in range(300):
         totals = lookup_totals(settings.address(settings.metrics_port), NAME)
         if sum(totals.values()) == sent:
@@ -136,17 +148,23 @@ def _median_seconds(client: Client, log: Log, rows: int) -> float:
 
 
 def _body(log: Log) -> str:
-    """The log's first row as a JSON request. JSON has no NaN; log1p reads 0 the same way."""
-    counts = [int(x) if x.is_integer() else x for x in np.nan_to_num(log.dense[0]).tolist()]
-    ids, dense = json_inputs({IDS: log.ids[:1], DENSE: log.dense[:1]})
-    ids["data"], dense["data"] = log.ids[0].tolist(), counts  # Flat, which is shorter to read.
-    body = {"inputs": [dense, ids], "outputs": [{"name": SCORE}]}
+    """Write the log's first row as a JSON request, short enough to print."""
+    values = np.nan_to_num(log.dense[0]).tolist()  # JSON has no NaN, and log1p reads it as 0.
+    counts = [int(value) if value.is_integer() else value for value in values]
+    ids = log.ids[0].tolist()
+    body = {
+        "inputs": [
+            {"name": DENSE, "datatype": "FP32", "shape": [1, len(counts)], "data": counts},
+            {"name": IDS, "datatype": "INT64", "shape": [1, len(ids)], "data": ids},
+        ],
+        "outputs": [{"name": SCORE}],
+    }
     return json.dumps(body, separators=(",", ":"))
 
 
 def _curl_score(settings: Settings, log: Log) -> float:
     """Send the very text that the printed curl line holds."""
-    link = HTTPConnection(settings.address(settings.http_port), timeout=30)
-    with contextlib.closing(link):
-        link.request("POST", f"/v2/models/{NAME}/infer", _body(log))
-        return float(json.load(link.getresponse())["outputs"][0]["data"][0])
+    connection = HTTPConnection(settings.address(settings.http_port), timeout=30)
+    with contextlib.closing(connection):
+        connection.request("POST", f"/v2/models/{NAME}/infer", _body(log))
+        return float(json.load(connection.getresponse())["outputs"][0]["data"][0])

@@ -1,4 +1,4 @@
-"""`ctrserve inspect`: what a model folder holds and how to call it."""
+"""`ctrserve inspect`: show what a model folder holds and how to call it."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -28,12 +28,13 @@ def inspect(
 
 
 def models_at(path: Path) -> list[Path]:
-    """A repository's models; for any other path, just that path."""
+    """Return a repository's models or, for any other path, just that path."""
     from embedding_backend.store.manifest import MANIFEST
     from serving.repository.layout import models, versions
 
     is_repository = path.is_dir() and not versions(path) and not (path / MANIFEST).exists()
-    return (is_repository and models(path)) or [path]
+    found = models(path) if is_repository else []
+    return found or [path]
 
 
 def _show(folder: Path) -> None:
@@ -42,7 +43,8 @@ def _show(folder: Path) -> None:
     from serving.updates.status import delta_status
 
     manifest = read_manifest(folder)
-    schema, info = manifest.schema, model_info(folder, manifest)
+    schema = manifest.schema
+    info = model_info(folder, manifest)
     size = sum(entry.bytes for entry in manifest.files.values())
     rows = sum(table.rows for table in schema.tables)
     siblings = ", ".join(version.name for version in versions(folder.absolute().parent))
@@ -52,7 +54,9 @@ def _show(folder: Path) -> None:
     if info.dense_dtype != "fp32":
         out.print(f"dense part: {info.dense_dtype}")
     if info.shares:
-        shared = ["dense"] * info.shared_dense + list(info.shared_features)
+        shared = list(info.shared_features)
+        if info.shared_dense:
+            shared.insert(0, "dense")
         out.print(f"may be sent once a request: {', '.join(shared)}")
 
     _show_tensors(info, schema)
@@ -73,8 +77,12 @@ def _show(folder: Path) -> None:
         }
         lines.append(
             (
-                *(table.name, "hashed" if table.hashed else "direct", f"{table.rows:,}"),
-                *(str(table.width), table.dtype, decimal(table.rows * table.row_bytes)),
+                table.name,
+                "hashed" if table.hashed else "direct",
+                f"{table.rows:,}",
+                str(table.width),
+                table.dtype,
+                decimal(table.rows * table.row_bytes),
                 ", ".join(note for note, applies in notes.items() if applies),
             )
         )

@@ -59,12 +59,15 @@ def _about() -> None:
     """Serve click-through-rate models on Triton, with an exact embedding cache."""
 
 
-def _unwind(number: int, _frame: FrameType | None) -> None:
+def _exit_on_signal(number: int, _frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
 def _refuse_stray_urls(words: list[str]) -> None:
-    """Any other message would repeat one, with its password."""
+    """Refuse a store's URL anywhere but after --store.
+
+    Any other error message would repeat the URL, with its password.
+    """
     for before, word in itertools.pairwise(["", *words]):
         if _STORE_URL.search(word) and before != "--store" and not word.startswith("--store="):
             raise InputError("a store's URL goes after --store")
@@ -78,7 +81,7 @@ def main() -> None:
     # Exit through `finally` blocks, which remove half-written files and stop the server.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _unwind)
+            signal.signal(number, _exit_on_signal)
     try:
         _refuse_stray_urls(sys.argv[1:])
         app()

@@ -36,13 +36,15 @@ def predict(
 
     if out is not None and out.exists() and log.exists() and out.samefile(log):
         raise InputError(f"--out {out} is the log, which it would overwrite")
-    rows, labels, labelled_scores = 0, [], []
+    rows = 0
+    labels, labelled_scores = [], []
     with Client(url, model, "http") as client, _output(out) as file, progress_bar() as bar:
         task = bar.add_task("Scoring", total=None, visible=out is not None)
         columns = from_parameters(client.parameters())
         for chunk in read_for_model(log, columns, client.dense_features()):
             scores = score_log(client, chunk, first_row=rows)
-            file.write("" if rows else "score\n")
+            if not rows:
+                file.write("score\n")
             np.savetxt(file, scores, fmt="%.9g")
             rows += len(scores)
             bar.update(task, description=f"Scored {rows:,} rows")
@@ -53,11 +55,13 @@ def predict(
     if labels:
         truth, scores = np.concatenate(labels), np.concatenate(labelled_scores)
         summary += f": AUC {auc(truth, scores):.4f}, log loss {log_loss(truth, scores):.4f}"
-    (console if out else err).print(summary + ".")
+    report = console if out else err  # Without --out, standard output holds the scores.
+    report.print(summary + ".")
 
 
 @contextlib.contextmanager
 def _output(path: Path | None) -> Iterator[TextIO]:
+    """Open where the scores go. A regular file is replaced only once all are written."""
     if path is None:
         yield sys.stdout
     elif path.exists() and not path.is_file():  # a pipe or a device cannot be renamed over

@@ -24,7 +24,7 @@ def rollback(
     from serving.repository.layout import PIN, check_complete, find_version, versions
 
     if not (found := versions(model)):
-        find_version(model)  # says what else it is
+        find_version(model)  # This raises unless the path is a version.
         raise InputError(f"{model} is a version; name its model, {model.absolute().parent}")
     if release and to is not None:
         raise InputError("give --to or --release, not both")
@@ -40,9 +40,11 @@ def rollback(
         if current == found[0]:
             raise InputError(f"{model} has no version before {current.name}")
         target = found[found.index(current) - 1]
-    elif (target := model / str(to)) not in found:
-        numbers = ", ".join(version.name for version in found)
-        raise InputError(f"{model} has no version {to}; it has {numbers}")
+    else:
+        target = model / str(to)
+        if target not in found:
+            numbers = ", ".join(version.name for version in found)
+            raise InputError(f"{model} has no version {to}; it has {numbers}")
     check_complete(target)
     with atomic_write(model / PIN) as temporary:
         temporary.write_text(f"{target.name}\n")

@@ -1,4 +1,4 @@
-"""`ctrserve serve`: a repository on real Triton."""
+"""`ctrserve serve`: serve a repository on Triton."""
 
 import contextlib
 from pathlib import Path
@@ -80,13 +80,14 @@ def serve(
     from serving.supervisor.server import Server
 
     given = {"cache": cache, "host_cache": host_cache, "threads": threads, "on_outage": on_outage}
-    parameters = _assigned(assignments or [])
+    parameters = _parse_assignments(assignments or [])
     parameters |= {key: str(value) for key, value in given.items() if value is not None}
     for key in ("cache", "host_cache"):
         parse_size(parameters.get(key), "--" + key.replace("_", "-"))
     parse_parameters(parameters)  # Each backend does too, but only after Triton has started.
-    if store is None and (needless := parameters.keys() & {"on_outage", "store_timeout_ms"}):
-        raise InputError(f"{min(needless)} is for a server with --store")
+    store_only = parameters.keys() & {"on_outage", "store_timeout_ms"}
+    if store is None and store_only:
+        raise InputError(f"{min(store_only)} is for a server with --store")
     if (tls_cert is None) != (tls_key is None):
         raise InputError("--tls-cert and --tls-key go together")
     settings = Settings(
@@ -112,7 +113,7 @@ def serve(
         server.wait()
 
 
-def _assigned(assignments: list[str]) -> dict[str, str]:
+def _parse_assignments(assignments: list[str]) -> dict[str, str]:
     for text in assignments:
         if "=" not in text:
             raise InputError(f"--set takes KEY=VALUE, not {text!r}")

@@ -1,4 +1,4 @@
-"""`ctrserve train`: click logs to a checkpoint."""
+"""`ctrserve train`: train a DLRM on click logs, and save its checkpoint."""
 
 import math
 import shlex
@@ -63,7 +63,7 @@ def train(
 
 
 def train_with_progress(log: "Log", min_count: int = MIN_COUNT, seed: int = 0) -> "Trained":
-    """Train behind a progress bar."""
+    """Train while a progress bar is shown."""
     with progress_bar() as bar:
         task = bar.add_task("Training", total=len(log))
         from serving.training import trainer

@@ -1,4 +1,4 @@
-"""`ctrserve verify`: a model's checksums, and its scores against a reference."""
+"""`ctrserve verify`: check a model's checksums, and its scores against a reference."""
 
 from functools import partial
 from pathlib import Path
@@ -47,14 +47,17 @@ def verify(
     if tolerance is not None and not (tolerance >= 0 and (scores or against)):
         raise InputError("--tolerance takes a number from 0 up, and needs --scores or --against")
     if log is None:
-        folders = [v for model in models_at(path) for v in versions(model) or [find_version(model)]]
+        folders = []
+        for model in models_at(path):
+            folders += versions(model) or [find_version(model)]  # PATH may itself be a version.
     else:
         folders = [find_version(path)]
     for folder in folders:
         with progress_bar() as bar:
             task = bar.add_task(f"Reading {folder}", total=None)
             size = check_files(folder, partial(_show, bar, task))
-            deltas = f", and {count:,} deltas" if (count := check_deltas(folder)) else ""
+            count = check_deltas(folder)
+        deltas = f", and {count:,} deltas" if count else ""
         out.print(f"{folder}: every file matches its checksum ({decimal(size)}{deltas}).")
     if log is not None:
         _compare(folders[0], log, scores, against, TOLERANCE if tolerance is None else tolerance)
@@ -67,6 +70,7 @@ def _show(bar: Progress, task: TaskID, done: int, total: int) -> None:
 def _compare(
     folder: Path, log: Path, scores: Path | None, against: Path | None, tolerance: float
 ) -> None:
+    """Score a log and print the figures. Raise if a score is too far from its reference."""
     import numpy as np
 
     from serving.quality import auc, log_loss
@@ -80,17 +84,22 @@ def _compare(
     with progress_bar() as bar:
         bar.add_task("Scoring", total=None)
         own = score(folder, log)
-        reference = score(other, log).scores if other else reference
-    rows, name = len(own.scores), other or scores
+        if other:
+            reference = score(other, log).scores
+    rows = len(own.scores)
+    name = other or scores
     if reference is not None and len(reference) != rows:
         raise InputError(f"{name} has {len(reference):,} scores, but {log} has {rows:,} rows")
     out.print(f"Scored {rows:,} rows of {log}.")
     if (labels := own.labels) is not None:
-        results = [(folder, own.scores), *([] if reference is None else [(name, reference)])]
-        print_table(
-            ("scores", ">AUC", ">log loss"),
-            [(str(n), f"{auc(labels, s):.6f}", f"{log_loss(labels, s):.6f}") for n, s in results],
-        )
+        results = [(str(folder), own.scores)]
+        if reference is not None:
+            results.append((str(name), reference))
+        lines = [
+            (origin, f"{auc(labels, values):.6f}", f"{log_loss(labels, values):.6f}")
+            for origin, values in results
+        ]
+        print_table(("scores", ">AUC", ">log loss"), lines)
         out.print()
     if reference is not None:
         errors = np.abs(own.scores.astype(np.float64) - reference)

@@ -1,3 +1,5 @@
+"""`ctrserve train`: what it writes, and what it refuses."""
+
 import pytest
 import typer
 from typer.testing import CliRunner
