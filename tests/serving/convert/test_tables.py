@@ -10,6 +10,8 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.store import index, writer
 from embedding_backend.store.reader import LocalStore
 from serving import Engine
+from serving.logs.columns import from_parameters
+from serving.repository.config import parse_config
 from tests.support import writers
 
 IDS, ROWS = writers.random_rows(40, 3)
@@ -180,3 +182,13 @@ def test_a_graph_over_several_tables_needs_their_order(tmp_path, repo, run, grap
 def test_bad_flags(run, table, flags, cause):
     with pytest.raises(InputError, match=cause):
         run(table, *flags)
+
+
+def test_any_names_reach_a_client_through_the_config(tmp_path, repo, run):
+    np.save(tmp_path / "t.npy", np.ones((2, 2)))
+    names = ['a "b" }', "é;%20\\"]
+    for name in names * 2:
+        run(tmp_path / "t.npy", spec=f"[[features]]\nname = '{name}'\ntable = 't'")
+    parameters = parse_config((repo / "m/config.pbtxt").read_text()).parameters
+    found = from_parameters({key: value.string_value for key, value in parameters.items()})
+    assert sorted(columns.features for columns in found) == [(name,) for name in names]

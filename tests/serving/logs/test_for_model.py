@@ -10,10 +10,9 @@ from numpy.testing import assert_array_equal
 
 from embedding_backend.base.errors import InputError
 from serving.logs import for_model, parquet
-from serving.logs.columns import LogColumns, from_parameters
+from serving.logs.columns import LogColumns
 from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_log
 from serving.logs.for_model import read_for_model
-from serving.repository.config import parse_config
 
 RAW = ["12e45678", "00000123", "ffffffff", *["68fd1e64"] * 22, None]
 VALUES = [int(key or "0", 16) for key in RAW]
@@ -168,13 +167,3 @@ def test_versions_that_disagree_on_the_order_are_not_guessed_between(read):
     assert read("b,a\n1,2\n", renamed, first, dense=0)[0].ids.tolist() == [[2, 1]]
     with pytest.raises(InputError, match="in different orders"):
         read("b,a\n1,2\n", first, swapped, dense=0)
-
-
-def test_any_names_reach_a_client_through_the_config(tmp_path, repo, run):
-    np.save(tmp_path / "t.npy", np.ones((2, 2)))
-    names = ['a "b" }', "é;%20\\"]
-    for name in names * 2:
-        run(tmp_path / "t.npy", spec=f"[[features]]\nname = '{name}'\ntable = 't'")
-    parameters = parse_config((repo / "m/config.pbtxt").read_text()).parameters
-    found = from_parameters({key: value.string_value for key, value in parameters.items()})
-    assert sorted(columns.features for columns in found) == [(name,) for name in names]
