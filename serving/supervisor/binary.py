@@ -12,19 +12,21 @@ from embedding_backend.base.errors import Error
 
 
 @dataclass(frozen=True)
-class Triton:
+class TritonCommand:
+    """How to start a `tritonserver`, before any flags of ours."""
+
     command: list[str]
     environment: dict[str, str]
-    bundled: bool
+    bundled: bool  # whether it is the wheel's
 
 
-def find_triton(scratch: Path) -> Triton:
-    """How to start Triton. `scratch` is an empty folder that outlives the server."""
+def find_triton(scratch: Path) -> TritonCommand:
+    """Find Triton, and give the wheel's a backend folder in `scratch`, which must outlive it."""
     environment = dict(os.environ)
     # The backend's stub takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
     if on_path := shutil.which("tritonserver"):
-        return Triton([on_path], environment, bundled=False)
+        return TritonCommand([on_path], environment, bundled=False)
 
     found = importlib.util.find_spec("pytriton")
     if found is None or found.origin is None:
@@ -45,10 +47,11 @@ def find_triton(scratch: Path) -> Triton:
     (backend / f"libpython{version}.so.1.0").symlink_to(_libpython(version))
     _prepend(environment, "LD_LIBRARY_PATH", package.parent / "nvidia_pytriton.libs", backend)
     command = [str(root / "bin/tritonserver"), f"--backend-directory={scratch}"]
-    return Triton(command, environment, bundled=True)
+    return TritonCommand(command, environment, bundled=True)
 
 
 def _libpython(version: str) -> Path:
+    """Find the shared Python library, which the backend's stub is linked against."""
     name = f"libpython{version}.so.1.0"
     for folder in (sysconfig.get_config_var("LIBDIR"), Path(sys.base_prefix, "lib")):
         if folder and Path(folder, name).exists():

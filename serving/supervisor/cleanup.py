@@ -22,6 +22,7 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Make and lock a scratch folder, after clearing those that dead supervisors left."""
     for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         # A folder is locked before anything is put in it, so an empty one may be live.
         with contextlib.suppress(OSError):
@@ -37,10 +38,12 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def region_prefix(scratch: Path) -> str:
+    """Return how the names of Triton's shared-memory regions begin, for this scratch folder."""
     return f"{scratch.name}-"
 
 
 def remove_regions(scratch: Path) -> None:
+    """Remove the shared-memory regions that are named after this scratch folder."""
     for path in _SHARED_MEMORY.glob(f"{region_prefix(scratch)}*"):
         path.unlink(missing_ok=True)
 
@@ -52,6 +55,7 @@ def _clear(scratch: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    """Hold a folder's lock, or raise `OSError` if another process has it."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,11 +65,12 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _outlive_supervisor(scratch: Path) -> None:
+    """Wait until the supervisor dies, then kill Triton's process group and clear up."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    sys.stdin.read()  # only the supervisor holds the other end
+    sys.stdin.read()  # This ends with the supervisor, which alone holds the pipe's other end.
     group = os.getpid()
-    if os.fork() == 0:  # a leader cannot leave its group
+    if os.fork() == 0:  # The child must leave the group to survive it, which a leader cannot do.
         os.setsid()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)

@@ -21,20 +21,24 @@ class Interrupted(Error):
 
 
 class Control:
-    """Calls go over gRPC, since a load over HTTP holds up the HTTP clients that share its thread.
+    """A caller of Triton's routes for loading and unloading models.
 
-    With TLS they cannot: the certificate is for another name, from an issuer unknown here.
+    Calls go over gRPC, since a load over HTTP holds up the HTTP clients that share its thread. With
+    TLS they go over HTTP, because the certificate is for another name, from an issuer unknown here.
     """
 
-    def __init__(self, settings: Settings, admin_key: str, seconds: int, status: Path) -> None:
-        self._status = status
-        self._settings, self._key, self._seconds = settings, admin_key, seconds
+    def __init__(
+        self, settings: Settings, admin_key: str, timeout: int, status_folder: Path
+    ) -> None:
+        self._settings, self._admin_key = settings, admin_key
+        self._timeout = timeout
+        self._status_folder = status_folder
 
     def load(self, model: str) -> None:
-        """Returns once the versions in the model's config have taken over from any others."""
-        take_load_failures(self._status)  # These would be from an earlier load.
+        """Load the versions in a model's config, and wait until they have replaced any others."""
+        take_load_failures(self._status_folder)  # These would be from an earlier load.
         if refusal := self._call("load", model):
-            recorded = [f for f in take_load_failures(self._status) if f.model == model]
+            recorded = [f for f in take_load_failures(self._status_folder) if f.model == model]
             raise LoadError(recorded[0] if recorded else failure_in_reply(model, refusal))
 
     def unload(self, model: str) -> None:
@@ -42,19 +46,21 @@ class Control:
             raise Error(f"model {model} was not retired: {refusal}")
 
     def _call(self, action: str, model: str) -> str | None:
-        """What Triton had against it, if anything."""
-        return (self._over_http if self._settings.tls else self._over_grpc)(action, model)
+        """Ask for a load or an unload, and return Triton's reason if it refuses."""
+        if self._settings.tls:
+            return self._over_http(action, model)
+        return self._over_grpc(action, model)
 
     def _over_grpc(self, action: str, model: str) -> str | None:
         address = self._settings.address(self._settings.grpc_port)
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         name = f"RepositoryModel{action.title()}"
         request = getattr(service_pb2, f"{name}Request")(model_name=model)
-        metadata = tuple(key_headers(ADMIN_HEADER, self._key, "grpc").items())
+        metadata = tuple(key_headers(ADMIN_HEADER, self._admin_key, "grpc").items())
         with grpc.insecure_channel(address, options) as channel:
             method = getattr(service_pb2_grpc.GRPCInferenceServiceStub(channel), name)
             try:
-                method(request, metadata=metadata, timeout=self._seconds)
+                method(request, metadata=metadata, timeout=self._timeout)
             except grpc.RpcError as error:
                 if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                     raise Interrupted(error.details()) from error
@@ -64,12 +70,13 @@ class Control:
     def _over_http(self, action: str, model: str) -> str | None:
         address = self._settings.address(self._settings.http_port)
         route = f"/v2/repository/models/{quote(model, safe='')}/{action}"
-        with contextlib.closing(HTTPConnection(address, timeout=self._seconds)) as link:
+        headers = key_headers(ADMIN_HEADER, self._admin_key, "http")
+        with contextlib.closing(HTTPConnection(address, timeout=self._timeout)) as connection:
             try:
-                link.request("POST", route, "{}", key_headers(ADMIN_HEADER, self._key, "http"))
-                reply = link.getresponse()
+                connection.request("POST", route, "{}", headers)
+                reply = connection.getresponse()
                 return None if reply.status == 200 else str(json.load(reply)["error"])
             except TimeoutError:
-                return f"no answer in {self._seconds} s"
+                return f"no answer in {self._timeout} s"
             except (OSError, HTTPException) as error:
                 raise Interrupted(str(error)) from error

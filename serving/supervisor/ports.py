@@ -10,13 +10,14 @@ from serving.protocol.settings import Settings
 
 
 def free_ports(count: int) -> list[int]:
-    """Loopback ports that were free a moment ago."""
+    """Find loopback ports that were free a moment ago."""
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]
 
 
 def check_ports(settings: Settings) -> None:
+    """Refuse ports that are not all different, or that cannot be listened on."""
     ports = {
         "--http-port": settings.http_port,
         "--grpc-port": settings.grpc_port,
@@ -36,6 +37,7 @@ def check_ports(settings: Settings) -> None:
 
 
 def address_flags(settings: Settings) -> list[str]:
+    """Return the flags that tell Triton where to listen."""
     grpc_host = f"[{settings.host}]" if ":" in settings.host else settings.host
     return [
         f"--http-address={settings.host}",
@@ -47,12 +49,10 @@ def address_flags(settings: Settings) -> list[str]:
     ]
 
 
-def answers(settings: Settings) -> bool:
-    """Triton opens its ports once every model is warm, the one for metrics last."""
-    http, metrics = (
-        HTTPConnection(settings.address(port), timeout=2)
-        for port in (settings.http_port, settings.metrics_port)
-    )
+def triton_is_ready(settings: Settings) -> bool:
+    """Ask whether Triton is ready. It opens its ports once every model is warm, metrics last."""
+    http = HTTPConnection(settings.address(settings.http_port), timeout=2)
+    metrics = HTTPConnection(settings.address(settings.metrics_port), timeout=2)
     with contextlib.closing(http), contextlib.closing(metrics):
         try:
             metrics.connect()

@@ -20,22 +20,28 @@ from serving.supervisor.load_errors import LoadError, failure_in_log
 
 # Triton waits for ever on a stub that cannot start, so these lines end the start instead.
 _FATAL = re.compile(r"error while loading shared libraries|Fatal Python error|stub: .*not found")
-_ECHO = "Failed to create instance"  # the cause of a load failure again, with a traceback
+# Such a line repeats the cause of a load failure, with a traceback.
+_REPEATED_FAILURE = "Failed to create instance"
 
 
-class Process:
-    """Until `ready` is set only the backend's lines show; a failure is summed up once."""
+class TritonProcess:
+    """A running Triton, whose output is copied to stderr with the `secrets` masked.
+
+    Until `ready` is set, only the backend's lines are shown, so that a failure to start is reported
+    once, by `start_failure`.
+    """
 
     def __init__(
-        self, command: list[str], variables: dict[str, str], scratch: Path, secrets: Sequence[str]
+        self, command: list[str], environment: dict[str, str], scratch: Path, secrets: Sequence[str]
     ) -> None:
         self.ready = False
         self._scratch, self._secrets = scratch, secrets
-        self._lines: collections.deque[str] = collections.deque(maxlen=12)
+        self._last_lines: collections.deque[str] = collections.deque(maxlen=12)
         self._start_failure: Error | None = None
         self._seen_running = time.monotonic()
-        # A group of their own, so that Ctrl-C reaches only us and one signal reaches every stub.
-        self._sweeper = subprocess.Popen(
+        # Triton and its stubs get a process group of their own, which the clean-up script leads.
+        # Ctrl-C then reaches only the supervisor, and one signal reaches every stub.
+        self._group_leader = subprocess.Popen(
             [sys.executable, "-I", "-S", cleanup.__file__, scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -45,33 +51,38 @@ class Process:
         try:
             self._triton = subprocess.Popen(
                 command,
-                env=variables,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
-                process_group=self._sweeper.pid,
+                process_group=self._group_leader.pid,
             )
         except BaseException:
             self._kill_group()
             raise
-        self._relay = threading.Thread(target=self._relay_output, name="relay", daemon=True)
-        self._relay.start()
+        self._output_thread = threading.Thread(target=self._copy_output, name="output", daemon=True)
+        self._output_thread.start()
 
     def start_failure(self) -> Error | None:
-        """Why Triton will never be ready, as far as its log and its exit show."""
-        if ended := self._triton.poll() is not None:
-            self._relay.join(2)
+        """Return why Triton will never be ready, if its log or its exit shows a reason."""
+        ended = self._triton.poll() is not None
+        if ended:
+            self._output_thread.join(2)
         if self._start_failure or not ended:
             return self._start_failure
         return self.failure("Triton did not start")
 
     def failure(self, headline: str) -> Error:
-        return Error("\n".join([f"{headline}. Its last words:", *self._lines.copy()]))
+        """Make an error from a headline and Triton's last lines of output."""
+        return Error("\n".join([f"{headline}. Its last words:", *self._last_lines.copy()]))
 
     def faults(self) -> list[str]:
-        """Like `heartbeat.faults`, for Triton's own process. Call it often."""
+        """Return a sentence if Triton has ended or is frozen, as `heartbeat.faults` does.
+
+        Call it often, since a freeze is timed from the last call that saw Triton running.
+        """
         if (status := self._triton.poll()) is not None:
             how = f"signal {-status}" if status < 0 else f"exit status {status}"
             return [f"Triton has ended ({how})"]
@@ -82,6 +93,7 @@ class Process:
         return [f"Triton has been frozen for {seconds:.0f} s"] if frozen else []
 
     def stop(self, grace_seconds: float = 0) -> None:
+        """Give Triton `grace_seconds` to end, then kill its group and remove its shared memory."""
         self.ready = False
         try:
             self._triton.terminate()
@@ -90,29 +102,31 @@ class Process:
         finally:  # a second Ctrl-C only cuts the wait short
             self._kill_group()
             self._triton.wait()
-            self._relay.join(2)  # the pipe closes when the last stub has gone
+            self._output_thread.join(2)  # the pipe closes when the last stub has gone
             with contextlib.suppress(ChildProcessError):
                 while True:  # a container's first process inherits the stubs
-                    os.waitpid(-self._sweeper.pid, 0)
+                    os.waitpid(-self._group_leader.pid, 0)
             cleanup.remove_regions(self._scratch)
 
     def _kill_group(self) -> None:
-        if self._sweeper.returncode is None:  # until it is reaped, the number is ours
-            os.killpg(self._sweeper.pid, signal.SIGKILL)
-            self._sweeper.communicate()
+        if self._group_leader.returncode is None:  # Once reaped, its pid may be reused.
+            os.killpg(self._group_leader.pid, signal.SIGKILL)
+            self._group_leader.communicate()
 
-    def _relay_output(self) -> None:
+    def _copy_output(self) -> None:
+        """Read Triton's output to its end, noting failures and showing what the user needs."""
         assert self._triton.stdout is not None
         with self._triton.stdout as output:
             for line in output:
                 for secret in self._secrets:
                     line = line.replace(secret, "[key]")
-                self._lines.append(line.rstrip())
+                self._last_lines.append(line.rstrip())
                 if failure := failure_in_log(line):  # Whoever asked for the load reports it.
                     self._start_failure = self._start_failure or LoadError(failure)
                     continue
                 if _FATAL.search(line) and not self._start_failure:
                     self._start_failure = self.failure("Triton's Python backend did not start")
-                if (self.ready and _ECHO not in line) or line.startswith(LOG_PREFIX):
+                from_backend = line.startswith(LOG_PREFIX)
+                if from_backend or (self.ready and _REPEATED_FAILURE not in line):
                     with contextlib.suppress(OSError, ValueError):  # keep draining the pipe
                         print(line.removeprefix(LOG_PREFIX), end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Runs Triton, keeps it in step with the repository, and starts it again when it fails."""
+"""The supervisor, which runs Triton, keeps it in step with the repository and restarts it."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ from serving.supervisor import cleanup, ports
 from serving.supervisor.binary import find_triton
 from serving.supervisor.control import Control
 from serving.supervisor.load_errors import LoadError
-from serving.supervisor.process import Process
+from serving.supervisor.process import TritonProcess
 from serving.supervisor.triton_repository import TritonRepository
 from serving.supervisor.watcher import Watcher
 
@@ -33,12 +33,12 @@ START_SECONDS = 1800  # warming a large cache from a slow disk takes minutes
 DRAIN_SECONDS = 30  # for requests in flight, on SIGTERM
 INTERRUPT_SECONDS = 3  # on Ctrl-C: an idle keep-alive client would use up the whole drain
 POLL_SECONDS = 0.5
-MOST_FAILURES = 5  # in a row
-HEALTHY_SECONDS = 60  # of serving end a row of failures
+MAX_FAILURES = 5  # in a row
+HEALTHY_SECONDS = 60  # Serving for this long resets the count of failures.
 
 _CHECK_SECONDS = 0.3  # longer than a heartbeat, so that two checks have one between them
 _STORE_PAUSE_SECONDS = 1
-_RESTART_PAUSE_SECONDS = 0.25  # times the failures before this one
+_RESTART_PAUSE_SECONDS = 0.25  # multiplied by the number of earlier failures in a row
 _Seconds = Annotated[int, Meta(ge=1, le=1_000_000)]  # Triton takes milliseconds in 32 bits.
 
 
@@ -49,12 +49,12 @@ class Server:
         self.settings = settings
         self._repository = repository
         self._admin_key = settings.admin_key or secrets.token_hex(16)
-        self._process: Process | None = None
+        self._process: TritonProcess | None = None
         self._failure: BaseException | None = None
         self._closing = threading.Event()
-        self._watching = threading.Lock()  # held by whoever uses the watcher
+        self._watcher_lock = threading.Lock()
         self._supervisor = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
-        self._grace = 0
+        self._grace_seconds = 0
         self._cleanup = contextlib.ExitStack()
 
     @property
@@ -79,10 +79,10 @@ class Server:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._grace = INTERRUPT_SECONDS
+        self._grace_seconds = INTERRUPT_SECONDS
         # Triton would wait out the whole drain for an instance that will never answer.
-        if kind is SystemExit and not heartbeat.faults(self._status, self._stall_seconds):
-            self._grace += DRAIN_SECONDS
+        if kind is SystemExit and not self._instance_faults():
+            self._grace_seconds += DRAIN_SECONDS
         self._cleanup.close()
 
     def wait(self) -> None:
@@ -93,12 +93,14 @@ class Server:
             raise self._failure
 
     def _configure(self, scratch: Path) -> None:
-        settings, self._scratch = self.settings, scratch
+        """Make the watcher, and work out Triton's command and environment."""
+        settings = self.settings
+        self._scratch = scratch
         self._start_seconds = _seconds_in(environment.START_SECONDS) or START_SECONDS
         self._stall_seconds = _seconds_in(environment.STALL_SECONDS) or heartbeat.STALL_SECONDS
         gpu = choose_device(settings.device) != "cpu"
         triton_repository = TritonRepository(scratch / "models", settings, gpu=gpu)
-        self._store_wait = _seconds_in(environment.STORE_WAIT_SECONDS) or 0
+        self._store_wait_seconds = _seconds_in(environment.STORE_WAIT_SECONDS) or 0
         store = None
         if settings.store is not None:
             from serving.supervisor.store_check import StoreCheck
@@ -122,15 +124,15 @@ class Server:
         if age := _seconds_in(environment.GRPC_CONNECTION_SECONDS):
             # Clients then reconnect, and so find new replicas. Calls in flight are not cut short.
             self._command.append(f"--grpc-max-connection-age={age * 1000}")
-        self._status = status.status_folder() or scratch / "status"
-        self._status.mkdir(parents=True, exist_ok=True)
-        self._variables = triton.environment | {
-            environment.STATUS_DIR: str(self._status),
+        self._status_folder = status.status_folder() or scratch / "status"
+        self._status_folder.mkdir(parents=True, exist_ok=True)
+        self._environment = triton.environment | {
+            environment.STATUS_DIR: str(self._status_folder),
             environment.METRICS_ADDRESS: settings.address(settings.metrics_port),
             STORE: settings.store or "",
         }
         if not gpu:
-            self._variables["CUDA_VISIBLE_DEVICES"] = ""
+            self._environment["CUDA_VISIBLE_DEVICES"] = ""
         if triton.bundled and not ports.is_loopback(settings.host):
             log.warning(
                 "warning: other machines can reach %s, and the Triton that pip installs (2.51) has "
@@ -142,18 +144,19 @@ class Server:
     def _start(self, *, first: bool) -> None:
         """Start Triton, and again with an earlier version for each that does not load."""
         keys = [key for key in (self._admin_key, self.settings.api_key) if key]
-        # A restart waits out any outage: leaving would help nobody.
-        deadline, said = time.monotonic() + (self._store_wait if first else math.inf), ""
-        with self._watching:
+        # A restart waits for the store without limit, since exiting would not bring it back.
+        deadline = time.monotonic() + (self._store_wait_seconds if first else math.inf)
+        logged = ""
+        with self._watcher_lock:
             while True:
                 self._stop()
                 try:
                     self._watcher.prepare(first=first)
                 except StoreError as error:
-                    said = self._wait_for_store(error, deadline, said)
+                    logged = self._wait_for_store(error, deadline, logged)
                     continue
                 ports.check_ports(self.settings)
-                self._process = Process(self._command, self._variables, self._scratch, keys)
+                self._process = TritonProcess(self._command, self._environment, self._scratch, keys)
                 try:
                     self._wait_until_ready(self._process)
                 except LoadError as failure:
@@ -162,43 +165,48 @@ class Server:
                     self._process.ready = True
                     return
 
-    def _wait_for_store(self, error: StoreError, deadline: float, said: str) -> str:
-        """Pause, if there is time; returns what has been logged."""
+    def _wait_for_store(self, error: StoreError, deadline: float, logged: str) -> str:
+        """Pause before another try, or raise `error` if time is up or the server is closing.
+
+        The error is logged unless its text is `logged`, and that text is returned for the next
+        call.
+        """
         if time.monotonic() > deadline:
             raise error
-        if str(error) != said:
+        if str(error) != logged:
             log.info("waiting for another try: %s", error)
         if self._closing.wait(_STORE_PAUSE_SECONDS):
             raise error
         self._watcher.forget_failures(only_store_faults=True)
         return str(error)
 
-    def _wait_until_ready(self, process: Process) -> None:
+    def _wait_until_ready(self, process: TritonProcess) -> None:
         deadline = time.monotonic() + self._start_seconds
-        while not ports.answers(self.settings):
+        while not ports.triton_is_ready(self.settings):
             self._check_starting(process)
             if self._closing.wait(0.05) or time.monotonic() > deadline:
                 raise process.failure(f"Triton was not ready after {self._start_seconds} s")
-        self._announce(self.models)
+        self._publish_served(self.models)
 
-    def _check_starting(self, process: Process) -> None:
+    def _check_starting(self, process: TritonProcess) -> None:
         """Raise the reason, if Triton will never be ready. A backend's record comes first."""
         # A backend writes its record before Triton hears of the failure, hence this order.
         reported = process.start_failure()
-        if recorded := status.take_load_failures(self._status):
+        if recorded := status.take_load_failures(self._status_folder):
             raise LoadError(recorded[0])
         if reported:
             raise reported
 
-    def _announce(self, models: dict[str, list[int]]) -> None:
+    def _publish_served(self, models: dict[str, list[int]]) -> None:
         """Tell the probes and the copy from S3 what is served. The repository may be ahead."""
-        status.publish_served_versions(self._status, models)
-        self._announced = models
+        status.publish_served_versions(self._status_folder, models)
+        self._published = models
 
     def _watch_repository(self) -> None:
-        control = Control(self.settings, self._admin_key, self._start_seconds, self._status)
+        """Poll the repository whenever Triton is ready, until the server closes."""
+        control = Control(self.settings, self._admin_key, self._start_seconds, self._status_folder)
         while not self._closing.wait(POLL_SECONDS):
-            with self._watching:
+            with self._watcher_lock:
                 process = self._process
                 try:
                     if process and process.ready:
@@ -207,13 +215,15 @@ class Server:
                     log.exception("the repository was not followed")
 
     def _supervise(self) -> None:
+        """Restart Triton after each fault, until the server closes or gives up."""
         try:
             failures = 0
             while True:
                 started = time.monotonic()
                 if not (cause := self._wait_for_fault()):
                     return
-                failures = failures if time.monotonic() - started < HEALTHY_SECONDS else 0
+                if time.monotonic() - started >= HEALTHY_SECONDS:
+                    failures = 0
                 failures = self._recover(cause, failures)
         except BaseException as error:
             self._failure = error
@@ -221,26 +231,32 @@ class Server:
             self._closing.set()
 
     def _wait_for_fault(self) -> str | None:
-        """Returns the first fault, or None when the server closes."""
+        """Wait for a fault and describe it, or return None when the server closes.
+
+        Meanwhile, this keeps the published list of served versions up to date.
+        """
         before: list[str] = []
         while not self._closing.wait(_CHECK_SECONDS):
             assert self._process is not None
-            faults = self._process.faults() or heartbeat.faults(self._status, self._stall_seconds)
-            # Twice, because after a pause of the whole machine every heartbeat is old.
+            faults = self._process.faults() or self._instance_faults()
+            # Two checks must agree, since a pause of the whole machine makes every heartbeat old.
             if faults and before:
                 return "; ".join(faults)
             before = faults
-            if (models := self.models) != self._announced:
+            if (models := self.models) != self._published:
                 with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
-                    self._announce(models)
+                    self._publish_served(models)
         return None
 
+    def _instance_faults(self) -> list[str]:
+        return heartbeat.faults(self._status_folder, self._stall_seconds)
+
     def _recover(self, cause: str, failures: int) -> int:
-        """Serve again. Takes and returns the number of failures in a row."""
+        """Restart Triton until it serves. Takes and returns the number of failures in a row."""
         while True:
             self._stop()
-            if failures + 1 >= MOST_FAILURES:
-                raise Error(f"gave up after {MOST_FAILURES} failures in a row. The last: {cause}")
+            if failures + 1 >= MAX_FAILURES:
+                raise Error(f"gave up after {MAX_FAILURES} failures in a row. The last: {cause}")
             log.warning("warning: %s; restarting Triton", cause)
             if self._closing.wait(failures * _RESTART_PAUSE_SECONDS):
                 return failures
@@ -251,19 +267,19 @@ class Server:
                 if self._closing.is_set():
                     return failures
                 cause = str(error)
-                with self._watching:
+                with self._watcher_lock:
                     self._watcher.forget_failures()
             else:
                 log.info("serving again: %s", ", ".join(self.models))
                 return failures
 
     def _stop(self, grace_seconds: int = 0) -> None:
-        status.withdraw_served_versions(self._status)
+        status.withdraw_served_versions(self._status_folder)
         process, self._process = self._process, None
         if process:
             process.stop(grace_seconds if process.ready else 0)
-        heartbeat.forget_dead(self._status)
-        status.take_load_failures(self._status)  # These would be taken for the next run's.
+        heartbeat.forget_dead(self._status_folder)
+        status.take_load_failures(self._status_folder)  # These would be taken for the next run's.
 
     def _close(self) -> None:
         self._closing.set()
@@ -271,9 +287,10 @@ class Server:
             if self._supervisor.is_alive():
                 self._supervisor.join()
         finally:
-            self._stop(self._grace)
+            self._stop(self._grace_seconds)
 
 
 def _seconds_in(variable: str) -> int | None:
+    """Read a number of seconds from an environment variable, if it is set."""
     text = os.environ.get(variable)
     return int(from_text(text, _Seconds, variable)) if text else None

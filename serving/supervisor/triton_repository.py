@@ -18,12 +18,17 @@ from serving.supervisor.version_choice import VersionChoice, VersionFolder
 
 
 class TritonRepository:
+    """The folder of links and configs that Triton is given as its model repository."""
+
     def __init__(self, folder: Path, settings: Settings, *, gpu: bool) -> None:
         self.folder, self._settings, self._gpu = folder, settings, gpu
         folder.mkdir()
 
     def write(self, choice: VersionChoice, loaded: Collection[VersionFolder] = ()) -> None:
-        """The links of `loaded` versions are left alone, or Triton would load them again."""
+        """Write a model's config, and link the chosen versions.
+
+        The links of `loaded` versions are left alone, or Triton would load them again.
+        """
         target = self.folder / choice.model.name
         if choice.config is None or target.is_symlink():
             _remove(target)
@@ -32,7 +37,7 @@ class TritonRepository:
             return
         target.mkdir(exist_ok=True)
         numbers = [version.number for version in choice.versions]
-        config = overridden(choice.config, numbers, self._settings, gpu=self._gpu)
+        config = _with_overrides(choice.config, numbers, self._settings, gpu=self._gpu)
         (target / CONFIG).write_text(config, encoding="utf-8")
         for version in set(choice.versions) - set(loaded):
             # A folder of links rather than a link, so that Python's __pycache__ lands here.
@@ -59,8 +64,8 @@ class TritonRepository:
             _remove(entry)
 
 
-def overridden(text: str, versions: list[int], settings: Settings, *, gpu: bool) -> str:
-    """A config with the supervisor's choices. On GPUs, `settings.instances` counts per GPU."""
+def _with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: bool) -> str:
+    """Apply the supervisor's choices to a config. On GPUs, `settings.instances` is per GPU."""
     config = parse_config(text)
     config.version_policy.specific.versions[:] = sorted(versions)
     for key, value in settings.parameters.items():

@@ -12,10 +12,10 @@ from serving.repository.layout import CONFIG, pinned_version, versions
 
 @dataclass(frozen=True)
 class VersionFolder:
-    """A version is its manifest: a number can be used again after its folder was deleted."""
+    """A version, identified by its manifest too, since a deleted one's number can be used again."""
 
     folder: Path
-    manifest: bytes
+    manifest: bytes  # empty if there is none
 
     @property
     def number(self) -> int:
@@ -24,6 +24,8 @@ class VersionFolder:
 
 @dataclass(frozen=True)
 class VersionChoice:
+    """The versions of one model that Triton is to serve."""
+
     model: Path
     config: str | None  # None for another backend's model, which Triton gets as it is
     versions: tuple[VersionFolder, ...]  # newest first
@@ -32,17 +34,18 @@ class VersionChoice:
 def choose(
     model: Path, check: Callable[[VersionFolder, bool], None]
 ) -> tuple[VersionChoice, list[Error]]:
-    """The best plan whose versions pass `check`, and why better ones were passed over.
+    """Choose the best versions that pass `check`, and say why better ones were passed over.
 
     A pin allows one version only. Without one, the config's version_policy applies to the sound
     versions, and by default takes the newest. Raises the first reason if none is left.
     `check` is also told whether the model is one of ctrserve's.
     """
     folders = versions(model)[::-1]
-    if not any((folder / mark).exists() for folder in folders for mark in (MANIFEST, "tables")):
+    ours = any((folder / name).exists() for folder in folders for name in (MANIFEST, "tables"))
+    if not ours:
         foreign = tuple(VersionFolder(folder, b"") for folder in folders)
-        for version in foreign[:1]:
-            check(version, False)
+        if foreign:
+            check(foreign[0], False)
         return VersionChoice(model, None, foreign), []
     if not (model / CONFIG).is_file():
         raise FormatError(f"{model / CONFIG} is missing")
@@ -52,8 +55,10 @@ def choose(
         folders = [pinned]
     elif policy.HasField("specific"):
         folders = [folder for folder in folders if int(folder.name) in policy.specific.versions]
-    every = policy.HasField("all") or policy.HasField("specific")
-    wanted = len(folders) if every else policy.latest.num_versions or 1
+    if policy.HasField("all") or policy.HasField("specific"):
+        wanted = len(folders)
+    else:
+        wanted = policy.latest.num_versions or 1
     chosen: list[VersionFolder] = []
     reasons: list[Error] = []
     for folder in folders:

@@ -89,5 +89,5 @@ def test_exposing_the_old_triton_is_warned_of(tmp_path, caplog, monkeypatch, hos
     """The repository is absent, so nothing ever listens."""
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="no such folder"):
-        Server(Path(tmp_path, "absent"), Settings(host, device="cpu")).__enter__()
+        Server(Path(tmp_path, "absent"), Settings(host=host, device="cpu")).__enter__()
     assert ("published flaws" in caplog.text) == warned

@@ -31,7 +31,7 @@ def gate(tmp_path_factory):
 
 
 def traces(server):
-    """The supervisor's processes, and their shared memory."""
+    """Return the supervisor's child processes, and their shared memory."""
     children = psutil.Process(server.process.pid).children(recursive=True)
     mapped = {Path(m.path) for child in children for m in child.memory_maps()}
     regions = [path for path in mapped if path.parent == Path("/dev/shm")]

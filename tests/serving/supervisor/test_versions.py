@@ -40,16 +40,19 @@ def model(originals, tmp_path):
 
 
 def add(original, target, *, loads=True):
-    aside = shutil.copytree(original, target.with_name(".aside"))
+    """Copy a folder into place by one rename. Unless it `loads`, its graph is spoiled."""
+    temporary = shutil.copytree(original, target.with_name(".temporary"))
     if not loads:  # with the right checksum, so that only a load finds out
-        graph, manifest = aside / "dense.onnx", read_manifest(aside)
+        graph, manifest = temporary / "dense.onnx", read_manifest(temporary)
         graph.write_bytes(graph.read_bytes()[::-1])
-        write_manifest(aside, replace(manifest, files=manifest.files | {graph.name: sealed(graph)}))
-    aside.rename(target)
+        write_manifest(
+            temporary, replace(manifest, files=manifest.files | {graph.name: sealed(graph)})
+        )
+    temporary.rename(target)
 
 
 def which(scorer):
-    """The model whose scores these are; anything else fails."""
+    """Return the number of the model whose scores the scorer gives; any other scores fail."""
     scores = scorer.predict(*REQUEST)
     (number,) = (n for n, own in enumerate(SCORES) if np.allclose(scores, own, atol=1e-5))
     return number
@@ -121,10 +124,10 @@ def test_a_start_falls_back_from_a_bad_version_and_a_pin_outlasts_it(model, orig
 
 def test_a_version_whose_backend_leaves_no_record_is_passed_over_too(model, originals):
     def add_unimportable(number):
-        aside = shutil.copytree(originals[1], model / ".aside")
-        backend = aside / "model.py"
+        temporary = shutil.copytree(originals[1], model / ".temporary")
+        backend = temporary / "model.py"
         backend.write_text(backend.read_text().replace("serving", "absent_"))
-        aside.rename(model / str(number))
+        temporary.rename(model / str(number))
 
     add_unimportable(2)
     with serve(model.parent) as server, Client(server.grpc, "ads") as client:
