@@ -24,7 +24,7 @@ _KEY = re.compile(r"[A-Za-z0-9._~+/=-]{8,256}")
 
 
 def read_key(variable: str) -> str | None:
-    """The key in `variable`, or in the file that `variable`_FILE names."""
+    """Read the key in `variable`, or in the file that `variable`_FILE names."""
     text, file = os.environ.get(variable), os.environ.get(f"{variable}_FILE")
     if text is not None and file is not None:
         raise InputError(f"set {variable} or {variable}_FILE, not both")
@@ -35,19 +35,22 @@ def read_key(variable: str) -> str | None:
 
 
 def checked_key(text: str, origin: str) -> str:
+    """Strip a key of white space, and refuse a malformed one without repeating it."""
     if not _KEY.fullmatch(text.strip()):
         raise InputError(f"the key in {origin} must be 8 to 256 letters, digits or any of ._~+/=-")
     return text.strip()
 
 
 def trusted_roots(given: Path | None = None) -> bytes | None:
-    """The certificates that a gRPC client trusts; None for a connection without TLS."""
+    """Read the certificates that a gRPC client trusts; None means a connection without TLS."""
     if given is not None:
         return read_file(given, "tls_ca")
-    return read_file(Path(name), TLS_CA) if (name := os.environ.get(TLS_CA)) else None
+    name = os.environ.get(TLS_CA)
+    return read_file(Path(name), TLS_CA) if name else None
 
 
 def read_file(path: Path, origin: str) -> bytes:
+    """Read a file. An error names `origin`, the flag or variable that gave its path."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -55,11 +58,13 @@ def read_file(path: Path, origin: str) -> bytes:
 
 
 def key_headers(header: str, key: str | None, protocol: str) -> dict[str, str]:
+    """Return the headers that carry a key, if there is one, as Triton expects for the protocol."""
     prefix = "triton-grpc-protocol-" if protocol == "grpc" else ""
     return {prefix + header: key} if key else {}
 
 
 def triton_flags(settings: Settings, admin_key: str) -> list[str]:
+    """Return the flags that make Triton require the keys, and use TLS for gRPC."""
     rules = [f"{_ADMIN_APIS}:{ADMIN_HEADER}={admin_key}"]
     if settings.api_key:
         rules.append(f"inference:{API_HEADER}={settings.api_key}")
@@ -73,7 +78,7 @@ def triton_flags(settings: Settings, admin_key: str) -> list[str]:
 
 
 def _check_certificate(chain: Path, key: Path) -> None:
-    """Triton would say only that the port is in use."""
+    """Refuse a bad certificate or key, for which Triton would say only that the port is in use."""
     read_file(chain, "--tls-cert")
     read_file(key, "--tls-key")
     try:

@@ -33,29 +33,36 @@ FAILED_BATCHES = 3  # in a row; fewer may be the fault of a request
 _SUFFIX = ".beat"
 _TIMES = struct.Struct("dd")  # the last beat, and the batch's start or _IDLE; then the name
 _IDLE = -1.0
-_CAUSE = "\0"  # after the name, once the instance has failed
+_SEPARATOR = "\0"  # between the name and the cause, once the instance has failed
 # Such an error spoils the process's GPU context for good.
 _GPU_FAULT = re.compile(r"cuda|cudnn|cublas", re.IGNORECASE)
 
 
 class Heartbeat:
-    """Beats until it is closed. Run each batch within `with`. With no folder it does nothing."""
+    """An instance's status file, which a thread rewrites until it is closed.
+
+    Run each batch within `with`. With no folder, it does nothing.
+    """
 
     def __init__(self, folder: Path | None, name: str) -> None:
         self._batch_started = _IDLE
-        self._name, self._cause, self._failures = name, "", 0
+        self._name = name
+        self._cause = ""
+        self._failures = 0  # batches in a row that raised
         self._worker = threading.current_thread()  # which also runs the batches
         self._closing = threading.Event()
         self._cleanup = contextlib.ExitStack()
         if folder is None:
             return
         folder.mkdir(parents=True, exist_ok=True)
-        # Locked and filled before it takes its name, and unlinked before it is unlocked.
-        aside = folder / f"{os.getpid()}-{secrets.token_hex(4)}"
-        self._file = self._cleanup.enter_context(aside.open("xb", buffering=0))
+        # The file is locked and filled before it takes its name, and is unlinked before it is
+        # unlocked, so that a reader never takes a live or closed instance for a dead one.
+        temporary = folder / f"{os.getpid()}-{secrets.token_hex(4)}"
+        self._file = self._cleanup.enter_context(temporary.open("xb", buffering=0))
         fcntl.flock(self._file, fcntl.LOCK_EX)
         self._beat()
-        self._cleanup.callback(aside.rename(aside.with_suffix(_SUFFIX)).unlink, missing_ok=True)
+        path = temporary.rename(temporary.with_suffix(_SUFFIX))
+        self._cleanup.callback(path.unlink, missing_ok=True)
         thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         thread.start()
         self._cleanup.callback(thread.join)
@@ -69,24 +76,30 @@ class Heartbeat:
         if error is not None and not self._cause:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             if self._failures >= FAILED_BATCHES or _GPU_FAULT.search(cause):
-                self._cause = _CAUSE + cause
+                self._cause = _SEPARATOR + cause
 
     def close(self) -> None:
         self._closing.set()
         self._cleanup.close()
 
     def _run(self) -> None:
+        """Beat until closed, and note a batch that uses neither CPU nor disk for too long."""
         assert self._worker.ident is not None
         clock = time.pthread_getcpuclockid(self._worker.ident)
-        own, total, asleep = 0, 0.0, 0
+        worker_cpu, process_cpu = 0, 0.0  # nanoseconds, and seconds
+        beats_asleep = 0
         while not self._closing.wait(BEAT_SECONDS):
-            before, own, total = (own, total), time.clock_gettime_ns(clock), time.process_time()
+            worker_before, process_before = worker_cpu, process_cpu
+            worker_cpu, process_cpu = time.clock_gettime_ns(clock), time.process_time()
             # If another thread is working, the batch may only be waiting for its turn.
-            quiet = own == before[0] and total - before[1] < BEAT_SECONDS / 10
-            waits = quiet and self._batch_started != _IDLE
-            asleep = asleep + 1 if waits and "D" not in thread_states(os.getpid()) else 0
-            if asleep * BEAT_SECONDS >= IDLE_SILENCE_SECONDS and not self._cause:
-                self._cause = f"{_CAUSE}a batch is hung, using neither CPU nor disk"
+            quiet = worker_cpu == worker_before and process_cpu - process_before < BEAT_SECONDS / 10
+            in_batch = self._batch_started != _IDLE
+            if quiet and in_batch and "D" not in thread_states(os.getpid()):
+                beats_asleep += 1
+            else:
+                beats_asleep = 0
+            if beats_asleep * BEAT_SECONDS >= IDLE_SILENCE_SECONDS and not self._cause:
+                self._cause = f"{_SEPARATOR}a batch is hung, using neither CPU nor disk"
             self._beat()
 
     def _beat(self) -> None:
@@ -95,7 +108,7 @@ class Heartbeat:
 
 
 def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[str]:
-    """One sentence for each instance that is dead, failed, frozen or stuck."""
+    """Return one sentence for each instance that is dead, failed, frozen or stuck."""
     found = []
     for path in sorted(folder.glob(f"*{_SUFFIX}")):
         try:
@@ -103,7 +116,7 @@ def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[str]:
         except FileNotFoundError:  # unloaded since the listing
             continue
         beat, batch_started = _TIMES.unpack_from(record)
-        name, _, cause = record[_TIMES.size :].decode(errors="replace").partition(_CAUSE)
+        name, _, cause = record[_TIMES.size :].decode(errors="replace").partition(_SEPARATOR)
         pid = int(path.name.partition("-")[0])
         silence = time.monotonic() - beat
         if dead:
@@ -120,7 +133,10 @@ def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[str]:
 
 
 def thread_states(pid: int) -> set[str]:
-    """Linux's letters for a process's threads: R running, D reading a disk, T stopped, S asleep."""
+    """Return the states of a process's threads, as Linux's letters.
+
+    R is running, D reading a disk, T stopped and S asleep.
+    """
     states = set()
     with contextlib.suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
@@ -130,15 +146,16 @@ def thread_states(pid: int) -> set[str]:
 
 
 def forget_dead(folder: Path) -> None:
-    """Remove what an earlier server left: a pod's folders outlive a restart of its container."""
+    """Remove the files of dead instances, since a pod's folders outlive its container's restart."""
     for path in folder.glob(f"*{_SUFFIX}"):
         with contextlib.suppress(FileNotFoundError):
-            if _read(path)[1]:
+            _, dead = _read(path)
+            if dead:
                 path.unlink()
 
 
 def _read(path: Path) -> tuple[bytes, bool]:
-    """A file's content, and whether its writer has died."""
+    """Return a file's content, and whether its writer has died."""
     with path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

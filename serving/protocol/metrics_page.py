@@ -37,10 +37,11 @@ class Scraper:
         self._connection = http.client.HTTPConnection(self._address, timeout=timeout)
 
     def samples(self, prefix: str | tuple[str, ...] = "") -> Iterator[Sample]:
+        """Fetch the page, and parse the series whose names start with `prefix`."""
         return samples(self._page(), prefix)
 
     def lookup_totals(self, model: str) -> dict[str, int]:
-        """Hits, misses and unknown ids of a model, over its tables, versions and instances."""
+        """Sum a model's hits, misses and unknown ids over its tables, versions and instances."""
         counted = self.samples(tuple(LOOKUP_COUNTERS.values()))
         own = [sample for sample in counted if sample.labels.get("model") == model]
         return {
@@ -68,6 +69,6 @@ class Scraper:
 
 
 def lookup_totals(address: str, model: str) -> dict[str, int]:
-    """Hits, misses and unknown ids of a model, over all its tables, from HOST:METRICS_PORT."""
+    """Fetch a model's total hits, misses and unknown ids from HOST:METRICS_PORT."""
     with contextlib.closing(Scraper(address)) as scraper:
         return scraper.lookup_totals(model)

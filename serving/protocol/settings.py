@@ -4,19 +4,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-MAX_ROWS = 8192
+MAX_ROWS = 8192  # in a request, and in a joined batch
 
 LOG_PREFIX = "ctrserve: "  # tells the backend's lines from Triton's
 
 
 def instance_count(config: dict[str, Any]) -> int:
-    """How many instances serve a model, from the config that Triton gives its backend."""
+    """Count the instances that serve a model, from the config that Triton gives its backend."""
     groups = config["instance_group"]
     return sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A server's settings, most of which are flags of `ctrserve serve`."""
+
     host: str = "127.0.0.1"
     http_port: int = 8000
     grpc_port: int = 8001
@@ -31,6 +33,6 @@ class Settings:
     store: str | None = field(default=None, repr=False)  # a URL, which may hold a password
 
     def address(self, port: int) -> str:
-        """HOST:PORT at which this machine reaches one of the server's ports."""
+        """Return the HOST:PORT at which this machine reaches one of the server's ports."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

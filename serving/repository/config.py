@@ -1,4 +1,4 @@
-"""config.pbtxt: written once per model, and the user's to edit afterwards."""
+"""A model's config.pbtxt, which is written once and is the user's to edit afterwards."""
 
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ parameters {{ key: "max_ids_per_row" value {{ string_value: "{ModelOptions.max_i
 
 
 def read_config(path: Path) -> str:
-    """A config's text, checked to parse."""
+    """Read a config's text, and check that it parses."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         parse_config(text)
@@ -47,9 +47,11 @@ def read_config(path: Path) -> str:
 
 
 def parse_config(text: str) -> Any:
+    """Parse a config's text into Triton's `ModelConfig` message."""
     return text_format.Parse(text, model_config_pb2.ModelConfig())
 
 
 def config_signature(text: str) -> Signature:
+    """Read the signature that a config's text declares."""
     config = json_format.MessageToDict(parse_config(text), preserving_proto_field_name=True)
     return Signature.from_config(config)

@@ -41,10 +41,12 @@ class ModelInfo:
 
     @property
     def shares(self) -> bool:
+        """Whether a request may give some inputs once, for all its rows."""
         return bool(self.shared_features) or self.shared_dense
 
 
 def model_info(folder: Path, manifest: Manifest) -> ModelInfo:
+    """Parse a manifest's `model` section. An error names the manifest in `folder`."""
     try:
         return parse_record(ModelInfo, manifest.model, "its model section")
     except InputError as error:
@@ -64,7 +66,10 @@ def version_signature(info: ModelInfo, schema: Schema) -> Signature:
 
 
 def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:
-    """Graphs are small enough to compare with their checksums at every load; tables are not."""
+    """Read a version's manifest, and compare its graphs with their checksums.
+
+    Graphs are small enough for that at every load, and tables are not.
+    """
     manifest = read_manifest(folder, tables=tables)
     for name, entry in manifest.files.items():
         if name in (DENSE_GRAPH, SHARED_GRAPH):
@@ -84,14 +89,14 @@ def check_complete(folder: Path, *, tables: bool = True) -> None:
 
 
 def versions(model: Path) -> list[Path]:
-    """A model's version folders, oldest first."""
+    """List a model's version folders, oldest first."""
     entries = model.iterdir() if model.is_dir() else ()
     numbered = [e for e in entries if e.name.isascii() and e.name.isdigit() and e.is_dir()]
     return sorted(numbered, key=lambda folder: int(folder.name))
 
 
 def pinned_version(model: Path) -> Path | None:
-    """The version that `ctrserve rollback` pinned, if any."""
+    """Return the version that `ctrserve rollback` pinned, if any."""
     try:
         text = (model / PIN).read_text(errors="replace").strip()
     except FileNotFoundError:
@@ -106,7 +111,7 @@ def pinned_version(model: Path) -> Path | None:
 
 
 def find_version(path: Path) -> Path:
-    """`path` if it is a version folder; otherwise the model's pinned version, or its newest."""
+    """Return `path` if it is a version; otherwise the model's pinned version, or its newest."""
     if (path / MANIFEST).exists():
         return path
     if found := versions(path):
@@ -120,6 +125,6 @@ def find_version(path: Path) -> Path:
 
 
 def models(repository: Path) -> list[Path]:
-    """The model folders in a repository. Hidden folders are work in progress."""
+    """List the model folders in a repository, but not hidden ones, which are work in progress."""
     entries = sorted(repository.iterdir())
     return [entry for entry in entries if not entry.name.startswith(".") and versions(entry)]

@@ -29,6 +29,7 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
 def check_name(name: str) -> None:
+    """Refuse a model name that is not safe as the name of a folder."""
     if not _NAME.fullmatch(name):
         raise InputError(
             f"{name!r} cannot name a model: use up to 128 letters, digits, '_', '.' and '-', "
@@ -37,16 +38,18 @@ def check_name(name: str) -> None:
 
 
 class NewVersion:
-    """Within `with`, fill `folder` and call `publish`; otherwise nothing is left behind.
+    """A model's next version, while it is being built.
 
-    A config that is there already is kept, and gains only those of `parameters` that it lacks.
+    Within `with`, fill `folder` and call `publish`; otherwise nothing is left behind. A config that
+    is there already is kept, and gains only those of `parameters` that it lacks.
     """
 
     def __init__(
         self, repository: Path, name: str, config: str, parameters: Mapping[str, str] | None = None
     ) -> None:
         check_name(name)
-        self._repository, self._model, self._config = repository, repository / name, config
+        self._repository, self._model = repository, repository / name
+        self._config = config
         self._parameters = parameters or {}
         self._cleanup = contextlib.ExitStack()
 
@@ -57,10 +60,10 @@ class NewVersion:
                 if not folder.exists():
                     folder.mkdir(exist_ok=True)
                     stack.callback(_remove_if_empty, folder)
-            # Beside the other versions if there are any: a model may be a mount of its own.
+            # Build beside the other versions, if any, since a model may be a mount of its own.
             parent = self._model if self._model.is_dir() else self._repository
             for place in {self._repository, parent}:
-                _sweep(place)
+                _remove_abandoned(place)
             self._staging = parent / f"{STAGING_PREFIX}{secrets.token_hex(6)}"
             stack.callback(shutil.rmtree, self._staging, ignore_errors=True)
             self._staging.mkdir()
@@ -110,9 +113,11 @@ class NewVersion:
                 temporary.write_text("".join([text.rstrip("\n"), "\n", *added]), encoding="utf-8")
 
     def _check_tensors(self) -> None:
+        """Refuse a version whose tensors differ from those in the model's existing config."""
         path = self._model / CONFIG
         if path.exists():
-            # As text, which leaves out the order and what is optional. The user may add DEFAULTED.
+            # Signatures are compared as text, which leaves out the order and what is optional.
+            # DEFAULTED is left out too, since the user may add it.
             old, new = (
                 str(config_signature(text).without_output(DEFAULTED))
                 for text in (read_config(path), self._config)
@@ -125,7 +130,7 @@ class NewVersion:
 
 
 def _rename(source: Path, target: Path) -> bool:
-    """False if another run took the name first."""
+    """Rename a folder durably, or return False if another run took the name first."""
     try:
         source.rename(target)
     except OSError as error:
@@ -137,6 +142,7 @@ def _rename(source: Path, target: Path) -> bool:
 
 
 def _lock(folder: Path, *, wait: bool) -> int:
+    """Lock a folder, and return the descriptor that holds the lock."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -144,11 +150,12 @@ def _lock(folder: Path, *, wait: bool) -> int:
         if not wait:
             os.close(descriptor)
             raise
-        # A file system that cannot lock folders cannot be swept either, so this is safe.
+        # Going on unlocked is safe: where folders cannot be locked, no run removes another's.
     return descriptor
 
 
-def _sweep(parent: Path) -> None:
+def _remove_abandoned(parent: Path) -> None:
+    """Remove the staging folders that killed runs left in `parent`."""
     for staging in parent.glob(f"{STAGING_PREFIX}*"):
         # A builder locks its folder before putting anything in it, so an empty one may be live.
         with contextlib.suppress(OSError):

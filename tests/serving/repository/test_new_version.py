@@ -1,3 +1,5 @@
+"""A version is added whole or not at all, whatever else is running or fails."""
+
 import errno
 import signal
 import subprocess
@@ -28,7 +30,7 @@ def assert_scores(folder, model):
 
 
 def midway(model, action):
-    """The model's source, which calls `action` once its first tables are written."""
+    """Return the model's source, made to call `action` once its first tables are written."""
     source = model.source()
 
     def chunks():
