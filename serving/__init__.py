@@ -9,11 +9,16 @@ if TYPE_CHECKING:
     from serving.scoring.engine import Engine
 
 __all__ = ["Client", "Engine", "ServerError", "convert_module"]
-_HOMES = {"Engine": "scoring.engine", "convert_module": "convert.module"}
+_MODULES = {
+    "Client": "serving.client",
+    "Engine": "serving.scoring.engine",
+    "ServerError": "serving.client",
+    "convert_module": "serving.convert.module",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On first use: the engine runs without tritonclient, and a client without ONNX Runtime.
-    if name in __all__:
-        return getattr(import_module(f"serving.{_HOMES.get(name, 'client')}"), name)
+    """Import on first use, so the engine needs no tritonclient, and a client no ONNX Runtime."""
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,7 +27,7 @@ REQUEST_BYTES = 48 << 20  # newer Tritons refuse an HTTP request of 64 MiB
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 _HTTP_STATUSES = {"400": "INVALID_ARGUMENT", "404": "NOT_FOUND", "503": "UNAVAILABLE"}
 _NO_KEY = "is restricted, expecting header"  # over gRPC, Triton gives this a retryable status
-_CHANNEL = [
+_CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -47,6 +47,8 @@ class ServerError(Error):
 
 @dataclass(frozen=True)
 class _Description:
+    """What the server says about the model."""
+
     config: dict[str, Any]  # Triton's, as JSON
     signature: Signature
 
@@ -71,7 +73,8 @@ class Client:
         tls_ca: str | os.PathLike[str] | None = None,
     ) -> None:
         self._url = url.removeprefix("http://").rstrip("/")
-        self._model, self._protocol, self._retries = model, protocol, retries
+        self._model, self._protocol = model, protocol
+        self._retries = retries
         host, _, port = self._url.rpartition(":")
         if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 1 << 16:
             raise InputError(f"the server's address must be HOST:PORT, not {url!r}")
@@ -95,7 +98,7 @@ class Client:
             credentials = None if roots is None else grpc.ssl_channel_credentials(roots)
             self._api = tritonclient.grpc
             self._client = self._api.InferenceServerClient(
-                self._url, creds=credentials, channel_args=_CHANNEL
+                self._url, creds=credentials, channel_args=_CHANNEL_OPTIONS
             )
             self._options["client_timeout"] = timeout
         elif protocol == "http":
@@ -153,18 +156,20 @@ class Client:
         if packed.DEFAULTED in self._describe().signature.outputs:
             wanted.append(packed.DEFAULTED)
         scores, *defaulted = self._infer_in_parts(per_row, shared, wanted)
-        return scores, defaulted[0] if defaulted else np.zeros((len(scores), 1), np.int32)
+        if defaulted:
+            return scores, defaulted[0]
+        return scores, np.zeros((len(scores), 1), np.int32)
 
     def max_rows(self) -> int:
-        """The most rows that the model takes in one request."""
+        """Return the most rows that the model takes in one request."""
         return int(self._describe().config["max_batch_size"])
 
     def dense_features(self) -> int:
-        """How many dense values a row has."""
+        """Return how many dense values a row has."""
         return packed.dense_features(self._describe().signature)
 
     def parameters(self) -> dict[str, str]:
-        """The parameters in the model's config."""
+        """Return the parameters in the model's config."""
         listed = self._describe().config.get("parameters", {})
         return {key: value.get("string_value", "") for key, value in listed.items()}
 
@@ -183,7 +188,7 @@ class Client:
         self.close()
 
     def _describe(self) -> _Description:
-        """Ask the server about the model, the first time."""
+        """Return the model's description, which is asked of the server only once."""
         if self._description is None:
             if self._protocol == "grpc":
                 config = self._call("get_model_config", as_json=True)["config"]
@@ -217,6 +222,7 @@ class Client:
         return [np.concatenate(output) for output in zip(*parts, strict=True)]
 
     def _infer(self, per_row: _Tensors, shared: _Tensors, outputs: Sequence[str]) -> list[Array]:
+        """Send one request, and return the outputs in order."""
         ids = per_row[packed.IDS]
         rows = max(1, len(ids)) if ids.ndim else 1  # The server refuses the other shapes.
         padded = {name: packed.padded_to_rows(array, rows) for name, array in shared.items()}
@@ -230,6 +236,7 @@ class Client:
         return [np.array(reply.as_numpy(name)) for name in outputs]
 
     def _call(self, method: str, **arguments: Any) -> Any:
+        """Call a method of Triton's client, and try again while the server is UNAVAILABLE."""
         pause = _FIRST_PAUSE_SECONDS
         for _ in range(self._retries):
             try:
@@ -237,13 +244,15 @@ class Client:
             except ServerError as error:
                 if error.status != "UNAVAILABLE":
                     raise
-            # Random, so that clients that were refused together do not come back together.
+            # The pause is random, so that clients refused together do not come back together.
             time.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         return self._attempt(method, arguments)
 
     def _attempt(self, method: str, arguments: dict[str, Any]) -> Any:
-        options = self._options | {"headers": dict(self._options["headers"])}  # it adds its own
+        """Call a method of Triton's client once, and turn any failure into a `ServerError`."""
+        # The headers are copied, since Triton's client adds its own to them.
+        options = self._options | {"headers": dict(self._options["headers"])}
         try:
             return getattr(self._client, method)(self._model, **arguments, **options)
         except InferenceServerException as error:
@@ -253,7 +262,8 @@ class Client:
                     "UNAUTHENTICATED",
                 ) from error
             status = str(error.status()).removeprefix("StatusCode.")
-            status = _HTTP_STATUSES.get(status, "INTERNAL") if status.isdigit() else status
+            if status.isdigit():
+                status = _HTTP_STATUSES.get(status, "INTERNAL")
             raise ServerError(f"{self._url}: {error.message()}", status) from error
         except TimeoutError as error:
             raise ServerError(f"{self._url}: no reply in time", "DEADLINE_EXCEEDED") from error

@@ -1,8 +1,9 @@
-"""The dense executor for GPUs: ONNX Runtime's CUDA provider, bound to buffers that are there.
+"""The dense executor for GPUs: ONNX Runtime's CUDA provider, bound to buffers on the GPU.
 
-`synchronised` waits for the lookup, and runs on the provider's own stream. `stream` puts the
-provider on the lookup's stream instead, and `graph` also replays it as a CUDA graph; both run
-the padded number of rows, because a graph gives stale results if a shape or an address changes.
+There are three modes. `synchronised` waits for the lookup, and runs on the provider's own stream.
+`stream` puts the provider on the lookup's stream instead, and `graph` also replays it as a CUDA
+graph. Those two run the padded size, since a graph gives stale results if a shape or an address
+changes.
 """
 
 from pathlib import Path
@@ -29,8 +30,8 @@ class OnnxCudaExecutor(GpuExecutor):
     def __init__(self, session: Any, gpu: Gpu, mode: DenseMode) -> None:
         super().__init__(gpu)
         self._session, self._mode = session, mode
-        # A binding and its run options, for each padded number of rows and address of the vectors.
-        self._fixed: dict[tuple[int, int], tuple[Any, Any]] = {}
+        # A binding and its run options, for each padded size and address of the vectors.
+        self._bindings: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def launch(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
         if self._mode == "synchronised":
@@ -40,15 +41,16 @@ class OnnxCudaExecutor(GpuExecutor):
             binding.synchronize_outputs()
             return
         key = (len(scores), embeddings.data_ptr())
-        if key not in self._fixed:
+        if key not in self._bindings:
             options = onnxruntime.RunOptions()
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
             if self._mode == "graph":
-                options.add_run_config_entry("gpu_graph_id", str(len(self._fixed) + 1))
-            self._fixed[key] = (self._bind(len(scores), dense, embeddings, scores), options)
-        self._session.run_with_iobinding(*self._fixed[key])
+                options.add_run_config_entry("gpu_graph_id", str(len(self._bindings) + 1))
+            self._bindings[key] = (self._bind(len(scores), dense, embeddings, scores), options)
+        self._session.run_with_iobinding(*self._bindings[key])
 
     def _bind(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> Any:
+        """Bind the first `rows` of each tensor to the session, but not a tensor with no columns."""
         binding, device = self._session.io_binding(), self.gpu.device
         for bind, name, tensor in (
             (binding.bind_input, DENSE, dense),
@@ -56,12 +58,13 @@ class OnnxCudaExecutor(GpuExecutor):
             (binding.bind_output, SCORE, scores),
         ):
             if columns := tensor.shape[1]:
-                where = (device.type, device.index or 0)
-                bind(name, *where, np.float32, [rows, columns], tensor.data_ptr())
+                shape = [rows, columns]
+                bind(name, device.type, device.index or 0, np.float32, shape, tensor.data_ptr())
         return binding
 
 
 def open_cuda_executor(graph: Path, gpu: Gpu, options: EngineOptions) -> OnnxCudaExecutor:
+    """Load a dense graph on a GPU, in the mode and precision that the options ask for."""
     edited = with_fp16_products(graph) if options.dense_fp16 else graph
     return OnnxCudaExecutor(_cuda_session(edited, gpu, options.dense_mode), gpu, options.dense_mode)
 

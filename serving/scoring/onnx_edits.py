@@ -1,4 +1,4 @@
-"""Edits within an ONNX graph."""
+"""Changing the precision of an ONNX graph's operators, and walking its subgraphs."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +11,10 @@ from serving.protocol.packed import DENSE
 
 
 def with_fp16_products(graph: Path) -> bytes:
-    """Only matrix products change, and none of raw `dense`, which could overflow a float16."""
+    """Return a serialised graph whose matrix products are computed in float16.
+
+    A product of the raw `dense` input stays as it is, since that could overflow a float16.
+    """
     model = onnx.load(graph)
     if not compute_in(model, ("Gemm", "MatMul"), TensorProto.FLOAT16):
         raise InputError(f"dense_fp16 was asked for, but {graph} has no matrix product")
@@ -19,9 +22,10 @@ def with_fp16_products(graph: Path) -> bytes:
 
 
 def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> int:
-    """Put casts around float32 operators of some kinds; returns how many there were.
+    """Make float32 operators of some kinds compute in `precision`, and return how many changed.
 
-    ONNX Runtime folds the casts of weights when it loads the result.
+    Casts are put around each one that does not read the raw `dense` input. ONNX Runtime folds the
+    casts of weights when it loads the result.
     """
     edited = onnx.GraphProto()
     count = 0
@@ -30,12 +34,13 @@ def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> 
             edited.node.append(node)
             continue
         count += 1
-        result, node.output[0] = node.output[0], f"{node.output[0]}_recast"
-        for place, name in enumerate(node.input):
+        result = node.output[0]
+        node.output[0] = f"{result}_recast"
+        for position, name in enumerate(node.input):
             if name:
-                node.input[place] = f"{result}_recast_{place}"
+                node.input[position] = f"{result}_recast_{position}"
                 edited.node.append(
-                    helper.make_node("Cast", [name], [node.input[place]], to=precision)
+                    helper.make_node("Cast", [name], [node.input[position]], to=precision)
                 )
         edited.node.extend(
             [node, helper.make_node("Cast", node.output, [result], to=TensorProto.FLOAT)]
@@ -46,12 +51,14 @@ def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> 
 
 
 def nested_graphs(outer: onnx.GraphProto | onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    """A graph and all the graphs within it; for a node, just the latter."""
+    """Yield a graph and all the graphs within it; for a node, just the latter."""
     if isinstance(outer, onnx.GraphProto):
         yield outer
         for node in outer.node:
             yield from nested_graphs(node)
         return
     for attribute in outer.attribute:
-        for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else [])):
+        for inner in attribute.graphs:
             yield from nested_graphs(inner)
+        if attribute.HasField("g"):
+            yield from nested_graphs(attribute.g)

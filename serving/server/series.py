@@ -14,10 +14,10 @@ _COUNTER_ENDINGS = ("_total", "_bucket", "_count", "_sum")
 
 
 def instance_labels(args: Mapping[str, str]) -> dict[str, str]:
-    """The labels that every series of this process has, from the arguments that Triton gives it.
+    """Return the labels that every series of this process has, from Triton's arguments to it.
 
     No two processes may share a series, since Triton frees it when the first of them unloads. An
-    instance's name is not enough for that, because a reloaded version overlaps its namesake.
+    instance's name is not enough for that, since a reload briefly runs two of the same name.
     """
     return {"model": args["model_name"], "version": args["model_version"], "pid": str(os.getpid())}
 
@@ -36,7 +36,7 @@ class Family:
         self._sent = np.zeros(len(labels))
 
     def update(self, values: Array | Sequence[float]) -> int:
-        """Bring each series to its value, in order; returns how many had changed."""
+        """Bring each series to its value, in order, and return how many had changed."""
         change = np.asarray(values, np.float64) - self._sent
         changed = np.flatnonzero(change).tolist()
         for number in changed:
@@ -56,7 +56,7 @@ class Histogram:
     def __init__(
         self, name: str, meaning: str, labels: Mapping[str, str], bounds: Sequence[float]
     ) -> None:
-        # Widest first, so that a scrape during an update still sees counts that rise with `le`.
+        # The largest bound is first, so that a scrape during an update sees counts rise with `le`.
         self._bounds = sorted(bounds, reverse=True)
         limits = ["+Inf", *(f"{bound:g}" for bound in self._bounds)]
         self._counts, self._sum = np.zeros(len(limits)), 0.0
@@ -67,11 +67,13 @@ class Histogram:
         )
 
     def observe(self, values: Array) -> None:
+        """Count some values. They reach the page at the next `update`."""
         self._counts += [values.size, *(np.count_nonzero(values <= b) for b in self._bounds)]
         # A user's graph may score below 0, and a counter cannot fall.
         self._sum += max(0.0, float(values.sum(dtype=np.float64)))
 
     def update(self) -> int:
+        """Send the counts to the page, and return how many series had changed."""
         buckets, count, total = self._families
         return (
             buckets.update(self._counts)
