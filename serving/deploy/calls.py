@@ -9,6 +9,7 @@ from serving.protocol import access
 
 
 def model_route(model: str, action: str = "") -> str:
+    """Return the path of a model's route, such as /v2/models/NAME/ready."""
     return f"/v2/models/{quote(model, safe='')}/{action}".removesuffix("/")
 
 
@@ -17,9 +18,9 @@ def call(address: str, route: str, body: str | None = None, *, timeout: float) -
     key = None if body is None else access.read_key(access.API_KEY)
     headers = access.key_headers(access.API_HEADER, key, "http")
     try:
-        with contextlib.closing(http.client.HTTPConnection(address, timeout=timeout)) as link:
-            link.request("GET" if body is None else "POST", route, body, headers)
-            reply = link.getresponse()
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=timeout)) as connection:
+            connection.request("GET" if body is None else "POST", route, body, headers)
+            reply = connection.getresponse()
             content = reply.read()
     except (OSError, http.client.HTTPException) as error:
         raise Error(f"no answer from {address}{route}: {error}") from error

@@ -11,9 +11,10 @@ from serving.protocol.status import served_versions, status_folder
 
 
 def check_live(status: Path, address: str, stall_seconds: int) -> None:
-    """Nothing is wrong that the supervisor has not noticed.
+    """Fail only for a fault that the supervisor has not noticed.
 
-    It withdraws its list of models while it restarts Triton, and exits if that does not help.
+    The supervisor withdraws its list of models while it restarts Triton, and exits if that does not
+    help.
     """
     if not status.is_dir():
         raise Error(f"no server has started: there is no folder {status}")
@@ -22,7 +23,7 @@ def check_live(status: Path, address: str, stall_seconds: int) -> None:
 
 
 def check_ready(status: Path, address: str, stall_seconds: int) -> None:
-    """Triton and every instance are making progress, and each served model is ready."""
+    """Fail unless Triton and every instance are making progress, and each served model is ready."""
     models = served_versions(status)
     if models is None:
         raise Error("the server is loading its models, restarting or stopped")

@@ -19,6 +19,7 @@ _RETRY_SECONDS = 1
 
 
 def served_models(http: str, wait_seconds: int) -> list[str]:
+    """List a server's models, waiting up to `wait_seconds` for it to answer."""
     deadline = time.monotonic() + wait_seconds
     while True:
         try:
@@ -37,7 +38,9 @@ def model_signature(http: str, model: str) -> Signature:
 
 
 def score(http: str, grpc: str, model: str, signature: Signature) -> None:
-    row, name = packed.example_row(signature), packed.main_output(signature)
+    """Score one row over both protocols, check that they agree, and print a `curl` for it."""
+    row = packed.example_row(signature)
+    name = packed.main_output(signature)
     route = model_route(model, "infer")
     body = json.dumps({"inputs": json_inputs(row)}, separators=(",", ":"))
     reply = json.loads(call(http, route, body, timeout=TIMEOUT_SECONDS))
@@ -53,6 +56,7 @@ def score(http: str, grpc: str, model: str, signature: Signature) -> None:
 
 
 def check(http: str, grpc: str, wait_seconds: int) -> None:
+    """Score a row on each ctrserve model of a server, and fail if it has none."""
     signatures = {
         model: model_signature(http, model) for model in served_models(http, wait_seconds)
     }

@@ -28,7 +28,8 @@ from serving.convert.pipeline import convert
 from serving.convert.source import Source, SourceTable
 from serving.convert.spec import Spec
 from serving.protocol.status import served_versions
-from serving.supervisor.server import INTERRUPT_SECONDS, free_ports
+from serving.supervisor.ports import free_ports
+from serving.supervisor.server import INTERRUPT_SECONDS
 from tests.helm.chart import CHART, IMAGE, helm, render
 from tests.helm.pods import Release
 from tests.support.certificates import tls_files
@@ -181,7 +182,7 @@ class TestModelsOnAVolume:
         assert "Triton has been frozen" in release.log.read_text()
         assert release.probe("readiness") is None
 
-    def test_liveness_fails_only_for_what_the_launcher_has_not_noticed(self, release):
+    def test_liveness_fails_only_for_what_the_supervisor_has_not_noticed(self, release):
         served = release.volume("Deployment", "tmp") / "status/models.json"
         restarts = release.log.read_text().count("serving again")
         supervisor = psutil.Process(release.process.pid)
@@ -232,7 +233,7 @@ def test_a_pod_follows_s3_and_then_drains(bucket, volume, tmp_path):
         serves({"ads": [2], "demo": [1]})
         history.append(history.start, {0: deletion})
         bucket.upload(history.folder, "team $(a)/ads/2/deltas")
-        bucket.store.rm(f"{bucket.url}/team $(a)/demo", recursive=True)
+        bucket.filesystem.rm(f"{bucket.url}/team $(a)/demo", recursive=True)
         eventually(lambda: "ads: delta 1 is applied" in release.log.read_text(), 120)
         serves({"ads": [2]})
         assert release.probe("readiness") is None

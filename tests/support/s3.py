@@ -13,20 +13,22 @@ _numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Bucket:
-    store: s3fs.S3FileSystem
+class S3Bucket:
+    """A bucket on the local S3 server, and the credentials that reach it."""
+
+    filesystem: s3fs.S3FileSystem
     endpoint: str
     url: str
     keys: dict
 
     def upload(self, folder, prefix):
         files = (path for path in folder.rglob("*") if path.is_file())
-        self.store.pipe(
+        self.filesystem.pipe(
             {f"{self.url}/{prefix}/{path.relative_to(folder)}": path.read_bytes() for path in files}
         )
 
     def write(self, path, content):
-        self.store.pipe_file(f"{self.url}/{path}", content)
+        self.filesystem.pipe_file(f"{self.url}/{path}", content)
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +52,7 @@ def bucket(s3_endpoint, monkeypatch, tmp_path):
     }
     for name, value in (KEYS | settings).items():
         monkeypatch.setenv(name, value)
-    store = s3fs.S3FileSystem(endpoint_url=s3_endpoint, skip_instance_cache=True)
+    filesystem = s3fs.S3FileSystem(endpoint_url=s3_endpoint, skip_instance_cache=True)
     url = f"s3://bucket-{next(_numbers)}"
-    store.mkdir(url)
-    return Bucket(store, s3_endpoint, url, KEYS)
+    filesystem.mkdir(url)
+    return S3Bucket(filesystem, s3_endpoint, url, KEYS)

@@ -1,3 +1,5 @@
+"""Copying a repository from S3, against a real S3 server on loopback."""
+
 import shutil
 import socket
 import subprocess
@@ -6,7 +8,7 @@ import sys
 import pytest
 
 from embedding_backend.base.errors import Error
-from serving.deploy.fetch import Copy
+from serving.deploy.mirror import Mirror
 from tests.support.dlrm import Dlrm
 
 pytestmark = pytest.mark.server
@@ -27,9 +29,8 @@ def copy(bucket, source, tmp_path):
     bucket.upload(source, "repo")
 
     def run(prefix="/repo", **options):
-        for fault in Copy(
-            bucket.url + prefix, tmp_path / "models", bucket.endpoint, **options
-        ).update():
+        mirror = Mirror(bucket.url + prefix, tmp_path / "models", bucket.endpoint, **options)
+        for fault in mirror.update():
             raise fault
         return tmp_path / "models"
 
@@ -69,7 +70,7 @@ def test_a_version_policy_brings_every_version(bucket, copy, source):
 
 @pytest.mark.parametrize("path", ["manifest.json", "model.py", "dense.onnx"])
 def test_an_upload_in_progress_gives_way_to_the_version_before(bucket, copy, capsys, path):
-    bucket.store.rm(f"{bucket.url}/repo/ads/10/{path}")
+    bucket.filesystem.rm(f"{bucket.url}/repo/ads/10/{path}")
     assert names(copy() / "ads") == ["8", "9", "config.pbtxt"]
     assert f"ads/10/{path} is missing" in capsys.readouterr().out
 
@@ -106,7 +107,7 @@ def test_pins_and_deltas_follow_and_a_served_version_is_kept(bucket, copy, tmp_p
     copied(served=10)
     assert (model / "10/deltas/1.delta").read_bytes() == b"mended"
     assert copied(served=8) == ["8", "config.pbtxt", "pinned"]
-    bucket.store.rm(f"{bucket.url}/repo/ads/pinned")
+    bucket.filesystem.rm(f"{bucket.url}/repo/ads/pinned")
     assert copied(served=8) == ["10", "8", "9"]
     assert not (model / "pinned").exists()
 
@@ -115,9 +116,8 @@ def test_a_copy_without_tables_has_the_rest_and_older_versions(bucket, copy, sou
     whole = contents(source / "ads/10")
     rest = {path: content for path, content in whole.items() if path.parts[0] != "tables"}
     assert rest != whole
-    bucket.store.rm(
-        f"{bucket.url}/repo/ads/9/tables", recursive=True
-    )  # a bucket need not have them
+    # The S3 bucket need not have the tables either.
+    bucket.filesystem.rm(f"{bucket.url}/repo/ads/9/tables", recursive=True)
     model = copy(tables=False) / "ads"
     assert names(model) == ["10", "8", "9", "config.pbtxt"]
     assert contents(model / "10") == rest
@@ -163,7 +163,7 @@ def test_a_wrong_address_says_what_is_there(bucket, copy, tmp_path):
         with pytest.raises(Error, match=message):
             copy(prefix)
     with pytest.raises(Error, match="must be s3://BUCKET"):
-        Copy("models/repo", tmp_path, bucket.endpoint)
+        Mirror("models/repo", tmp_path, bucket.endpoint)
 
 
 def test_missing_credentials_are_named(bucket, copy, monkeypatch):
