@@ -15,7 +15,7 @@ except ModuleNotFoundError:
 
 from embedding_backend.base.errors import Error, InputError
 from loadtests.generator.fleet import local_fleet
-from loadtests.generator.lookups import Lookups
+from loadtests.generator.lookup_counter import LookupCounter
 from loadtests.generator.outcome import Verdict
 from loadtests.generator.report import EXIT_ERROR, HEADINGS, PLOT, Report, Step, write_report
 from loadtests.generator.schedule import Schedule
@@ -52,17 +52,18 @@ def _print_row(cells: Sequence[str]) -> None:
 
 
 def _measure(workload: Workload, options: argparse.Namespace) -> Report:
+    """Warm the server up, then search for its capacity, printing each step as it ends."""
     steps: list[Step] = []
     with contextlib.ExitStack() as stack:
-        lookups = None
+        counter = None
         if options.metrics:
             scraper = stack.enter_context(contextlib.closing(Scraper(options.metrics)))
-            lookups = Lookups(scraper, workload.model)
+            counter = LookupCounter(scraper, workload.model)
         driver = stack.enter_context(local_fleet(workload, options.workers))
 
         def run(rate: float, seconds: float) -> Step:
             outcome = driver.run(Schedule(rate, seconds, options.p99_ms))
-            return lookups.step(outcome) if lookups else Step(outcome)
+            return counter.step(outcome) if counter else Step(outcome)
 
         def attempt(rate: float) -> Verdict:
             steps.append(run(rate, options.seconds))
@@ -78,6 +79,7 @@ def _measure(workload: Workload, options: argparse.Namespace) -> Report:
 
 
 def _run(options: argparse.Namespace) -> int:
+    """Measure, write the report, and return the exit status."""
     workload = Workload.from_options(options.url, options)
     if options.min_rate > options.max_rate:
         raise InputError("--min-rate is above --max-rate")

@@ -24,7 +24,10 @@ log = logging.getLogger("ctrserve")
 
 
 class OpenLoop(LoadTestShape):
-    """Starts one user on each worker, then runs the plan. The rate is not a number of users."""
+    """A load shape that starts one user on each worker, and then runs the schedule.
+
+    The request rate comes from the schedule, and not from the number of users.
+    """
 
     driver: Driver
     _spawned = False
@@ -33,6 +36,7 @@ class OpenLoop(LoadTestShape):
         self._spawned = False
 
     def tick(self) -> tuple[int, float, list[type[User]]] | None:
+        """Start the users at locust's first call. At the second, run the load and end the test."""
         assert self.runner is not None
         environment = self.runner.environment
         options = environment.parsed_options
@@ -40,12 +44,13 @@ class OpenLoop(LoadTestShape):
         try:
             workload = Workload.from_options(environment.host or "", options)
             if not self._spawned:
-                self._spawned, workers = True, len(self.driver.workers())
+                self._spawned = True
+                workers = len(self.driver.workers())
                 environment.process_exit_code = EXIT_ERROR  # until the run has ended
                 return workers, workers, [USERS[workload.protocol]]
             self.driver.prepare(workload)
-            plan = Schedule(options.rate, options.seconds, options.p99_ms, options.shape)
-            outcome = self.driver.run(plan)
+            schedule = Schedule(options.rate, options.seconds, options.p99_ms, options.shape)
+            outcome = self.driver.run(schedule)
         except Error as error:
             log.error("%s", error)
             environment.process_exit_code = EXIT_ERROR
@@ -67,6 +72,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _connect(environment: Environment, **_: Any) -> None:
+    """Make this process take orders, give them, or both, according to its kind of runner."""
     if environment.runner is None:
         return
     if not isinstance(environment.runner, MasterRunner):

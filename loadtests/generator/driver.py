@@ -1,4 +1,4 @@
-"""The master's side: shares a plan among the workers and gathers what they saw."""
+"""The master's side of a run, which shares a schedule among workers and gathers their tallies."""
 
 import time
 from dataclasses import asdict, replace
@@ -16,12 +16,12 @@ from loadtests.generator.workload import Workload
 
 _PREPARE_SECONDS = 1800  # reading the ids of large tables
 _SLACK_SECONDS = 60
-# Locust ends a test after 3 s of silence, but an overloaded worker should get to report so.
+# Locust ends a test after 3 s of silence, but an overloaded worker needs longer to report its lag.
 _SILENT_SECONDS = 20
 
 
 class Driver:
-    """Works with a master and its workers, or with one process that is both."""
+    """The giver of orders to a master's workers, or to one process that is master and worker."""
 
     def __init__(self, runner: Runner) -> None:
         locust.runners.HEARTBEAT_LIVENESS = _SILENT_SECONDS
@@ -31,6 +31,7 @@ class Driver:
         runner.register_message(ANSWER, lambda msg, **_: self._answers.append(msg.data))
 
     def workers(self) -> list[str | None]:
+        """Return the connected workers' ids; a lone process has one worker, whose id is None."""
         if not isinstance(self._runner, MasterRunner):
             return [None]
         clients = self._runner.clients
@@ -42,13 +43,15 @@ class Driver:
         shared = {"workload": asdict(workload), "workers": len(self._workers)}
         self._order([{**shared, "worker": n} for n in range(len(self._workers))], _PREPARE_SECONDS)
 
-    def run(self, plan: Schedule) -> Outcome:
-        share = asdict(replace(plan, rate=plan.rate / len(self._workers)))
-        limit = plan.seconds + plan.patience + plan.timeout + _SLACK_SECONDS
+    def run(self, schedule: Schedule) -> Outcome:
+        """Have each worker send an equal share of the schedule, and combine their tallies."""
+        share = asdict(replace(schedule, rate=schedule.rate / len(self._workers)))
+        limit = schedule.seconds + schedule.max_lag + schedule.timeout + _SLACK_SECONDS
         answers = self._order([share] * len(self._workers), limit)
-        return combine(plan, [Tally(**answer) for answer in answers])
+        return combine(schedule, [Tally(**answer) for answer in answers])
 
     def _order(self, orders: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
+        """Send each worker its order, and wait up to `seconds` for all the answers."""
         self._answers = []
         for worker, order in zip(self._workers, orders, strict=True):
             self._runner.send_message(ORDER, order, worker)

@@ -20,18 +20,23 @@ from loadtests.generator.workload import Workload
 
 _LOCUSTFILE = Path(__file__).parents[1] / "locustfile.py"
 _START_SECONDS = 120
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # prctl's option for a signal when the parent dies
 
 
 @contextlib.contextmanager
 def local_fleet(workload: Workload, workers: int) -> Iterator[Driver]:
-    """A driver whose workers are ready to send the workload."""
+    """Start local workers, and yield a driver once they are ready to send the workload."""
     environment = Environment(user_classes=[USERS[workload.protocol]])
     master = environment.create_master_runner("127.0.0.1", 0)
     driver = Driver(master)
     command = [
-        *(sys.executable, "-m", "locust", "--worker", "--loglevel=ERROR"),
-        *(f"--locustfile={_LOCUSTFILE}", "--master-host=127.0.0.1"),
+        sys.executable,
+        "-m",
+        "locust",
+        "--worker",
+        "--loglevel=ERROR",
+        f"--locustfile={_LOCUSTFILE}",
+        "--master-host=127.0.0.1",
         f"--master-port={master.server.port}",
     ]
     prctl = ctypes.CDLL(None).prctl

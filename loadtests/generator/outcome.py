@@ -15,7 +15,7 @@ BUSY_CPU = 0.9  # of a core: a worker this busy also reads its replies late
 
 @dataclass
 class Tally:
-    """One worker's record. Plain values only, since it is sent to the master."""
+    """One worker's record of a run. It holds only plain values, since it is sent to the master."""
 
     latencies: list[float] = field(default_factory=list)  # seconds from due to a right reply
     lags: list[float] = field(default_factory=list)  # seconds from due to sent, or to skipped
@@ -29,6 +29,8 @@ class Tally:
 
 
 class Verdict(StrEnum):
+    """What a run shows. The values are printed, and written to report.json."""
+
     HELD = "held"
     MISSED = "missed"
     GENERATOR = "generator fell behind"
@@ -37,9 +39,9 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Outcome:
-    """All workers together. A request with no right reply has an infinite latency."""
+    """The result of a run, over all workers. A request with no right reply has infinite latency."""
 
-    plan: Schedule
+    schedule: Schedule
     requests: int  # that were due
     answered: int
     skipped: int
@@ -59,14 +61,16 @@ class Outcome:
             return Verdict.WRONG
         if self.skipped or not self.requests:
             return Verdict.GENERATOR
-        if self.p99_ms <= self.plan.p99_ms:
+        if self.p99_ms <= self.schedule.p99_ms:
             return Verdict.MISSED if self.errors else Verdict.HELD
-        # A miss is the generator's if most of it is lag, and the rest is within the target.
-        lagged = self.p99_ms - self.lag_p99_ms <= min(self.plan.p99_ms, self.lag_p99_ms)
+        # The generator is at fault if most of the p99 is its lag, and the rest is within target.
+        without_lag = self.p99_ms - self.lag_p99_ms
+        lagged = without_lag <= min(self.schedule.p99_ms, self.lag_p99_ms)
         return Verdict.GENERATOR if lagged or self.generator_cpu >= BUSY_CPU else Verdict.MISSED
 
     def explanation(self) -> str:
-        latency = f"p99 {self.p99_ms:,.1f} ms against a target of {self.plan.p99_ms:g} ms"
+        """Give the reason for the verdict, in a phrase for the user."""
+        latency = f"p99 {self.p99_ms:,.1f} ms against a target of {self.schedule.p99_ms:g} ms"
         if not self.requests:
             return "no request was due; raise the rate or the seconds"
         if self.verdict is Verdict.GENERATOR:
@@ -83,14 +87,15 @@ class Outcome:
         return latency
 
 
-def combine(plan: Schedule, tallies: Sequence[Tally]) -> Outcome:
+def combine(schedule: Schedule, tallies: Sequence[Tally]) -> Outcome:
+    """Sum the workers' tallies of one run into its outcome."""
     errors = sum((Counter(tally.errors) for tally in tallies), Counter[str]())
     skipped = sum(tally.skipped for tally in tallies)
     answered = [latency for tally in tallies for latency in tally.latencies]
     latencies = answered + [math.inf] * (errors.total() + skipped)
-    seconds = max(plan.seconds, *(tally.seconds for tally in tallies))
+    seconds = max(schedule.seconds, *(tally.seconds for tally in tallies))
     return Outcome(
-        plan,
+        schedule,
         requests=len(latencies),
         answered=len(answered),
         skipped=skipped,

@@ -13,25 +13,27 @@ from loadtests.generator.report import Report
 
 
 def write_plot(report: Report, path: Path) -> None:
+    """Draw a report's two charts into a PNG file."""
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     workload = report.workload
     title = f"{workload.model} over {workload.protocol}, {workload.size}"
     figure.suptitle(title, parse_math=False)
-    _latency(figure.add_subplot(1, 2, 1), report)
-    _hit_rate(figure.add_subplot(1, 2, 2), report)
+    _plot_latency(figure.add_subplot(1, 2, 1), report)
+    _plot_hit_rate(figure.add_subplot(1, 2, 2), report)
     with atomic_write(path) as temporary:
         figure.savefig(temporary, format="png", dpi=110)
 
 
-def _latency(axes: Axes, report: Report) -> None:
-    runs = sorted((step.outcome for step in report.steps), key=lambda run: run.plan.rate)
+def _plot_latency(axes: Axes, report: Report) -> None:
+    runs = sorted((step.outcome for step in report.steps), key=lambda run: run.schedule.rate)
     valid = [run for run in runs if run.verdict is not Verdict.GENERATOR]
     rates = [run.requests_per_second for run in valid]
     axes.plot(rates, [run.p99_ms for run in valid], "o-", label="p99")
     axes.plot(rates, [run.p50_ms for run in valid], "o-", label="p50", markersize=4)
-    target = runs[0].plan.p99_ms
+    target = runs[0].schedule.p99_ms
     axes.axhline(target, color="tab:red", linestyle="--", label=f"target, {target:g} ms")
-    top = 2 * max(target, *(t for r in runs for t in (r.p99_ms, r.p50_ms, 0) if t < math.inf))
+    finite = [ms for run in runs for ms in (run.p99_ms, run.p50_ms) if ms < math.inf]
+    top = 2 * max([target, *finite])  # where an infinite latency is drawn
     behind = [run for run in runs if run.verdict is Verdict.GENERATOR]
     failing = [run for run in valid if run.p99_ms == math.inf]
     for marked, style, label in (
@@ -55,11 +57,11 @@ def _latency(axes: Axes, report: Report) -> None:
     axes.legend()
 
 
-def _hit_rate(axes: Axes, report: Report) -> None:
+def _plot_hit_rate(axes: Axes, report: Report) -> None:
     steps = report.steps
     axes.set(title="Cache hit rate", xlabel="requests offered a second, in the order run")
     axes.set(ylim=(-0.03, 1.03), xlim=(-0.5, len(steps) - 0.5))
-    labels = [f"{step.outcome.plan.rate:,.0f}" for step in steps]
+    labels = [f"{step.outcome.schedule.rate:,.0f}" for step in steps]
     axes.set_xticks(range(len(steps)), labels, rotation=45 if len(steps) > 9 else 0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if all(step.unknown_share is None for step in steps):

@@ -14,7 +14,9 @@ class WrongReply(Error):
 
 
 @dataclass(frozen=True)
-class Reply:
+class InferenceReply:
+    """A reply's one output tensor, as either protocol gives it."""
+
     request_id: str
     output: str
     datatype: str
@@ -22,7 +24,7 @@ class Reply:
     data: bytes
 
 
-def check_reply(signature: Signature, reply: Reply, request_id: str, rows: int) -> None:
+def check_reply(signature: Signature, reply: InferenceReply, request_id: str, rows: int) -> None:
     """Raise `WrongReply` unless this could be the main output for a request of so many rows."""
     name = packed.main_output(signature)
     spec = signature.outputs[name]

@@ -20,39 +20,44 @@ _FEW_REQUESTS = 500
 
 @dataclass(frozen=True)
 class Step:
+    """One rate that the search tried, with the server's count of its lookups."""
+
     outcome: Outcome
     hit_rate: float | None = None  # of known ids; None when the server's metrics did not say
     unknown_share: float | None = None
 
     def cells(self) -> tuple[str, ...]:
-        seen = self.outcome
-        rates = (seen.plan.rate, seen.requests_per_second, seen.rows_per_second)
+        """Format the step as a row under `HEADINGS`."""
+        outcome = self.outcome
+        rates = (outcome.schedule.rate, outcome.requests_per_second, outcome.rows_per_second)
         return (
             *(f"{rate:,.0f}" for rate in rates),
-            *(f"{time:,.1f}" for time in (seen.p50_ms, seen.p99_ms, seen.lag_p99_ms)),
+            *(f"{time:,.1f}" for time in (outcome.p50_ms, outcome.p99_ms, outcome.lag_p99_ms)),
             "-" if self.hit_rate is None else f"{self.hit_rate:.1%}",
-            seen.verdict,
+            outcome.verdict,
         )
 
 
 @dataclass(frozen=True)
 class Report:
+    """A whole capacity search."""
+
     workload: Workload
     steps: list[Step]  # in the order run
     rate: float  # the highest that held, or 0
-    needed: float
+    needed: float  # the rate that must hold: --min-rate
 
     @property
     def best(self) -> Step | None:
-        return next((step for step in self.steps if step.outcome.plan.rate == self.rate), None)
+        """The step at the highest rate that held, if any did."""
+        return next((step for step in self.steps if step.outcome.schedule.rate == self.rate), None)
 
     @property
     def limit(self) -> Outcome | None:
         """The run that ended the search: one with wrong replies, or the slowest not to hold."""
         failed = [step.outcome for step in self.steps if step.outcome.verdict is not Verdict.HELD]
-        return min(
-            failed, key=lambda o: (o.verdict is not Verdict.WRONG, o.plan.rate), default=None
-        )
+        wrong = [outcome for outcome in failed if outcome.verdict is Verdict.WRONG]
+        return min(wrong or failed, key=lambda outcome: outcome.schedule.rate, default=None)
 
     @property
     def exit_status(self) -> int:
@@ -61,8 +66,9 @@ class Report:
         return EXIT_STATUS[self.limit.verdict if self.limit else Verdict.MISSED]
 
     def conclusion(self) -> list[str]:
+        """Say what the search found, and any reason to doubt it, in a sentence a line."""
         best, limit = self.best, self.limit
-        target = f"a p99 of {self.steps[0].outcome.plan.p99_ms:g} ms"
+        target = f"a p99 of {self.steps[0].outcome.schedule.p99_ms:g} ms"
         lines = [f"No rate held {target}."]
         if limit and limit.verdict is Verdict.WRONG:
             lines = ["The server gave wrong replies, so no rate counts."]
@@ -73,7 +79,7 @@ class Report:
                 f"({best.outcome.rows_per_second:,.0f} rows/s){bound}."
             ]
         if limit:
-            lines.append(f"At {limit.plan.rate:,.0f} requests/s: {limit.explanation()}.")
+            lines.append(f"At {limit.schedule.rate:,.0f} requests/s: {limit.explanation()}.")
         else:
             lines.append("The search stopped at --max-rate.")
         if best and self.rate < self.needed:
@@ -90,7 +96,7 @@ class Report:
 
 
 def write_report(report: Report, folder: Path) -> Path:
-    """Write report.json and the page, which shows PLOT; returns the page's path."""
+    """Write report.json and the page, which shows PLOT, and return the page's path."""
     figures = {
         "workload": asdict(report.workload),
         "rate": report.rate,
@@ -108,9 +114,12 @@ def write_report(report: Report, folder: Path) -> Path:
 
 
 def _figures(step: Step) -> dict[str, object]:
-    finite = {k: None if v == math.inf else v for k, v in asdict(step.outcome).items()}
+    """Return a step as report.json holds it: with the schedule as `plan`, and no infinity."""
+    outcome = asdict(step.outcome)
+    schedule = outcome.pop("schedule")
+    finite = {key: None if value == math.inf else value for key, value in outcome.items()}
     lookups = {"hit_rate": step.hit_rate, "unknown_share": step.unknown_share}
-    return {"verdict": step.outcome.verdict, **finite, **lookups}
+    return {"verdict": step.outcome.verdict, "plan": schedule, **finite, **lookups}
 
 
 def _page(report: Report) -> str:

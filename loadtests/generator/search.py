@@ -22,7 +22,10 @@ def search(attempt: Callable[[float], Verdict], start: float, most: float, neede
         verdict = attempt(rate)
         if verdict is Verdict.WRONG:
             return 0.0
-        held, missed = (rate, missed) if verdict is Verdict.HELD else (held, rate)
+        if verdict is Verdict.HELD:
+            held = rate
+        else:
+            missed = rate
         if held >= most or (not held and missed <= start / 2**MAX_HALVINGS):
             return held
         if missed <= held * PRECISION:
@@ -31,5 +34,7 @@ def search(attempt: Callable[[float], Verdict], start: float, most: float, neede
             rate = needed
         elif not held:
             rate = missed / 2
+        elif missed == math.inf:
+            rate = min(2 * held, most)
         else:
-            rate = min(2 * held, most) if missed == math.inf else math.sqrt(held * missed)
+            rate = math.sqrt(held * missed)

@@ -40,7 +40,7 @@ def checked_signature(config: Mapping[str, Any], workload: Workload) -> Signatur
 
 
 def open_traffic(workload: Workload, signature: Signature, worker: int, workers: int) -> Traffic:
-    """The traffic of one worker. All workers agree on which ids are hot."""
+    """Open one worker's traffic. All workers agree on which ids are hot."""
     features = packed.feature_count(signature)
     if workload.log:
         return _Replay(Path(workload.log), signature, worker / workers)
@@ -56,15 +56,17 @@ def open_traffic(workload: Workload, signature: Signature, worker: int, workers:
             f"but the server's {workload.model} has {features}"
         )
     tables = [_table_ids(table, workload.ids) for table in store.tables]
-    owners = np.repeat(store.schema.feature_tables, [f.bag for f in store.schema.features])
-    if not len(owners):  # every default bag is empty, and Triton refuses an empty tensor
-        owners = np.array(store.schema.feature_tables)
-        return _Zipf(workload, signature, [tables[owner] for owner in owners], rng)
-    return _Zipf(workload, signature, [tables[owner] for owner in owners], rng, default_sizes=True)
+    bag_sizes = [feature.bag for feature in store.schema.features]
+    table_of_id = np.repeat(store.schema.feature_tables, bag_sizes)
+    default_sizes = len(table_of_id) > 0
+    if not default_sizes:  # Every default bag is empty, and Triton refuses an empty tensor.
+        table_of_id = np.array(store.schema.feature_tables)
+    columns = [tables[table] for table in table_of_id]
+    return _Zipf(workload, signature, columns, rng, default_sizes=default_sizes)
 
 
 class _Replay:
-    """A log's rows in order, over and over."""
+    """`Traffic` that gives a log's rows in order, over and over."""
 
     def __init__(self, path: Path, signature: Signature, start_share: float) -> None:
         dense, features = packed.dense_features(signature), packed.feature_count(signature)
@@ -73,7 +75,8 @@ class _Replay:
                 f"a click log has {len(DENSE_COLUMNS)} counts and {len(ID_COLUMNS)} ids a row, but "
                 f"the model takes {dense} values and {features} features"
             )
-        chunks, self._rows = [], 0
+        chunks = []
+        self._rows = 0
         for chunk in read_chunks(path):
             chunks.append(chunk)
             self._rows += len(chunk)
@@ -100,10 +103,12 @@ class _Ids:
 
 
 def _table_ids(table: MappedTable, limit: int) -> _Ids:
+    """Choose up to `limit` of a table's ids to draw from, or all of them if it is 0."""
     count = min(limit or len(table.rows), len(table.rows))
     if table.index is None or not count:
         return _Ids(max(1, count), None)
-    listed, filled = np.empty(count, np.int64), 0
+    listed = np.empty(count, np.int64)
+    filled = 0
     for ids, _ in table.scan():  # in hash order, so the first are a fair sample
         part = ids[: count - filled]
         listed[filled : filled + len(part)] = part
@@ -114,9 +119,10 @@ def _table_ids(table: MappedTable, limit: int) -> _Ids:
 
 
 class _Zipf:
-    """Rank r is drawn about in proportion to (r + 1) ** -skew, and stands for one id at a time.
+    """`Traffic` of Zipf-distributed ids, with a source of ids for each column of `ids`.
 
-    Ranks come from inverting the continuous power law, so a table of any size needs no array.
+    Rank r is drawn about in proportion to (r + 1) ** -skew, and stands for one id at a time. Ranks
+    come from inverting the continuous power law, so a table of any size needs no array.
     """
 
     def __init__(
@@ -154,23 +160,24 @@ class _Zipf:
         return tensors
 
     def _ids(self, rows: int, now: float) -> Int64s:
-        slots = self._ranks(rows)
+        positions = self._ranks(rows)
         if drift := self._workload.drift:
             # Each rank moves once in 1 / drift minutes, at a moment of its own.
-            moves = np.floor(now / 60 * drift + _fraction(slots * _GOLDEN))
-            slots += (_fraction(moves * _GOLDEN) * self._counts).astype(np.int64)
-        ids = slots * self._strides % self._counts
+            moves = np.floor(now / 60 * drift + _fraction(positions * _GOLDEN))
+            positions += (_fraction(moves * _GOLDEN) * self._counts).astype(np.int64)
+        ids = positions * self._strides % self._counts
         for column, listed in self._listed:
             ids[:, column] = listed[ids[:, column]]
         if self._workload.unknown:
-            # Negative: out of range for a direct table, and all but never in a hashed one.
+            # A negative id is out of a direct table's range, and almost never in a hashed table.
             chosen = self._rng.random(ids.shape) < self._workload.unknown
             ids[chosen] = self._rng.integers(-(1 << 63), -(1 << 62), np.count_nonzero(chosen))
         return ids
 
     def _ranks(self, rows: int) -> Int64s:
         uniform = self._rng.random((rows, len(self._counts)))
-        span, power = np.log(2.0 * self._counts + 1), 1 - self._workload.skew
+        span = np.log(2.0 * self._counts + 1)
+        power = 1 - self._workload.skew
         # The logarithm of twice a point between 0.5 and count + 0.5.
         logs = np.log(1 + uniform * np.expm1(power * span)) / power if power else uniform * span
         ranks: Int64s = np.minimum((np.exp(logs) - 1).astype(np.int64) >> 1, self._counts - 1)
@@ -183,7 +190,7 @@ def _fraction(values: Array) -> Array:
 
 
 def _stride(count: int) -> int:
-    """A step that visits every id once and scatters the hot ones, without overflowing."""
+    """Find a step that visits every id once and scatters the hot ones, without overflowing."""
     stride = max(1, min(int(count * _GOLDEN), (1 << 61) // count))
     while math.gcd(stride, count) != 1:
         stride -= 1

@@ -9,7 +9,7 @@ from locust import User, task
 from locust.env import Environment
 
 from embedding_backend.base.errors import Error
-from loadtests.generator.links import GrpcLink, HttpLink, Link
+from loadtests.generator.connections import GrpcConnection, HttpConnection, TritonConnection
 from loadtests.generator.schedule import Schedule
 from loadtests.generator.sender import Sender
 from loadtests.generator.workload import Workload
@@ -20,26 +20,30 @@ _orders = Queue()
 
 
 def accept_orders(environment: Environment) -> None:
+    """Queue the master's orders for this worker's user."""
     assert environment.runner is not None
     environment.runner.register_message(ORDER, lambda msg, **_: _orders.put(msg.data))
 
 
 class _OpenLoopUser(User):
+    """A user that sends a worker's whole share of the load, over one connection."""
+
     abstract = True
-    link_class: type[Link]
+    connection_class: type[TritonConnection]
 
     @task
     def obey(self) -> None:
-        """The first order names the workload; each later one is a plan."""
+        """Carry out the master's orders: first a workload, and then any number of schedules."""
         order = _orders.get()
         try:
             workload = Workload(**order["workload"])
-            with contextlib.closing(self.link_class(workload.url, workload.model)) as link:
+            connection = self.connection_class(workload.url, workload.model)
+            with contextlib.closing(connection):
                 event = self.environment.events.request
-                sender = Sender(link, workload, order["worker"], order["workers"], event)
+                sender = Sender(connection, workload, order["worker"], order["workers"], event)
                 self._answer({})
-                for plan in _orders:
-                    self._answer(asdict(sender.run(Schedule(**plan))))
+                for schedule in _orders:
+                    self._answer(asdict(sender.run(Schedule(**schedule))))
         except (Error, OSError) as error:
             self._answer({"error": str(error)})
         except Exception as error:  # a bug: the master must not wait, and locust logs the rest
@@ -55,11 +59,11 @@ class _OpenLoopUser(User):
 
 
 class HttpUser(_OpenLoopUser):
-    link_class = HttpLink
+    connection_class = HttpConnection
 
 
 class GrpcUser(_OpenLoopUser):
-    link_class = GrpcLink
+    connection_class = GrpcConnection
 
 
 USERS: dict[str, type[User]] = {"http": HttpUser, "grpc": GrpcUser}

@@ -15,7 +15,7 @@ Number = TypeVar("Number", int, float)
 
 @dataclass(frozen=True)
 class Workload:
-    """Plain values only, since the master sends it to its workers."""
+    """What to send and where. It holds only plain values, since it is sent to the workers."""
 
     url: str
     model: str
@@ -35,24 +35,27 @@ class Workload:
             raise InputError(f"the server's address must be HOST:PORT, not {self.url!r}")
         if not self.model:
             raise InputError("--model is required")
-        sizes = re.fullmatch(r"\d+(-\d+)?", self.rows) and self.row_range
-        if not sizes or not 1 <= sizes[0] <= sizes[1]:
+        well_formed = re.fullmatch(r"\d+(-\d+)?", self.rows)
+        if not well_formed or not 1 <= self.row_range[0] <= self.row_range[1]:
             raise InputError(f"--rows must be like 1 or 100-700, not {self.rows!r}")
         if self.log and (self.ids or self.drift or self.unknown or self.skew != ZIPF):
             raise InputError("--log is sent as it is: drop --ids, --skew, --drift and --unknown")
 
     @classmethod
     def from_options(cls, url: str, options: argparse.Namespace) -> Self:
+        """Make a workload from a URL and the options that `add_workload_options` adds."""
         given = {field.name: getattr(options, field.name) for field in fields(cls)[1:]}
         return cls(url.removeprefix("http://").rstrip("/"), **given)
 
     @property
     def row_range(self) -> tuple[int, int]:
+        """The least and the most rows in a request."""
         least, _, most = self.rows.partition("-")
         return int(least), int(most or least)
 
     @property
     def size(self) -> str:
+        """The size of a request, in words."""
         return f"{self.rows} {'row' if self.row_range[1] == 1 else 'rows'} a request"
 
     def __str__(self) -> str:
@@ -62,7 +65,7 @@ class Workload:
 
 
 def between(low: Number, high: float = math.inf) -> Callable[[str], Number]:
-    """An argparse type: a finite number of the same type as `low`."""
+    """Make an argparse type for a finite number in a range, of the same type as `low`."""
 
     def number(text: str) -> Number:
         value = type(low)(text)
@@ -82,11 +85,13 @@ def add_option(
     default: object,
     meaning: str,
 ) -> None:
+    """Add an option, whose help shows the default unless that is 0 or empty."""
     shown = f" (default: {default})".replace("%", "%%") if default else ""
     parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=meaning + shown)
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    """Add an option for each field of `Workload` but the URL."""
     add_option(parser, "--model", "NAME", str, "", "the model to ask")
     parser.add_argument(
         "--protocol",
@@ -104,4 +109,4 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
         ("--unknown", "SHARE", between(0.0, 1), "the share of ids that no table has"),
         ("--seed", "N", between(0, 1 << 32), "the seed of arrival times, sizes and ranks"),
     ):
-        add_option(parser, flag, metavar, kind, getattr(Workload, flag[2:]), meaning)
+        add_option(parser, flag, metavar, kind, getattr(Workload, flag.removeprefix("--")), meaning)

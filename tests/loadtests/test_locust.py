@@ -41,7 +41,8 @@ class TritonPythonModel:
         return [self.answer(len(request.inputs()[0].as_numpy())) for request in requests]
 
     def answer(self, rows):
-        time.sleep(0.1 * (rows == 2))
+        if rows == 2:
+            time.sleep(0.1)
         score = np.nan if rows == 3 and self.seen else 0.5
         self.seen |= rows == 3
         scores = pb_utils.Tensor("score", np.full((rows, 1), score, np.float32))
@@ -66,7 +67,7 @@ def server(repository):
 
 
 def run(*command):
-    """The status and the output; the pipe closes only once every worker has gone too."""
+    """Return a command's status and output. The pipe closes only once every worker has gone too."""
     done = subprocess.run(
         [*map(str, command)],
         stdin=subprocess.DEVNULL,
@@ -113,9 +114,18 @@ def test_a_master_on_loopback_shares_a_ramp_between_workers(server):
 
 def test_capacity_reports_a_rate_and_the_hit_rate(server, repository, tmp_path):
     status, output = capacity(
-        *(f"--url={server.http}", "--protocol=http", "--model=m", GENEROUS, f"--out={tmp_path}"),
-        *(f"--metrics={server.metrics}", f"--repository={repository}", "--unknown=0.2"),
-        *("--start-rate=20", "--max-rate=40", "--seconds=0.5", "--drift=0.1"),
+        f"--url={server.http}",
+        "--protocol=http",
+        "--model=m",
+        GENEROUS,
+        f"--out={tmp_path}",
+        f"--metrics={server.metrics}",
+        f"--repository={repository}",
+        "--unknown=0.2",
+        "--start-rate=20",
+        "--max-rate=40",
+        "--seconds=0.5",
+        "--drift=0.1",
     )
     assert status == 0, output
     assert "at 40 requests/s" in output
@@ -129,8 +139,15 @@ def test_capacity_reports_a_rate_and_the_hit_rate(server, repository, tmp_path):
 
 def test_a_slow_server_misses_the_target_by_its_whole_backlog(server):
     status, output = run(
-        *(*LOCUST, "--headless", f"--host={server.http}", "--protocol=http", "--model=faulty"),
-        *("--rows=2", "--rate=100", "--seconds=0.2", "--p99-ms=1500"),
+        *LOCUST,
+        "--headless",
+        f"--host={server.http}",
+        "--protocol=http",
+        "--model=faulty",
+        "--rows=2",
+        "--rate=100",
+        "--seconds=0.2",
+        "--p99-ms=1500",
     )
     # 20 requests due within 0.2 s take 2 s. A closed loop would have seen 0.1 s for each.
     assert status == 1, output
@@ -139,7 +156,11 @@ def test_a_slow_server_misses_the_target_by_its_whole_backlog(server):
 
 def test_wrong_replies_fail_the_search(server, tmp_path):
     status, output = capacity(
-        *(f"--url={server.grpc}", "--model=faulty", "--rows=3", GENEROUS, f"--out={tmp_path}"),
+        f"--url={server.grpc}",
+        "--model=faulty",
+        "--rows=3",
+        GENEROUS,
+        f"--out={tmp_path}",
         "--seconds=0.2",
     )
     assert status == 1, output
@@ -148,8 +169,15 @@ def test_wrong_replies_fail_the_search(server, tmp_path):
 
 def test_a_generator_that_cannot_keep_its_rate_says_so(server):
     status, output = run(
-        *(*LOCUST, "--headless", f"--host={server.grpc}", "--model=m", "--rows=1"),
-        *("--shape=spike", "--rate=1000000", "--seconds=0.3", "--p99-ms=100"),
+        *LOCUST,
+        "--headless",
+        f"--host={server.grpc}",
+        "--model=m",
+        "--rows=1",
+        "--shape=spike",
+        "--rate=1000000",
+        "--seconds=0.3",
+        "--p99-ms=100",
     )
     assert status == 3, output
     assert "the generator could not keep its rate" in output

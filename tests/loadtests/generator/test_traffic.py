@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from embedding_backend.base.errors import InputError
-from loadtests.generator.replies import Reply, WrongReply, check_reply
+from loadtests.generator.replies import InferenceReply, WrongReply, check_reply
 from loadtests.generator.schedule import Schedule, arrivals
 from loadtests.generator.traffic import checked_signature, open_traffic
 from loadtests.generator.workload import Workload
@@ -133,7 +133,7 @@ def test_arrivals_follow_the_shape(shape, fifths):
     ],
 )
 def test_a_wrong_reply_is_caught(change, message):
-    right = vars(Reply("7", "score", "FP32", (2, 1), np.float32([0, 1]).tobytes()))
-    check_reply(Signature.from_config(SMALL), Reply(**right), "7", 2)
+    right = vars(InferenceReply("7", "score", "FP32", (2, 1), np.float32([0, 1]).tobytes()))
+    check_reply(Signature.from_config(SMALL), InferenceReply(**right), "7", 2)
     with pytest.raises(WrongReply, match=message):
-        check_reply(Signature.from_config(SMALL), Reply(**right | change), "7", 2)
+        check_reply(Signature.from_config(SMALL), InferenceReply(**right | change), "7", 2)

@@ -13,13 +13,15 @@ _SETTLE_SECONDS = 8  # a busy model's counters reach the page only every few sec
 log = logging.getLogger(__name__)
 
 
-class Lookups:
+class LookupCounter:
+    """A reader of one model's lookup counters, which attributes their growth to each run."""
+
     def __init__(self, scraper: Scraper, model: str) -> None:
         self._scraper, self._model = scraper, model
         self._before = scraper.lookup_totals(model)
 
     def step(self, outcome: Outcome) -> Step:
-        """The run that has just ended, with the lookups counted since the last call."""
+        """Make a `Step` of the run that has just ended, with the lookups since the last call."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         try:
             while True:
@@ -32,7 +34,9 @@ class Lookups:
             log.warning("%s", error)
             return Step(outcome)
         self._before = now
-        known, total = change["hits"] + change["misses"], sum(change.values())
+        known = change["hits"] + change["misses"]
+        total = sum(change.values())
         if not total or min(change.values()) < 0:  # a restart or a new version resets the counts
             return Step(outcome)
-        return Step(outcome, change["hits"] / known if known else None, change["unknown"] / total)
+        hit_rate = change["hits"] / known if known else None
+        return Step(outcome, hit_rate, unknown_share=change["unknown"] / total)

@@ -1,6 +1,6 @@
-"""Triton's two protocols with binary tensors, for use by many greenlets at once.
+"""Connections over Triton's two protocols, with binary tensors, for many greenlets at once.
 
-Raw stubs rather than tritonclient's clients, whose gRPC one can hang locust's exit.
+They use raw stubs rather than tritonclient's clients, whose gRPC one can hang locust's exit.
 """
 
 import json
@@ -17,33 +17,38 @@ from grpc.experimental.gevent import init_gevent
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from embedding_backend.base.errors import Error
-from loadtests.generator.replies import Reply, WrongReply
+from loadtests.generator.replies import InferenceReply, WrongReply
 from loadtests.generator.traffic import Tensors
 from serving.protocol import access
 from serving.protocol.signature import datatype_of
 
-MAX_IN_FLIGHT = 900  # per worker; over HTTP each has a socket, and 1,024 is a usual limit
+MAX_IN_FLIGHT = 900  # per worker; over HTTP each has a socket, and 1,024 is a common limit
 
 _CONFIG_SECONDS = 30
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
-class Link(Protocol):
-    """A refusal, a timeout or a lost connection is an `Error`."""
+class TritonConnection(Protocol):
+    """A connection to one model. A refusal, a timeout or a lost connection raises `Error`."""
 
     def __init__(self, url: str, model: str) -> None: ...
 
     def config(self) -> dict[str, Any]: ...
 
-    def infer(self, request_id: str, tensors: Tensors, output: str, timeout: float) -> Reply: ...
+    def infer(
+        self, request_id: str, tensors: Tensors, output: str, timeout: float
+    ) -> InferenceReply: ...
 
     def close(self) -> None: ...
 
 
-class HttpLink:
+class HttpConnection:
+    """A `TritonConnection` over HTTP, with a socket for each request in flight."""
+
     def __init__(self, url: str, model: str) -> None:
-        self._url, self._path = url, f"/v2/models/{quote(model, safe='')}"
-        self._key = _key_headers("http")
+        self._url = url
+        self._path = f"/v2/models/{quote(model, safe='')}"
+        self._key_headers = _key_headers("http")
         host, _, port = url.rpartition(":")
         self._client = HTTPClient(
             host.strip("[]"),
@@ -60,7 +65,9 @@ class HttpLink:
         except (TypeError, ValueError) as error:
             raise Error(f"what answers at {self._url} is not Triton") from error
 
-    def infer(self, request_id: str, tensors: Tensors, output: str, timeout: float) -> Reply:
+    def infer(
+        self, request_id: str, tensors: Tensors, output: str, timeout: float
+    ) -> InferenceReply:
         inputs = [
             {
                 "name": name,
@@ -78,7 +85,9 @@ class HttpLink:
             reply = json.loads(body[: int(length)])
             (got,) = reply["outputs"]
             data = body[int(length) :]
-            return Reply(reply["id"], got["name"], got["datatype"], tuple(got["shape"]), data)
+            return InferenceReply(
+                reply["id"], got["name"], got["datatype"], tuple(got["shape"]), data
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise WrongReply("the reply is not one binary tensor") from error
 
@@ -88,7 +97,8 @@ class HttpLink:
     def _call(
         self, method: str, action: str, body: bytes, headers: dict[str, int], timeout: float
     ) -> tuple[bytes, Any]:
-        sent = {**headers, **self._key}
+        """Make one request, and return the reply's body and the length of its JSON header."""
+        sent = {**headers, **self._key_headers}
         try:
             with (
                 gevent.Timeout(timeout, Error(f"no reply in {timeout:g} s")),
@@ -102,7 +112,9 @@ class HttpLink:
         return content, reply.get(_HEADER_LENGTH)
 
 
-class GrpcLink:
+class GrpcConnection:
+    """A `TritonConnection` over one gRPC channel."""
+
     def __init__(self, url: str, model: str) -> None:
         init_gevent()  # or each call would block every greenlet
         self._url, self._model = url, model
@@ -111,7 +123,7 @@ class GrpcLink:
             "grpc.max_receive_message_length": -1,
             "grpc.lb_policy_name": "round_robin",  # over every address of a headless Service
         }
-        self._key = tuple(_key_headers("grpc").items())
+        self._key_headers = tuple(_key_headers("grpc").items())
         if (roots := access.trusted_roots()) is None:
             self._channel = grpc.insecure_channel(url, list(options.items()))
         else:
@@ -124,7 +136,9 @@ class GrpcLink:
         reply = self._call(self._stub.ModelConfig, request, _CONFIG_SECONDS)
         return MessageToDict(reply.config, preserving_proto_field_name=True)
 
-    def infer(self, request_id: str, tensors: Tensors, output: str, timeout: float) -> Reply:
+    def infer(
+        self, request_id: str, tensors: Tensors, output: str, timeout: float
+    ) -> InferenceReply:
         request = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
         for name, values in tensors.items():
             request.inputs.add(name=name, datatype=datatype_of(values), shape=values.shape)
@@ -134,7 +148,7 @@ class GrpcLink:
         if len(reply.outputs) != 1 or len(reply.raw_output_contents) != 1:
             raise WrongReply("the reply is not one binary tensor")
         got = reply.outputs[0]
-        return Reply(
+        return InferenceReply(
             reply.id, got.name, got.datatype, tuple(got.shape), reply.raw_output_contents[0]
         )
 
@@ -143,7 +157,7 @@ class GrpcLink:
 
     def _call(self, method: Any, request: Any, timeout: float) -> Any:
         try:
-            return method(request, timeout=timeout, metadata=self._key)
+            return method(request, timeout=timeout, metadata=self._key_headers)
         except grpc.RpcError as error:
             raise Error(f"gRPC {error.code().name} at {self._url}: {error.details()}") from error
 
