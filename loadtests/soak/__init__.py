@@ -1,0 +1,1 @@
+"""The soak and overload tests of a real server: `python -m loadtests.soak`."""
