@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from embedding_backend.base.files import sync
@@ -22,8 +23,17 @@ from loadtests.fixtures.models import random_chunks
 SAMPLE_SECONDS = 0.01
 
 
+@dataclass(frozen=True)
+class ConversionCost:
+    """What one whole `ctrserve convert` command took."""
+
+    wall_seconds: float
+    cpu_seconds: float
+    peak_anonymous_bytes: int
+
+
 def write_source(folder: Path, table: Table) -> None:
-    """A TFRA file-system save, evicted from the page cache so that every size starts cold."""
+    """Write a TFRA file-system save, and evict it from the page cache so that it is read cold."""
     stem = folder / f"{table.name}_mht_1of1_rank0_size1"
     with Path(f"{stem}-keys").open("wb") as keys, Path(f"{stem}-values").open("wb") as values:
         for chunk in random_chunks(table, seed=0):
@@ -36,15 +46,16 @@ def write_source(folder: Path, table: Table) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(scratch: Path | None, table: Table) -> tuple[float, float, int]:
-    """Wall seconds, CPU seconds and peak anonymous bytes of the whole command."""
+def measure(scratch: Path | None, table: Table) -> ConversionCost:
+    """Write a random table under `scratch`, and measure the command that converts it."""
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
         write_source(folder, table)
         command = [str(Path(sys.executable).with_name("ctrserve")), "convert", name]
         command += ["--out", str(folder / "repo"), "--name", "m"]
         command += ["--option", "key_dtype=int64", "--option", "value_dtype=float32"]
-        before, start, peak = _cpu_seconds(), time.perf_counter(), 0
+        peak = 0
+        cpu_before, start = _cpu_seconds(), time.perf_counter()
         with subprocess.Popen(command, stdout=sys.stderr) as process:
             while process.poll() is None:
                 status = Path(f"/proc/{process.pid}/status").read_text()
@@ -53,7 +64,7 @@ def measure(scratch: Path | None, table: Table) -> tuple[float, float, int]:
                 time.sleep(SAMPLE_SECONDS)
         if process.returncode:
             raise SystemExit(process.returncode)
-        return time.perf_counter() - start, _cpu_seconds() - before, peak
+        return ConversionCost(time.perf_counter() - start, _cpu_seconds() - cpu_before, peak)
 
 
 def _cpu_seconds() -> float:
@@ -74,11 +85,12 @@ def main() -> None:
     # The first run compiles the kernels, and the second shows what start-up alone costs.
     for size in (0, 0, *arguments.gigabytes):
         rows = max(1, int(size * 1e9 / (4 * arguments.width)))
-        wall, cpu, peak = measure(arguments.folder, Table("t", arguments.width, True, rows))
+        cost = measure(arguments.folder, Table("t", arguments.width, True, rows))
         lines.append(
-            f"| {size:g} GB | {rows:,} | {wall:.1f} s | {cpu:.1f} s | {peak / 1e9:.2f} GB |"
+            f"| {size:g} GB | {rows:,} | {cost.wall_seconds:.1f} s | {cost.cpu_seconds:.1f} s "
+            f"| {cost.peak_anonymous_bytes / 1e9:.2f} GB |"
         )
-    del lines[2]
+    del lines[2]  # the run that compiled
     print("\n".join(lines))
 
 

@@ -26,26 +26,32 @@ LIMIT = 1 << 30
 WIDTH = 64
 ROWS = 4 * LIMIT // (4 * WIDTH)
 BATCH, WARMING, MEASURED = 4096, 1000, 300
-CONTENDERS = ("page faults, one at a time", "parallel reads", "parallel reads and the host cache")
+PAGE_FAULTS = "page faults, one at a time"
+PARALLEL_READS = "parallel reads"
+HOST_CACHE = "parallel reads and the host cache"
+CONTENDERS = (PAGE_FAULTS, PARALLEL_READS, HOST_CACHE)
 
 
 def rows_of(numbers: Int64s) -> Floats:
-    """Each row follows from its number, exactly, so every reply can be checked."""
+    """Compute rows exactly from their numbers, so that every reply can be checked."""
     halves = np.stack([numbers >> 12, numbers & 4095], axis=1).astype(np.float32)
     rows: Floats = np.tile(halves, WIDTH // 2) + np.arange(WIDTH, dtype=np.float32)
     return rows
 
 
-def contend(folder: Path, contender: str) -> None:
-    tables = open_tables(folder, host_cache=None if contender == CONTENDERS[2] else 0)
+def run_contender(folder: Path, contender: str) -> None:
+    """Replay the trace in this process, and print the ids a second and the hit rate as JSON."""
+    tables = open_tables(folder, host_cache=None if contender == HOST_CACHE else 0)
     assert tables.store.on_disk
     assert resources.memory_limit() == LIMIT
-    tables.store.on_disk = contender != CONTENDERS[0]
+    tables.store.on_disk = contender != PAGE_FAULTS
     seconds = 0.0
     for number, rows in enumerate(np.load(folder / "trace.npy")):
         if number == WARMING:
-            seconds, before = 0.0, tables.stats()["t"]["hits"]
-        ids, start = raw_ids(rows), time.perf_counter()
+            seconds = 0.0
+            before = tables.stats()["t"]["hits"]
+        ids = raw_ids(rows)
+        start = time.perf_counter()
         vectors = tables.rows("t", ids)
         seconds += time.perf_counter() - start
         if not np.array_equal(vectors, rows_of(rows)):
@@ -54,11 +60,13 @@ def contend(folder: Path, contender: str) -> None:
     print(json.dumps([BATCH * MEASURED / seconds, hits / (BATCH * MEASURED)]))
 
 
-def limited(command: Sequence[str]) -> str:
+def run_with_memory_limit(command: Sequence[str]) -> str:
+    """Run a command in a new cgroup that has `LIMIT` bytes, and return its output."""
     own = dict(line.split(":", 2)[1:] for line in resources.OWN_CGROUPS.read_text().splitlines())
-    controller, setting = (
-        ("memory", "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
-    )
+    if "memory" in own:  # cgroup v1
+        controller, setting = "memory", "memory.limit_in_bytes"
+    else:
+        controller, setting = "", "memory.max"
     group = (
         resources.CGROUP_ROOT / controller / own[controller].lstrip("/") / f"bench-{os.getpid()}"
     )
@@ -73,13 +81,14 @@ def limited(command: Sequence[str]) -> str:
 
 
 def results(folder: Path) -> Iterator[Sequence[object]]:
+    """Run each contender from a cold page cache, and yield its row."""
     rates = []
     for contender in CONTENDERS:
         for path in (folder / "tables").iterdir():  # cached pages would not count against the limit
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         command = [sys.executable, "-m", __spec__.name, str(folder), contender]
-        rate, hits = json.loads(limited(command))
+        rate, hits = json.loads(run_with_memory_limit(command))
         rates.append(rate)
         yield contender, f"{rate / 1e3:,.0f} k", f"{rate / rates[0]:.2f}x", f"{hits:.1%}"
 
@@ -100,6 +109,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
-        contend(Path(sys.argv[1]), sys.argv[2])
+        run_contender(Path(sys.argv[1]), sys.argv[2])
     else:
         main()

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,31 @@ TABLES, ROWS = 26, 200_000
 IDS_PER_ROUND, ROUNDS = 500_000, 15
 _DISTINCT_IDS = 4_000_000  # cycled through, so that no processor cache holds the rows
 
-# width, row type, multi-hot, hashed, batch sizes
-CASES: tuple[tuple[int, RowType, bool, bool, tuple[int, ...]], ...] = (
-    (64, "fp32", False, False, (1024,)),
-    *((16, "fp32", False, hashed, (1, 256, 2048)) for hashed in (False, True)),
-    *((128, dtype, False, False, (1, 256, 2048)) for dtype in CODECS),
-    *((128, dtype, True, False, (1, 256, 2048)) for dtype in CODECS),
-    (64, "fp32", False, True, (1024,)),
-    (128, "fp32", False, True, (1, 256, 2048)),
+
+@dataclass(frozen=True)
+class LookupCase:
+    """A kind of table and bag, and the batch sizes at which it is measured."""
+
+    width: int
+    dtype: RowType = "fp32"
+    multi_hot: bool = False
+    hashed: bool = False
+    batch_sizes: tuple[int, ...] = (1, 256, 2048)
+
+
+CASES = (
+    LookupCase(64, batch_sizes=(1024,)),
+    LookupCase(16),
+    LookupCase(16, hashed=True),
+    *(LookupCase(128, dtype) for dtype in CODECS),
+    *(LookupCase(128, dtype, multi_hot=True) for dtype in CODECS),
+    LookupCase(64, hashed=True, batch_sizes=(1024,)),
+    LookupCase(128, hashed=True),
 )
 
 
 def fbgemm(store: LocalStore) -> Any:
-    """The same rows in FBGEMM's op. It keeps an int8 row's scale and offset as float16."""
+    """Copy a store's rows into FBGEMM's op, which keeps int8 scales and offsets as float16."""
     operator = IntNBitTableBatchedEmbeddingBagsCodegen(
         [
             (table.name, table.rows, table.width, SparseType(table.dtype), EmbeddingLocation.HOST)
@@ -56,26 +69,30 @@ def fbgemm(store: LocalStore) -> Any:
     return operator
 
 
-def measure(
-    width: int, dtype: RowType, multi_hot: bool, hashed: bool, sizes: Sequence[int]
-) -> Iterator[Sequence[object]]:
-    bags = np.array(MLPERF_BAGS if multi_hot else [1] * TABLES)
+def measure(case: LookupCase) -> Iterator[Sequence[object]]:
+    """Yield a row of results for each of a case's batch sizes."""
+    bags = np.array(MLPERF_BAGS if case.multi_hot else [1] * TABLES)
     with tempfile.TemporaryDirectory() as folder:
-        schema = [Table(f"t{n}", width, hashed, ROWS, dtype) for n in range(TABLES)]
+        schema = [Table(f"t{n}", case.width, case.hashed, ROWS, case.dtype) for n in range(TABLES)]
         tables = open_tables(write_tables(Path(folder), schema, bags.tolist()))
         peer = fbgemm(LocalStore(tables.store.folder))
-        for rows in sizes:
-            seconds = _race(tables, peer, bags, rows)
+        for rows in case.batch_sizes:
+            seconds = _time_both(tables, peer, bags, rows)
             yield (
-                *("raw 64-bit" if hashed else "direct", "multi-hot" if multi_hot else "one-hot"),
-                *(width, dtype, f"{rows:,}"),
+                "raw 64-bit" if case.hashed else "direct",
+                "multi-hot" if case.multi_hot else "one-hot",
+                case.width,
+                case.dtype,
+                f"{rows:,}",
                 *(rate(rows * bags.sum(), seconds[name]) for name in ("ours", "peer")),
                 ratio(seconds["ours"], seconds["peer"]),
             )
 
 
-def _race(tables: Tables, peer: Any, bags: Int64s, rows: int) -> dict[str, Seconds]:
-    table, size = tables.store.schema.tables[0], rows * int(bags.sum())
+def _time_both(tables: Tables, peer: Any, bags: Int64s, rows: int) -> dict[str, Seconds]:
+    """Check that our lookup and FBGEMM's agree, and time them on the same batches."""
+    table = tables.store.schema.tables[0]
+    size = rows * int(bags.sum())
     count = min(30_000, _DISTINCT_IDS // size)
     numbers = zipf_rows(np.random.default_rng(0), ROWS, (count, rows, size // rows))
     ours = list(raw_ids(numbers) if table.hashed else numbers)
@@ -98,7 +115,7 @@ def main() -> None:
     with torch.inference_mode():
         print_markdown(
             ("ids", "bags", "width", "type", "batch", "ids/s", "FBGEMM", "ratio"),
-            (row for case in CASES for row in measure(*case)),
+            (row for case in CASES for row in measure(case)),
         )
 
 

@@ -1,4 +1,7 @@
-"""What a competent user would serve instead. Each peer joins its batches, and uses one thread."""
+"""The peers that ctrserve is compared with: TorchRec, and the whole model as one ONNX graph.
+
+They are what a competent user would serve instead. Each joins its batches, and uses one thread.
+"""
 
 import json
 import warnings
@@ -13,13 +16,13 @@ from torch import Tensor, nn
 
 from embedding_backend.base.arrays import Floats, Int64s
 from embedding_backend.store.schema import Table
-from loadtests.bench.workloads import DENSE, NAMES, TABLES, WORKLOADS, BenchModel
+from loadtests.bench.workloads import DENSE, MODELS, NAMES, TABLES, BenchModel
 from loadtests.fixtures.models import random_chunks
 from serving.convert.graph import OPSET
 from serving.convert.reference import torch_model
 from serving.convert.weights import Linear
 
-Score = Callable[[Floats, Int64s], Floats]
+ScoreFunction = Callable[[Floats, Int64s], Floats]
 _CONFIG = """\
 backend: "python"
 max_batch_size: 8192
@@ -30,7 +33,7 @@ input [
 output [ {{ name: "score" data_type: TYPE_FP32 dims: [ 1 ] }} ]
 instance_group [ {{ kind: KIND_CPU }} ]
 dynamic_batching {{ }}
-parameters {{ key: "workload" value {{ string_value: "{workload}" }} }}
+parameters {{ key: "bench_model" value {{ string_value: "{bench_model}" }} }}
 """
 _EMPTY = """\
 import numpy as np
@@ -45,25 +48,27 @@ class TritonPythonModel:
 """
 
 
-def publish_peers(repository: Path, workload: str) -> None:
-    """The models `torchrec`, `onnx` and `empty`."""
-    own = f"from {__name__} import Backend as TritonPythonModel\n"
-    config = _CONFIG.format(dense=DENSE, ids=sum(WORKLOADS[workload].bags), workload=workload)
+def publish_peers(repository: Path, model_name: str) -> None:
+    """Write the models `torchrec` and `onnx` for one of `MODELS`, and `empty`, a no-op."""
+    own = f"from {__name__} import PeerBackend as TritonPythonModel\n"
+    config = _CONFIG.format(dense=DENSE, ids=sum(MODELS[model_name].bags), bench_model=model_name)
     for name, source in (("torchrec", own), ("onnx", own), ("empty", _EMPTY)):
         (repository / name / "1").mkdir(parents=True)
         (repository / name / "1/model.py").write_text(source)
         (repository / name / "config.pbtxt").write_text(config)
-    _export(WORKLOADS[workload], repository / "onnx/1/whole.onnx")
+    _export(MODELS[model_name], repository / "onnx/1/whole.onnx")
 
 
-class Backend:
+class PeerBackend:
+    """The Triton Python model of both peers. It runs the ONNX graph if its version has one."""
+
     def initialize(self, args: dict[str, str]) -> None:
         import triton_python_backend_utils
 
         self._triton: Any = triton_python_backend_utils
-        name = json.loads(args["model_config"])["parameters"]["workload"]["string_value"]
+        name = json.loads(args["model_config"])["parameters"]["bench_model"]["string_value"]
         graph = Path(args["model_repository"], "1/whole.onnx")
-        self._score = _onnx(graph) if graph.exists() else _torchrec(WORKLOADS[name])
+        self._score = _onnx(graph) if graph.exists() else _torchrec(MODELS[name])
 
     def execute(self, requests: list[Any]) -> list[Any]:
         tensors = [{t.name(): t.as_numpy() for t in request.inputs()} for request in requests]
@@ -76,20 +81,21 @@ def _rows(number: int, table: Table) -> Tensor:
     return torch.from_numpy(np.concatenate([chunk.rows for chunk in random_chunks(table, number)]))
 
 
-def _torchrec(workload: BenchModel) -> Score:
+def _torchrec(model: BenchModel) -> ScoreFunction:
+    """Build the model in TorchRec, with the same weights and rows as ours."""
     import torchrec
     from torchrec.models import dlrm
 
     torch.set_num_threads(1)
     configs = [
         torchrec.EmbeddingBagConfig(t.rows, t.width, t.name, feature_names=[t.name])
-        for t in workload.tables
+        for t in model.tables
     ]
     bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-    sizes = (bags, DENSE, list(workload.bottom), list(workload.top))
-    weights = workload.weights()
-    model = (
-        dlrm.DLRM_DCN(*sizes, len(weights.cross), workload.cross_rank)
+    sizes = (bags, DENSE, list(model.bottom), list(model.top))
+    weights = model.weights()
+    module = (
+        dlrm.DLRM_DCN(*sizes, len(weights.cross), model.cross_rank)
         if weights.cross
         else dlrm.DLRM(*sizes)
     )
@@ -106,13 +112,13 @@ def _torchrec(workload: BenchModel) -> Score:
         parts = {"V_kernels": cross.down, "W_kernels": cross.up.weight, "bias": cross.up.bias}
         arrays |= {f"inter_arch.crossnet.{key}.{n}": array for key, array in parts.items()}
     state = {key: torch.from_numpy(array) for key, array in arrays.items()}
-    for n, table in enumerate(workload.tables):
-        state[f"sparse_arch.embedding_bag_collection.embedding_bags.{table.name}.weight"] = _rows(
-            n, table
-        )
-    model.load_state_dict(state, assign=True)
-    model.eval()
-    usual, cuts = np.array(workload.bags), np.cumsum(workload.bags)[:-1]
+    for n, table in enumerate(model.tables):
+        key = f"sparse_arch.embedding_bag_collection.embedding_bags.{table.name}.weight"
+        state[key] = _rows(n, table)
+    module.load_state_dict(state, assign=True)
+    module.eval()
+    bag_sizes = np.array(model.bags)
+    cuts = np.cumsum(model.bags)[:-1]
 
     @torch.inference_mode()
     def score(dense: Floats, ids: Int64s) -> Floats:
@@ -123,25 +129,26 @@ def _torchrec(workload: BenchModel) -> Score:
         sparse = torchrec.KeyedJaggedTensor(
             list(NAMES),
             torch.from_numpy(values),
-            lengths=torch.from_numpy(usual.repeat(len(ids))),
-            length_per_key=(usual * len(ids)).tolist(),
+            lengths=torch.from_numpy(bag_sizes.repeat(len(ids))),
+            length_per_key=(bag_sizes * len(ids)).tolist(),
         )
         scores: Floats = (
-            model(torch.from_numpy(dense).clamp(min=0).log1p(), sparse).sigmoid().numpy()
+            module(torch.from_numpy(dense).clamp(min=0).log1p(), sparse).sigmoid().numpy()
         )
         return scores
 
     return score
 
 
-class _Whole(nn.Module):
-    """All tables as one, so that the graph has a single Gather for them."""
+class _WholeModel(nn.Module):
+    """The model with all its tables joined into one, so that its graph has a single Gather."""
 
-    def __init__(self, workload: BenchModel) -> None:
+    def __init__(self, model: BenchModel) -> None:
         super().__init__()
-        self.rows = nn.Parameter(torch.cat([_rows(*pair) for pair in enumerate(workload.tables)]))
-        self.starts = torch.from_numpy(np.arange(TABLES).repeat(workload.bags) * workload.rows)
-        self.bags, self.rest = workload.bags, torch_model(workload.weights(), "none", torch.float32)
+        self.rows = nn.Parameter(torch.cat([_rows(*pair) for pair in enumerate(model.tables)]))
+        self.starts = torch.from_numpy(np.arange(TABLES).repeat(model.bags) * model.rows)
+        self.bags = model.bags
+        self.rest = torch_model(model.weights(), "none", torch.float32)
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
         vectors = nn.functional.embedding(ids + self.starts, self.rows)
@@ -152,11 +159,11 @@ class _Whole(nn.Module):
         return self.rest(dense.clamp(min=0).log1p(), vectors.flatten(1))
 
 
-def _export(workload: BenchModel, path: Path) -> None:
-    example = tuple(map(torch.from_numpy, workload.requests(1, 3)[0].values()))
+def _export(model: BenchModel, path: Path) -> None:
+    example = tuple(map(torch.from_numpy, model.requests(1, 3)[0].values()))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            _Whole(workload),
+            _WholeModel(model),
             example,
             str(path),
             input_names=["dense", "ids"],
@@ -166,7 +173,7 @@ def _export(workload: BenchModel, path: Path) -> None:
         )
 
 
-def _onnx(graph: Path) -> Score:
+def _onnx(graph: Path) -> ScoreFunction:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,15 +13,26 @@ import psutil
 
 from embedding_backend.base.arrays import Array
 from loadtests.bench.rounds import interleave, print_markdown, processor, ratio
-from loadtests.bench.triton_load import Caller, served
-from loadtests.bench.workloads import WORKLOADS, BenchModel
+from loadtests.bench.triton_load import ClosedLoopClient, served
+from loadtests.bench.workloads import MODELS, BenchModel
 from serving.protocol.packed import DENSE, IDS
 from serving.scoring.engine import Engine
 
 ROWS, REQUESTS = 256, 2000
 
 
+@dataclass(frozen=True)
+class _PublishedModel:
+    model: BenchModel
+    folder: Path  # its version's
+
+    @property
+    def repository(self) -> Path:
+        return self.folder.parents[1]
+
+
 def backends() -> list[psutil.Process]:
+    """Find the backend processes of the servers that this process has started."""
     children = psutil.Process().children(recursive=True)
     return [child for child in children if "stub" in child.cmdline()[0]]
 
@@ -30,21 +41,26 @@ def mib(size: int) -> str:
     return f"{size / (1 << 20):,.0f} MiB"
 
 
-def growth(models: dict[str, tuple[BenchModel, Path]]) -> Iterator[Sequence[object]]:
+def growth(models: dict[str, _PublishedModel]) -> Iterator[Sequence[object]]:
+    """Yield a row for each size of model: the time to score, the time to start, and memory."""
+
     def score(engine: Engine, requests: list[dict[str, Array]], number: int) -> None:
         engine.predict(requests[number][DENSE], requests[number][IDS])
 
     contenders = {
-        name: partial(score, Engine.load(folder), workload.requests(REQUESTS, ROWS))
-        for name, (workload, folder) in models.items()
+        name: partial(
+            score, Engine.load(published.folder), published.model.requests(REQUESTS, ROWS)
+        )
+        for name, published in models.items()
     }
     seconds = interleave(contenders, REQUESTS // 40, 39)
-    for name, (workload, folder) in models.items():
+    for name, published in models.items():
         start = time.perf_counter()
-        with served(folder.parents[1]):
-            ready, (backend,) = time.perf_counter() - start, backends()
+        with served(published.repository):
+            ready = time.perf_counter() - start
+            (backend,) = backends()
             own = sum(region.anonymous for region in backend.memory_maps())
-        size = sum(table.rows * table.row_bytes for table in workload.tables)
+        size = sum(table.rows * table.row_bytes for table in published.model.tables)
         per_row = f"{sorted(seconds[name])[len(seconds[name]) // 2] / ROWS * 1e6:.1f} µs"
         yield (
             name,
@@ -56,10 +72,12 @@ def growth(models: dict[str, tuple[BenchModel, Path]]) -> Iterator[Sequence[obje
         )
 
 
-def sharing(workload: BenchModel, folder: Path) -> Iterator[Sequence[object]]:
+def sharing(published: _PublishedModel) -> Iterator[Sequence[object]]:
+    """Yield the memory that one instance takes, and then two, which share the tables' pages."""
+    model, folder = published.model, published.folder
     for instances in (1, 2):
-        with served(folder.parents[1], instances) as (_, channel):
-            Caller(channel, "model", workload.requests(REQUESTS, ROWS)).burst(4, 10)
+        with served(published.repository, instances) as (_, channel):
+            ClosedLoopClient(channel, "model", model.requests(REQUESTS, ROWS)).burst(4, 10)
             maps = [region for backend in backends() for region in backend.memory_maps()]
             if len(backends()) != instances:
                 sys.exit(f"expected {instances} backend processes")
@@ -70,14 +88,17 @@ def sharing(workload: BenchModel, folder: Path) -> Iterator[Sequence[object]]:
 
 def main() -> None:
     print(f"Kaggle-size DLRM on {processor()}: one thread, {ROWS} rows a request.")
-    base = WORKLOADS["Kaggle"]
+    base = MODELS["Kaggle"]
     with tempfile.TemporaryDirectory() as scratch:
         sizes = {"1x": base, "10x": replace(base, rows=10 * base.rows)}
-        models = {name: (w, w.publish(Path(scratch, name), "model")) for name, w in sizes.items()}
+        models = {
+            name: _PublishedModel(model, model.publish(Path(scratch, name), "model"))
+            for name, model in sizes.items()
+        }
         gc.collect()  # a mapping in this process would take a share of the pages
         print_markdown(
             ("instances, 10x", "table pages mapped", "in physical memory", "backends' own memory"),
-            sharing(*models["10x"]),
+            sharing(models["10x"]),
         )
         headings = ("size", "tables", "time a row", "of 1x", "ready after", "backend's own memory")
         print_markdown(headings, growth(models))

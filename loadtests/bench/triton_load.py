@@ -21,17 +21,19 @@ from serving.repository.layout import CONFIG
 from serving.supervisor.ports import free_ports
 from serving.supervisor.server import Server
 
-_PATIENT = "dynamic_batching { default_queue_policy { } }"  # no limit, and no load shedding
+_UNLIMITED_QUEUE = "dynamic_batching { default_queue_policy { } }"  # no limit, and no load shedding
 
 
 @dataclass(frozen=True)
 class Burst:
+    """The result of a short spell of closed-loop load."""
+
     seconds_per_request: float  # of the whole server, so its inverse is the throughput
     latencies: Seconds
 
 
-class Caller:
-    """Sends one model its requests, over and over."""
+class ClosedLoopClient:
+    """A client that sends one model a list of requests, over and over."""
 
     def __init__(
         self, channel: grpc.Channel, model: str, requests: Sequence[dict[str, Array]]
@@ -41,10 +43,13 @@ class Caller:
         self._next = itertools.cycle(self._encoded)
 
     def first_scores(self) -> Floats:
+        """Send the first request, and return its scores."""
         reply = service_pb2.ModelInferResponse.FromString(self._call(self._encoded[0]))
         return np.frombuffer(reply.raw_output_contents[0], np.float32)
 
     def burst(self, clients: int, seconds: float) -> Burst:
+        """Send from `clients` threads for `seconds`, each waiting for one reply at a time."""
+
         def client(_: int) -> list[float]:
             latencies: list[float] = []
             while (sent := time.perf_counter()) < start + seconds or not latencies:
@@ -60,13 +65,25 @@ class Caller:
 
 @contextlib.contextmanager
 def served(
-    repository: Path, instances: int = 1, *, patient: bool = False
+    repository: Path, instances: int = 1, *, unlimited_queue: bool = False
 ) -> Iterator[tuple[Settings, grpc.Channel]]:
-    """One thread an instance. A `patient` server queues seconds of work, as the peers do."""
-    for config in repository.glob(f"*/{CONFIG}") if patient else ():
-        config.write_text(config.read_text().replace("dynamic_batching { }", _PATIENT))
+    """Serve a repository on the CPU with one thread an instance, and open a channel to it.
+
+    With `unlimited_queue`, the server queues seconds of work as the peers do, and sheds none.
+    """
+    if unlimited_queue:
+        for config in repository.glob(f"*/{CONFIG}"):
+            config.write_text(config.read_text().replace("dynamic_batching { }", _UNLIMITED_QUEUE))
     http, rpc, metrics = free_ports(3)
-    settings = Settings("127.0.0.1", http, rpc, metrics, "cpu", instances, {"threads": "1"})
+    settings = Settings(
+        host="127.0.0.1",
+        http_port=http,
+        grpc_port=rpc,
+        metrics_port=metrics,
+        device="cpu",
+        instances=instances,
+        parameters={"threads": "1"},
+    )
     with Server(repository, settings), grpc.insecure_channel(settings.address(rpc)) as channel:
         yield settings, channel
 

@@ -17,11 +17,13 @@ from serving.protocol import packed
 
 TABLES, DENSE = 26, 13
 NAMES = tuple(f"t{number}" for number in range(TABLES))
-SHARED = TABLES // 2
+SHARED_FEATURES = TABLES // 2  # how many features come first and are shared, in a shared model
 
 
 @dataclass(frozen=True)
 class BenchModel:
+    """The shape of a DLRM, or with `cross_rank`, of a DCNv2."""
+
     rows: int  # in each table
     bottom: tuple[int, ...]
     top: tuple[int, ...]
@@ -36,6 +38,7 @@ class BenchModel:
         return random_weights((DENSE, *self.bottom), TABLES, self.top, cross_rank=self.cross_rank)
 
     def requests(self, count: int, rows: int, seed: int = 0) -> list[dict[str, Array]]:
+        """Make the tensors of `count` requests, with Zipf-distributed ids."""
         rng = np.random.default_rng(seed)
         dense = rng.integers(0, 100, (count, rows, DENSE)).astype(np.float32)
         ids = zipf_rows(rng, self.rows, (count, rows, sum(self.bags)))
@@ -46,18 +49,20 @@ class BenchModel:
     def publish(
         self, repository: Path, name: str, *, int8: bool = False, shared: bool = False
     ) -> Path:
+        """Convert the model into a repository, and return the version's folder."""
         tables = (
             SourceTable(table, random_chunks(table, n)) for n, table in enumerate(self.tables)
         )
         features = (Feature(n, n, bag=bag) for n, bag in zip(NAMES, self.bags, strict=True))
         spec = Spec("log1p", features=tuple(features))
         if shared:
-            spec = replace(spec, shared_features=NAMES[:SHARED], shared_dense=True)
+            spec = replace(spec, shared_features=NAMES[:SHARED_FEATURES], shared_dense=True)
         log = self._write_log(repository.parent / "calibration.csv") if int8 else None
         source = Source("benchmark", tuple(tables), self.weights())
         return convert(source, spec, repository, name, calibration=log).folder
 
     def _write_log(self, path: Path) -> Path:
+        """Write a log of made-up rows, on which an int8 dense part is calibrated."""
         (request,) = self.requests(1, 1024, seed=1)
         lines = [",".join([*(f"d{n}" for n in range(DENSE)), *NAMES])]
         for dense, ids in zip(request[packed.DENSE], request[packed.IDS], strict=True):
@@ -67,7 +72,7 @@ class BenchModel:
         return path
 
 
-WORKLOADS = {
+MODELS = {
     "Kaggle": BenchModel(200_000, (512, 256, 64, 16), (512, 256, 1)),
     "Terabyte": BenchModel(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1)),
     "DCNv2": BenchModel(50_000, (512, 256, 128), (1024, 1024, 512, 256, 1), MLPERF_BAGS, 512),

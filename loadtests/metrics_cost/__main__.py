@@ -16,7 +16,14 @@ from embedding_backend.store.schema import Table
 from loadtests.fixtures.models import random_chunks, random_weights
 from loadtests.fixtures.traces import zipf_rows
 from loadtests.generator.workload import add_option, between
-from loadtests.metrics_cost import BOARD, ENABLED, FLUSHING, RECORD_SECONDS, SLOTS, THREAD_SECONDS
+from loadtests.metrics_cost import (
+    ENABLED,
+    FIELD_COUNT,
+    FLUSHING,
+    RECORD_SECONDS,
+    SHARED_FILE,
+    THREAD_SECONDS,
+)
 from serving.client import Client
 from serving.convert import pipeline
 from serving.convert.source import Source, SourceTable
@@ -33,6 +40,7 @@ HEADINGS = ("rows", "requests/s", "throughput lost", "CPU added", "in batches", 
 
 
 def _publish(repository: Path) -> Path:
+    """Publish a random DLRM whose backend has switchable metrics, and return its folder."""
     tables = [Table(f"C{n + 1}", WIDTH, False, TABLE_ROWS) for n in range(TABLES)]
     source = Source(
         "random DLRM",
@@ -43,11 +51,12 @@ def _publish(repository: Path) -> Path:
     backend = "from loadtests.metrics_cost.backend import TritonPythonModel\n"
     with mock.patch.object(pipeline, "BACKEND_SOURCE", backend):
         folder = pipeline.convert(source, Spec(), repository, NAME).folder
-    np.zeros(SLOTS).tofile(folder / BOARD)
+    np.zeros(FIELD_COUNT).tofile(folder / SHARED_FILE)
     return folder
 
 
-def _measure(client: Client, board: Array, rows: int, pairs: int) -> tuple[str, ...]:
+def _measure(client: Client, shared: Array, rows: int, pairs: int) -> tuple[str, ...]:
+    """Alternate rounds with the metrics off and on, and return a row under `HEADINGS`."""
     rng = np.random.default_rng(0)
     dense = rng.random((rows, DENSE), np.float32)
     ids = zipf_rows(rng, TABLE_ROWS, (max(256, 32_768 // rows), rows, TABLES))
@@ -56,40 +65,44 @@ def _measure(client: Client, board: Array, rows: int, pairs: int) -> tuple[str, 
     requests = itertools.cycle(ids)
 
     def run(enabled: int, seconds: float) -> tuple[float, float, float]:
-        board[ENABLED], count = enabled, 0
+        """Send requests for one round. Returns their count, the seconds and the CPU seconds."""
+        shared[ENABLED] = enabled
+        count = 0
         cpu, start = _cpu_seconds(server), time.perf_counter()
-        # A round outlasts a flush, which would otherwise be charged to the other side.
-        while time.perf_counter() - start < seconds or board[FLUSHING]:
+        # A round waits for a flush to end, which would otherwise be charged to the next round.
+        while time.perf_counter() - start < seconds or shared[FLUSHING]:
             client.predict(dense, next(requests))
             count += 1
         return count, time.perf_counter() - start, _cpu_seconds(server) - cpu
 
     run(True, WARM_UP_SECONDS)
-    board[[RECORD_SECONDS, THREAD_SECONDS]] = 0
+    shared[[RECORD_SECONDS, THREAD_SECONDS]] = 0
     rounds = np.empty((pairs, 2, 3))  # off or on; requests, seconds, CPU seconds
     for pair in rounds:
         for enabled in rng.permutation(2):  # a fixed order could fall in step with the flushes
             pair[enabled] = run(enabled, ROUND_SECONDS)
     off, on = rounds.sum(axis=0)
+    # The margins are 95% intervals, from a bootstrap over the pairs.
     resampled = [_costs(rounds[rng.integers(pairs, size=pairs)]) for _ in range(1000)]
     margins = 1.96 * np.std(resampled, axis=0)
     return (
         str(rows),
         f"{off[0] / off[1]:,.0f}",
         *(f"{cost:.1%} ± {m:.1%}" for cost, m in zip(_costs(rounds), margins, strict=True)),
-        *(f"{board[slot] / on[1]:.2%}" for slot in (RECORD_SECONDS, THREAD_SECONDS)),
+        *(f"{shared[field] / on[1]:.2%}" for field in (RECORD_SECONDS, THREAD_SECONDS)),
     )
 
 
 def _costs(rounds: Array) -> tuple[float, float]:
-    """The share of throughput lost, and the share of CPU time added to a request."""
+    """Return the share of throughput lost, and the share of CPU time added to a request."""
     totals = rounds.sum(axis=0)
     off, on = totals[:, 1:] / totals[:, :1]
     return 1 - off[0] / on[0], on[1] / off[1] - 1
 
 
 def _cpu_seconds(pids: list[int]) -> float:
-    # Linux's clock for another process counts nanoseconds; /proc counts ticks of 10 ms.
+    """Sum the CPU time of some processes, by their clocks: /proc counts only ticks of 10 ms."""
+    # This is how Linux makes the id of a process's CPU clock, which counts nanoseconds.
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
@@ -104,13 +117,20 @@ def main() -> None:
     options = parser.parse_args()
     http, grpc, metrics = free_ports(3)
     parameters = {"cache": options.cache, "threads": "1"}
-    settings = Settings("127.0.0.1", http, grpc, metrics, "cpu", parameters=parameters)
+    settings = Settings(
+        host="127.0.0.1",
+        http_port=http,
+        grpc_port=grpc,
+        metrics_port=metrics,
+        device="cpu",
+        parameters=parameters,
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        board = np.memmap(_publish(Path(scratch)) / BOARD, np.float64, "r+")
+        shared = np.memmap(_publish(Path(scratch)) / SHARED_FILE, np.float64, "r+")
         with Server(Path(scratch), settings), Client(settings.address(grpc), NAME) as client:
             _print_row(HEADINGS)
             for rows in (1, 256):
-                _print_row(_measure(client, board, rows, options.pairs))
+                _print_row(_measure(client, shared, rows, options.pairs))
 
 
 if __name__ == "__main__":
