@@ -51,7 +51,7 @@ gpu: # when device is cuda
   resource: nvidia.com/gpu
   runtimeClassName: ""
 
-# Per model and per instance: 2GiB, 10% (of the rows) or 0. Empty is automatic.
+# The caches' sizes, per model and per instance: 2GiB, 10% (of the rows) or 0. Empty is automatic.
 cache: ""
 hostCache: ""
 instances: 1 # per model; on GPUs, per GPU
@@ -70,7 +70,9 @@ probes:
   startupSeconds: 1800 # to load and warm every model
   stallSeconds: 30 # a longer batch is a hang, and Triton is restarted
 
-grpcConnectionSeconds: 60 # clients then reconnect, and find new replicas; 0: never
+# A Service balances connections, not requests, and a gRPC client keeps one connection, so it would
+# never reach a new replica. The server therefore asks clients to reconnect after this long.
+grpcConnectionSeconds: 60 # 0: never
 
 replicas: 2 # unless autoscaling is enabled
 rollingUpdate:

@@ -1,4 +1,4 @@
-# Prometheus rules for ctrserve; docs/monitoring.md says what to do about each.
+# Prometheus rules for ctrserve; docs/runbook.md says what to do about each alert.
 # Alerts are per namespace, job and model. Triton's own series count only for ctrserve's models.
 groups:
   - name: ctrserve
@@ -117,7 +117,7 @@ groups:
           description: "The last good state is being served, and later updates wait. The server's log names the file, or the store's fault."
 
       - alert: CtrserveDeltaLag
-        # Against five minutes ago, so that a delta on its way to the replicas is no lag.
+        # This compares with five minutes ago, so that a delta on its way to the replicas is no lag.
         expr: |
           max by (namespace, job, model) (
             max by (namespace, job, model, version) (ctrserve_delta offset 5m)
@@ -159,7 +159,7 @@ groups:
           description: "Scores are affected, and clients see no error. Check the store's nodes."
 
       - alert: CtrserveStoreNodeDown
-        # Over a minute, since a breaker lets a trial through now and then.
+        # This takes a minute's maximum, since an open breaker lets a trial through now and then.
         expr: max by (namespace, job, model) (max_over_time(ctrserve_store_open_breakers[1m])) > 0
         for: 5m
         labels:

@@ -23,7 +23,7 @@
 {{- end }}
 {{- end }}
 
-{{/* A caller gets the issuer's certificate, and not the private key. */}}
+{{/* A caller's TLS volume, which has the issuer's certificate and not the private key. */}}
 {{- define "ctrserve.callerTlsVolume" -}}
 {{- with .Values.access.tlsSecret -}}
 - name: tls

@@ -24,10 +24,10 @@
   {{- end }}
 {{- end }}
 
-{{/* Fills the volume before the server starts. */}}
+{{/* The init container that fills the volume before the server starts. */}}
 {{- define "ctrserve.fetchContainer" -}}
 - name: fetch
-  {{- /* The server's own, which adds nothing to what the pod reserves. */}}
+  {{- /* It has the server's resources, which adds nothing to what the pod reserves. */}}
   {{- $resources := dict "requests" (pick .Values.resources.requests "cpu" "memory") "limits" (pick .Values.resources.limits "cpu" "memory") }}
   {{- with .Values.models.s3.diskSize }}{{ $_ := set $resources.requests "ephemeral-storage" . }}{{ end }}
   resources: {{- toYaml $resources | nindent 4 }}
@@ -37,7 +37,7 @@
     {{- end }}
 {{- end }}
 
-{{/* For a Job that reads the rows, which a server with a store leaves out: one version of `models`. */}}
+{{/* The init container of a Job that reads rows, which a server with a store does not copy. It copies one version of each of `models`. */}}
 {{- define "ctrserve.fetchRowsContainer" -}}
 - name: fetch
   {{- $resources := deepCopy .resources }}
@@ -52,7 +52,7 @@
     {{- end }}
 {{- end }}
 
-{{/* A sidecar. Through /tmp it learns which versions are being served, and keeps those. */}}
+{{/* The sidecar that keeps the copy up to date. Through /tmp it learns which versions are being served, and keeps those. */}}
 {{- define "ctrserve.followContainer" -}}
 - name: follow
   restartPolicy: Always
@@ -66,7 +66,7 @@
     {{- end }}
 {{- end }}
 
-{{/* What those three share. It ends within `args`. */}}
+{{/* What those three containers share. It ends within `args`, so that each can add its own. */}}
 {{- define "ctrserve.s3Copy" -}}
 {{- $s3 := .Values.models.s3 -}}
 {{ include "ctrserve.container" . }}

@@ -1,4 +1,4 @@
-{{/* Short enough for every suffix to fit in 63 characters, and valid as a Service's name. */}}
+{{/* The base of every object's name. It is valid for a Service, and fits in 63 characters with any suffix. */}}
 {{- define "ctrserve.name" -}}
 {{- $name := .Release.Name -}}
 {{- if not (contains "ctrserve" $name) }}{{ $name = printf "%s-ctrserve" $name }}{{ end -}}
@@ -8,7 +8,7 @@
 {{- $name -}}
 {{- end }}
 
-{{/* Every pod of the release. */}}
+{{/* The labels that select every pod of the release. */}}
 {{- define "ctrserve.releaseSelector" -}}
 app.kubernetes.io/name: ctrserve
 app.kubernetes.io/instance: {{ quote .Release.Name }}
@@ -35,7 +35,7 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | 
 {{ replace "$" "$$" . | quote }}
 {{- end }}
 
-{{/* A value that may be a number. Helm would print a large one as 1e+09. */}}
+{{/* A value as text, even if it is a large number, which Helm would print as 1e+09. */}}
 {{- define "ctrserve.text" -}}
 {{ if kindIs "string" . }}{{ . }}{{ else if not (kindIs "invalid" .) }}{{ toJson . }}{{ end }}
 {{- end }}

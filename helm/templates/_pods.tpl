@@ -27,13 +27,13 @@ securityContext:
     drop: [ALL]
 {{- end }}
 
-{{/* The image asks NVIDIA's runtime for every GPU on the node unless told otherwise. */}}
+{{/* The variable that keeps GPUs from a container. The image asks NVIDIA's runtime for every GPU on the node unless told otherwise. */}}
 {{- define "ctrserve.noGpu" -}}
 - name: NVIDIA_VISIBLE_DEVICES
   value: void
 {{- end }}
 
-{{/* Scores a row on each model through the Service, waiting for it to have a ready pod. */}}
+{{/* A container that scores a row on each model through the Service, once that has a ready pod. */}}
 {{- define "ctrserve.smokeContainer" -}}
 {{- $name := include "ctrserve.name" .root -}}
 - name: score

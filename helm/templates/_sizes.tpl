@@ -12,13 +12,13 @@
 {{ mul .Values.instances (eq .Values.device "cuda" | ternary .Values.gpu.count 1) }}
 {{- end }}
 
-{{/* Per instance. Without this, a pod that has no CPU limit would size itself by the node. */}}
+{{/* The threads of each instance. Without this, a pod that has no CPU limit would size itself by the node. */}}
 {{- define "ctrserve.threads" -}}
 {{- $cpu := .Values.resources.limits.cpu | default .Values.resources.requests.cpu -}}
 {{ divf (include "ctrserve.number" $cpu) (include "ctrserve.instances" .) | floor | max 1 }}
 {{- end }}
 
-{{/* A share of the rows, or a second model, can only be counted by the server. */}}
+{{/* Refuses caches that exceed the memory limit. Only the server can count a share of the rows, or a second model. */}}
 {{- define "ctrserve.checkCaches" -}}
 {{- $bytes := 0.0 -}}
 {{- $counted := list -}}

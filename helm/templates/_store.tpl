@@ -1,6 +1,7 @@
 {{/*
-The remote row store. `(.Values.store).url` also holds under --reuse-values from a release that has
-no `store` at all. No message here may repeat a value, which could hold a password.
+The remote row store. `(.Values.store).url` has parentheses so that it also works under
+--reuse-values from a release that has no `store` at all. No message here may repeat a value, which
+could hold a password.
 */}}
 
 {{- define "ctrserve.checkStore" -}}
@@ -43,7 +44,7 @@ no `store` at all. No message here may repeat a value, which could hold a passwo
 {{- end -}}
 {{- end }}
 
-{{/* The address, with the paths of the Secret's certificates. */}}
+{{/* The --store argument: the address, with the paths of the Secret's certificates. */}}
 {{- define "ctrserve.storeArgument" -}}
 {{- $store := .Values.store -}}
 {{- $url := $store.url -}}
@@ -70,7 +71,7 @@ no `store` at all. No message here may repeat a value, which could hold a passwo
 {{- end -}}
 {{- end }}
 
-{{/* Only the keys in use: the Secret may be the store's own, with its private key. */}}
+{{/* The volume of the store's certificates. It has only the keys in use, since the Secret may be the store's own, with its private key. */}}
 {{- define "ctrserve.storeTlsVolume" -}}
 {{- with (.Values.store).tlsSecret -}}
 - name: store-tls
@@ -90,7 +91,7 @@ no `store` at all. No message here may repeat a value, which could hold a passwo
 {{ add .Values.probes.startupSeconds (empty (.Values.store).url | ternary 0 (.Values.store).waitSeconds) }}
 {{- end }}
 
-{{/* Pushes one path: the repository, a model or a version. */}}
+{{/* A container that pushes one path: the repository, a model or a version. */}}
 {{- define "ctrserve.pushContainer" -}}
 {{- $root := .root -}}
 {{- $push := $root.Values.store.push -}}

@@ -72,6 +72,7 @@ spec:
             - name: CTRSERVE_STALL_SECONDS
               value: {{ quote $stall }}
             {{- include "ctrserve.apiKeyEnv" . | nindent 12 }}
+            {{- /* A Service balances connections, and a gRPC client keeps one until it is asked to reconnect. */}}
             {{- with .Values.grpcConnectionSeconds }}
             - name: CTRSERVE_GRPC_CONNECTION_SECONDS
               value: {{ int . | quote }}
@@ -93,7 +94,7 @@ spec:
           startupProbe:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 2
-            {{- /* A little longer than the server allows itself, so that it can say what went wrong. */}}
+            {{- /* This waits a little longer than the server allows itself, so that it can say what went wrong. */}}
             failureThreshold: {{ add (div $start 2) 15 }}
           {{- /* These wait as long as a batch may, so that a busy pod does not look dead. */}}
           readinessProbe:

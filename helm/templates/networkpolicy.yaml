@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- /* Always in the lists, which therefore are never empty: an empty one lets everyone in. */}}
+{{- /* The release's own pods are always in the lists, since an empty list would let everyone in. */}}
 {{- $own := dict "podSelector" (dict "matchLabels" (include "ctrserve.releaseSelector" . | fromYaml)) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -2,7 +2,7 @@
 {{- $push := .Values.store.push }}
 {{- $s3 := not (empty .Values.models.s3.url) }}
 {{- $models := $push.models | default (list "") }}
-{{- /* Not a hook: under --wait, one that follows the install would wait for pods that wait for it. */}}
+{{- /* This is not a hook. Under --wait, a post-install hook would wait for pods that wait for it. */}}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -26,7 +26,7 @@ spec:
         {{- if $s3 }}
         {{- include "ctrserve.fetchRowsContainer" (dict "root" . "models" $push.models "resources" $push.resources) | nindent 8 }}
         {{- end }}
-        {{- /* As init containers, so that the models go one after another. */}}
+        {{- /* All pushes but the last are init containers, so that the models go one after another. */}}
         {{- range $index, $model := initial $models }}
         {{- include "ctrserve.pushContainer" (dict "root" $ "name" (printf "push-%d" (add1 $index)) "model" $model) | nindent 8 }}
         {{- end }}
