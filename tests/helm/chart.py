@@ -22,7 +22,7 @@ STORE = {
 
 
 def helm(*arguments, values=None, kubeconfig="/dev/null", major=4, check=True):
-    """Runs with none of the developer's own clusters, plugins or settings."""
+    """Run Helm, with none of the developer's own clusters, plugins or settings."""
     program = conda_bin({3: "kubernetes-helm=3", 4: "kubernetes-helm=4.2"}[major]) / "helm"
     done = subprocess.run(
         [program, *map(str, arguments), *([] if values is None else ["--values=-"])],
@@ -37,7 +37,7 @@ def helm(*arguments, values=None, kubeconfig="/dev/null", major=4, check=True):
 
 
 def render(values, release="ads", major=4):
-    """The objects, by (kind, name)."""
+    """Render the chart, and return its objects by (kind, name)."""
     text = helm("template", release, CHART, values=values, major=major).stdout
     objects = filter(None, yaml.safe_load_all(text))
     return {(item["kind"], item["metadata"]["name"]): item for item in objects}
@@ -55,6 +55,6 @@ def pod_spec(objects, kind="Deployment"):
 
 @functools.cache
 def dockerfile(instruction):
-    """The text after each use of an instruction."""
+    """Return the text after each use of an instruction in the Dockerfile."""
     lines = (ROOT / "Dockerfile").read_text().splitlines()
     return [line.split(" ", 1)[1] for line in lines if line.startswith(f"{instruction} ")]

@@ -19,6 +19,8 @@ CONTROLLERS = "deployment,replicaset,job,serviceaccount,garbagecollector,disrupt
 
 @dataclass(frozen=True)
 class Cluster:
+    """A running control plane, reached through kubectl."""
+
     programs: Path
     kubeconfig: Path
 
@@ -44,6 +46,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def control_plane(folder):
+    """Run etcd, the API server and the controller manager, with their files in `folder`."""
     programs = conda_bin("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd")
     client, peer, api = free_ports(3)
     etcd, server = f"http://127.0.0.1:{client}", f"https://127.0.0.1:{api}"

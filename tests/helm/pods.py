@@ -31,8 +31,9 @@ class Release:
             for port, free in zip(self.server["ports"], free_ports(3), strict=True)
         }
         self.tritonserver = _install_tritonserver(folder / "image")
-        self.process, self.log = None, folder / "server.log"
-        self.said = []  # the output of every container and probe that has ended
+        self.process = None
+        self.log = folder / "server.log"
+        self.outputs = []  # the output of every container and probe that has ended
 
     def address(self, port):
         return f"127.0.0.1:{self.ports[port]}"
@@ -64,12 +65,12 @@ class Release:
         done = subprocess.run(
             **self._launch(kind, container, command), capture_output=True, text=True, timeout=300
         )
-        self.said.append(done.stdout + done.stderr)
+        self.outputs.append(done.stdout + done.stderr)
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
     def probe(self, name):
-        """None if the probe passes; otherwise what it said."""
+        """Run a probe, and return None if it passes, or else what it said."""
         probe = self.server[f"{name}Probe"]
         if "exec" in probe:
             done = self.execute("Deployment", self.server, probe["exec"]["command"])
@@ -110,13 +111,15 @@ class Release:
         return folder
 
     def _launch(self, kind, container, command):
+        """Return the `subprocess` arguments that run a container's command on this machine."""
         places = {"0.0.0.0": "127.0.0.1"}
         for mount in container["volumeMounts"]:
             folder = self.volume(kind, mount["name"]) / mount.get("subPath", "")
             places[mount["mountPath"]] = str(folder)
-        for (other, name), service in self.objects.items():
-            for port in service["spec"]["ports"] if other == "Service" else ():
-                places[f"{name}:{port['port']}"] = self.address(port["targetPort"])
+        for (object_kind, name), item in self.objects.items():
+            if object_kind == "Service":
+                for port in item["spec"]["ports"]:
+                    places[f"{name}:{port['port']}"] = self.address(port["targetPort"])
         for port in container.get("ports", ()):
             places[str(port["containerPort"])] = str(self.ports[port["name"]])
             places[f"127.0.0.1:{port['containerPort']}"] = self.address(port["name"])
@@ -149,7 +152,7 @@ def _command(container):
 
 
 def _install_tritonserver(image):
-    """A `tritonserver` that finds its own libraries and backends, as the image's does."""
+    """Write a `tritonserver` that finds its own libraries and backends, as the image's does."""
     triton = find_triton(image / "backends")
     image.mkdir(parents=True, exist_ok=True)
     script = image / "tritonserver"

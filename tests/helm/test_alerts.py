@@ -84,7 +84,7 @@ FAULTS = {
 
 
 def case(name, fault, *, before=HEALTHY, minutes=20, firing=None):
-    """An hour of `before`, then the fault; only the alert `firing` may fire."""
+    """Make a test of an hour of `before` and then the fault, in which only `firing` may fire."""
     labels = ",".join(f'{key}="{value}"' for key, value in MODEL.items())
     series = [
         {

@@ -119,9 +119,8 @@ def test_install_upgrade_roll_back_and_uninstall(cluster, mode, major):
     eventually(lambda: budget.items() <= space.get("pdb")[0]["status"].items())
 
     space.helm("upgrade", "ads", CHART, "--set=image.tag=b", values=values, major=major)
-    eventually(
-        lambda: space.tags() == ["a", "a", "b"]
-    )  # the old pods stay until a new one is ready
+    # The old pods stay until a new one is ready.
+    eventually(lambda: space.tags() == ["a", "a", "b"])
     space.roll_out("b")
 
     space.helm("rollback", "ads", "1", major=major)

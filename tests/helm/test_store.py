@@ -199,5 +199,5 @@ def test_a_pod_without_rows_waits_for_the_push_job_and_scores(bucket, tmp_path):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     shown += process.cmdline()
 
-    for text in (*shown, *release.said, release.log.read_text(), str(objects)):
+    for text in (*shown, *release.outputs, release.log.read_text(), str(objects)):
         assert PASSWORD not in text

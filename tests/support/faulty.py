@@ -25,6 +25,7 @@ class TritonPythonModel(model.TritonPythonModel):
 
 
 def make_faulty(version, gate):
+    """Replace a version's backend with one that looks for faults in the folder `gate`."""
     manifest, backend = read_manifest(version), BACKEND.format(gate=str(gate)).encode()
     (version / "model.py").write_bytes(backend)
     manifest.files["model.py"] = FileEntry(len(backend), hashlib.sha256(backend).hexdigest())
@@ -33,6 +34,10 @@ def make_faulty(version, gate):
 
 @contextlib.contextmanager
 def fault(gate, name, text=""):
+    """Make the backend misbehave within the block.
+
+    "slow" delays each request, "shut" holds it until the block ends, and "raise" raises `text`.
+    """
     (gate / "reached").unlink(missing_ok=True)
     (gate / name).write_text(text)
     try:

@@ -26,11 +26,13 @@ _UNPACKED = ROOT / ".tools/prometheus"
 
 
 def documented_metrics(*, store):
+    """Return the metrics that the docs list: either the remote store's, or all the others."""
     names = re.findall(r"^\| `(ctrserve_\w+)`", DOCS.read_text(), re.MULTILINE)
     return {name for name in names if name.startswith(STORE) == store}
 
 
 def program(name):
+    """Return the path of `prometheus` or `promtool`, which are fetched if need be."""
     if found := shutil.which(name):
         return found
     if not shutil.which("apt-get"):
@@ -44,7 +46,7 @@ def program(name):
 
 
 def _fetch():
-    """With package lists of its own, apt needs no root and leaves the system as it is."""
+    """Unpack Debian's packages. With its own lists, apt needs no root and changes nothing else."""
     with tempfile.TemporaryDirectory(dir=_UNPACKED.parent) as name:
         scratch = Path(name)
         (scratch / "lists/partial").mkdir(parents=True)
@@ -60,7 +62,7 @@ def _fetch():
 
 @contextlib.contextmanager
 def scraping(target, folder):
-    """Prometheus with the shipped rules, scraping HOST:PORT; yields a caller of its API."""
+    """Run Prometheus with the shipped rules on HOST:PORT's metrics; yield a caller of its API."""
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(ALERTS)],

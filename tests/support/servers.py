@@ -19,6 +19,7 @@ CTRSERVE = str(Path(sys.executable).parent / "ctrserve")
 
 
 def ctrserve(*arguments, check=True, **options):
+    """Run the command, and fail on a traceback or, with `check`, on any error."""
     done = subprocess.run(
         [CTRSERVE, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options
     )
@@ -28,7 +29,9 @@ def ctrserve(*arguments, check=True, **options):
 
 
 @dataclass
-class Running:
+class RunningServer:
+    """A `ctrserve serve` process, with its log and the HOST:PORT of each of its ports."""
+
     process: subprocess.Popen
     log: Path
     http: str
@@ -59,6 +62,7 @@ class Running:
         return found
 
     def wait_for(self, text):
+        """Wait until the server's log holds `text`."""
         try:
             eventually(lambda: text in self.log.read_text(), 120)
         except AssertionError:
@@ -71,7 +75,7 @@ def port_flags(ports):
 
 
 def eventually(condition, seconds=30):
-    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    """Wait for a true value, and return it. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -80,7 +84,7 @@ def eventually(condition, seconds=30):
 
 
 def interrupt(process):
-    """Ctrl-C, and a kill if that does not end it."""
+    """Send Ctrl-C, and kill the process if that does not end it."""
     process.send_signal(signal.SIGINT)
     try:
         process.wait(60)
@@ -90,6 +94,7 @@ def interrupt(process):
 
 @contextlib.contextmanager
 def serve(repository, *flags, env=None):
+    """Serve a repository on free ports, and yield the server once it is ready."""
     ports = free_ports(3)
     with tempfile.NamedTemporaryFile("w", suffix=".log") as file:
         log = Path(file.name)
@@ -99,6 +104,6 @@ def serve(repository, *flags, env=None):
             eventually(lambda: "Ready:" in log.read_text() or process.poll() is not None, 300)
             if process.poll() is not None:
                 pytest.fail(f"the server did not start:\n{log.read_text()}")
-            yield Running(process, log, *(f"127.0.0.1:{port}" for port in ports))
+            yield RunningServer(process, log, *(f"127.0.0.1:{port}" for port in ports))
         finally:
             interrupt(process)
