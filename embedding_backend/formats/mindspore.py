@@ -18,7 +18,13 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import admit
 from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.parts import TablePart, part_chunks, table_of
-from embedding_backend.formats.source import AdmissionRule, Format, FoundTable, SourceTable, some
+from embedding_backend.formats.source import (
+    AdmissionRule,
+    Format,
+    FoundTable,
+    SourceTable,
+    short_list,
+)
 from embedding_backend.formats.stored import BFLOAT16, Span, StoredArray, from_spans
 from embedding_backend.formats.wire import WireError, read_message
 from embedding_backend.store.writer import Chunk, chunk_rows
@@ -69,7 +75,7 @@ def _find(files: Sequence[Path], _: FormatOptions) -> Iterator[FoundTable]:
     paths = files if len(files) == 1 else _checkpoints(files)
     if len(paths) > 1:
         raise InputError(
-            f"name one checkpoint, after merging a parallel run's slices; found {some(paths)}"
+            f"name one checkpoint, after merging a parallel run's slices; found {short_list(paths)}"
         )
     for path in paths:
         parameters = _read_parameters(path)

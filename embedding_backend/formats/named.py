@@ -11,7 +11,7 @@ from functools import partial
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.parts import TablePart, table_of
-from embedding_backend.formats.source import FoundTable, SourceTable, some
+from embedding_backend.formats.source import FoundTable, SourceTable, short_list
 from embedding_backend.formats.stored import StoredArray
 
 ID_NAMES = ("ids", "id", "keys", "key")
@@ -53,7 +53,8 @@ def find(
         if (given := options.text(option)) is not None:
             if given != NONE and given not in arrays:
                 raise InputError(
-                    f"--option {option} names {given!r}, but the arrays are {some(arrays, 10)}"
+                    f"--option {option} names {given!r}, but the arrays are "
+                    f"{short_list(arrays, 10)}"
                 )
             return None if given == NONE else given
         prefixes = [matrix, stems[matrix]]

@@ -25,7 +25,7 @@ from embedding_backend.formats.source import (
     FoundTable,
     SourceTable,
     shard_numbers,
-    some,
+    short_list,
 )
 from embedding_backend.store.schema import MAX_WIDTH, Table
 from embedding_backend.store.writer import Chunk, chunk_rows
@@ -115,7 +115,7 @@ class _LineDecoder:
         return (
             f"it has {size} values, but these options mean {self._short_size}, or "
             f"{self._long_size} with embedx. The line is damaged, or the options are wrong "
-            f"(it would fit: {some(fits, 5)})"
+            f"(it would fit: {short_list(fits, 5)})"
         )
 
 
@@ -155,7 +155,7 @@ def _table(folder: Path, shards: dict[int, Path], options: FormatOptions) -> Sou
         shard_check.finish()
 
     table = Table(folder.absolute().name, decoder.width, hashed=True)
-    return SourceTable(table, chunks(), some(shards.values()), decoder.rules)
+    return SourceTable(table, chunks(), short_list(shards.values()), decoder.rules)
 
 
 FORMAT = Format(

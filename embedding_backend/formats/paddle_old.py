@@ -23,7 +23,7 @@ from embedding_backend.formats.source import (
     FoundTable,
     SourceTable,
     shard_numbers,
-    some,
+    short_list,
 )
 from embedding_backend.formats.stored import file_size
 from embedding_backend.store.schema import Table
@@ -79,7 +79,7 @@ def _table(variable: Path, stems: dict[int, Path], options: FormatOptions) -> So
         shard_check.finish()
 
     table = Table(variable.name, metas[0].width, hashed=True, rows=sum(m.rows or 0 for m in metas))
-    return SourceTable(table, chunks(), some(paths), (rule,))
+    return SourceTable(table, chunks(), short_list(paths), (rule,))
 
 
 def _rows_file(stem: Path) -> Path:

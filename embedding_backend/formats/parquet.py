@@ -18,7 +18,13 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
 from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.parts import bit_patterns, require_finite
-from embedding_backend.formats.source import Format, FoundTable, SourceTable, natural_key, some
+from embedding_backend.formats.source import (
+    Format,
+    FoundTable,
+    SourceTable,
+    natural_key,
+    short_list,
+)
 from embedding_backend.formats.stored import as_float32
 from embedding_backend.store.schema import Table
 from embedding_backend.store.writer import Chunk, chunk_rows
@@ -86,7 +92,7 @@ def _table(name: str, paths: Sequence[Path], options: FormatOptions) -> SourceTa
         raise InputError(f"{paths[0]} is one of several parts, so it needs a column of ids")
     table = Table(name, width, hashed=columns.ids is not None, rows=rows)
     chunks = (chunk for path in paths for chunk in _chunks(path, table, columns))
-    return SourceTable(table, chunks, some(paths))
+    return SourceTable(table, chunks, short_list(paths))
 
 
 def _choose_columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _Columns:
@@ -95,7 +101,7 @@ def _choose_columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _C
     def pick(option: str, candidates: list[str]) -> str | None:
         given = options.text(option)
         if given not in (None, named.NONE, *schema.names):
-            raise InputError(f"{path} has no column {given!r}, only {some(schema.names, 10)}")
+            raise InputError(f"{path} has no column {given!r}, only {short_list(schema.names, 10)}")
         if given is None and len(candidates) > 1:
             raise InputError(
                 f"{path}: the {option} could be {' or '.join(candidates)}; "
@@ -115,7 +121,7 @@ def _choose_columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _C
     if ids is None and options.text("ids") is None and unclaimed:
         raise InputError(
             f"{path}: no column is named id or key. Give --option ids=COLUMN (it has "
-            f"{some(unclaimed)}), or --option ids={named.NONE} if an id is a row number"
+            f"{short_list(unclaimed)}), or --option ids={named.NONE} if an id is a row number"
         )
     if ids and not pa.types.is_integer(kind := schema.field(ids).type):
         raise InputError(f"{path}: the ids in column {ids!r} are {kind}, not integers")
@@ -125,7 +131,7 @@ def _choose_columns(path: Path, schema: pa.Schema, options: FormatOptions) -> _C
     if len({re.sub(r"\d+$", "", name) for name in elements}) != 1:
         raise InputError(
             f"{path}: a vector is one list column, or columns numbered as v0, v1, ..., but the "
-            f"floating-point columns are {some(elements, 10)}"
+            f"floating-point columns are {short_list(elements, 10)}"
         )
     return _Columns(tuple(sorted(elements, key=natural_key)), ids, counts)
 

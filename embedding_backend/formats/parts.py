@@ -8,7 +8,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.source import SourceTable, some
+from embedding_backend.formats.source import SourceTable, short_list
 from embedding_backend.formats.stored import (
     DType,
     Span,
@@ -65,7 +65,7 @@ def table_of(name: str, parts: Sequence[TablePart]) -> SourceTable:
     first = parts[0]
     rows = sum(part.rows.shape[0] for part in parts)
     table = Table(name, first.rows.shape[1], hashed=first.ids is not None, rows=rows)
-    origin = some(dict.fromkeys((part.ids or part.rows).path for part in parts))
+    origin = short_list(dict.fromkeys((part.ids or part.rows).path for part in parts))
     return SourceTable(
         table, (chunk for part in parts for chunk in part_chunks(name, part)), origin
     )

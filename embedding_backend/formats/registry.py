@@ -10,7 +10,13 @@ from pathlib import Path
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.kinds import CONTAINERS, FRAMEWORKS, TABLE_FORMATS
 from embedding_backend.formats.options import TABLES, FormatOptions
-from embedding_backend.formats.source import Format, FoundTable, SourceTable, natural_key, some
+from embedding_backend.formats.source import (
+    Format,
+    FoundTable,
+    SourceTable,
+    natural_key,
+    short_list,
+)
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +50,15 @@ def read_tables(
     if not names:
         hint = ""
         if auxiliary:
-            hint = f". To read one of {some(auxiliary)}, give --option {TABLES}=NAME"
+            hint = f". To read one of {short_list(auxiliary)}, give --option {TABLES}=NAME"
         raise InputError(
             f"{path} has no {FORMATS[kind].title} table: expected {FORMATS[kind].expects}{hint}"
         )
     if auxiliary and not parsed.names(TABLES):
         log.info(
-            "Left out, as not embeddings (--option %s can name one): %s", TABLES, some(auxiliary)
+            "Left out, as not embeddings (--option %s can name one): %s",
+            TABLES,
+            short_list(auxiliary),
         )
     return [item.open() for item in _chosen(path, found, names)]
 
@@ -75,7 +83,7 @@ def _chosen(path: Path, found: Sequence[FoundTable], names: Sequence[str]) -> It
     by_name = {item.name: item for item in found}
     for name in names:
         if name not in by_name:
-            raise InputError(f"{path} has no table {name!r}, only {some(by_name, 30)}")
+            raise InputError(f"{path} has no table {name!r}, only {short_list(by_name, 30)}")
         if copies[name] > 1:
             raise InputError(
                 f"{path} has {copies[name]} saves of table {name!r}; name the file or folder of "

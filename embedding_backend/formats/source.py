@@ -62,7 +62,7 @@ def natural_key(text: object) -> list[tuple[int, str]]:
     return [(int(n or -1), rest) for n, rest in re.findall(r"([0-9]{0,18})([^0-9]*)", str(text))]
 
 
-def some(names: Iterable[object], most: int = 3) -> str:
+def short_list(names: Iterable[object], most: int = 3) -> str:
     """List the first few names for a message, as in "a, b, c and 4 more", or say "none"."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - most} more" if len(listed) > most else ""

@@ -10,7 +10,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.source import some
+from embedding_backend.formats.source import short_list
 from embedding_backend.formats.stored import BFLOAT16, DType, Span, StoredArray, from_spans
 from embedding_backend.formats.wire import WireError, read_message, read_varint
 
@@ -58,7 +58,9 @@ class TfCheckpoint:
     def __init__(self, files: Sequence[Path]) -> None:
         self.path, *others = index_files(files)
         if others:
-            raise InputError(f"there are several checkpoints; name one: {some(index_files(files))}")
+            raise InputError(
+                f"there are several checkpoints; name one: {short_list(index_files(files))}"
+            )
         if not self.path.is_file():
             raise InputError(f"{self.path} is missing")
         try:

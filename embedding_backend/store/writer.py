@@ -94,13 +94,13 @@ def seal(
     files = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file():
-            files[path.relative_to(folder).as_posix()] = sealed(path)
+            files[path.relative_to(folder).as_posix()] = sync_and_describe(path)
         else:
             sync(path)
     write_manifest(folder, Manifest(Schema(tuple(tables), tuple(features)), files, model))
 
 
-def sealed(path: Path) -> FileEntry:
+def sync_and_describe(path: Path) -> FileEntry:
     """Sync a file, and describe it for the manifest."""
     sync(path)
     with path.open("rb") as file:

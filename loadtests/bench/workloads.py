@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.arrays import Array
+from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.schema import Feature, Table
 from loadtests.fixtures.models import MLPERF_BAGS, random_chunks, random_weights
 from loadtests.fixtures.traces import zipf_rows
 from serving.convert.pipeline import convert
-from serving.convert.source import Source, SourceTable
+from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
 from serving.protocol import packed

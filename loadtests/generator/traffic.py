@@ -12,7 +12,8 @@ from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.store.reader import LocalStore, MappedTable
 from loadtests.generator.workload import Workload
-from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks
+from serving.logs.criteo import read_chunks
+from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 from serving.protocol import packed
 from serving.protocol.signature import Signature
 from serving.repository.layout import find_version

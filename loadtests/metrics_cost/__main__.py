@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from embedding_backend.base.arrays import Array
+from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.schema import Table
 from loadtests.fixtures.models import random_chunks, random_weights
 from loadtests.fixtures.traces import zipf_rows
@@ -26,7 +27,7 @@ from loadtests.metrics_cost import (
 )
 from serving.client import Client
 from serving.convert import pipeline
-from serving.convert.source import Source, SourceTable
+from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.protocol.settings import Settings
 from serving.supervisor.ports import free_ports

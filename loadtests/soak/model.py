@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedding_backend.base.arrays import Floats
+from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.history import DELTAS
 from embedding_backend.store.schema import Feature, Table
 from embedding_backend.store.writer import Chunk
 from loadtests.fixtures.models import random_weights
 from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving.convert.pipeline import convert
-from serving.convert.source import Source, SourceTable
+from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.repository.layout import DENSE_GRAPH, versions
 from serving.scoring.dense import run_on_host

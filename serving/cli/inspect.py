@@ -38,7 +38,7 @@ def models_at(path: Path) -> list[Path]:
 
 
 def _show(folder: Path) -> None:
-    from embedding_backend.store.manifest import FORMAT_VERSION, read_manifest, table_file
+    from embedding_backend.store.manifest import COUNTS, FORMAT_VERSION, read_manifest, table_file
     from serving.repository.layout import model_info, versions
     from serving.updates.status import delta_status
 
@@ -73,7 +73,7 @@ def _show(folder: Path) -> None:
             "modulo": table.modulo,
             f"padding id {table.padding_id}": table.padding_id is not None,
             "default vector": any(table.default),
-            "counts": table_file(number, "counts") in manifest.files,
+            "counts": table_file(number, COUNTS) in manifest.files,
         }
         lines.append(
             (

@@ -11,7 +11,7 @@ from embedding_backend.cache.size import parse_size
 from serving.cli.console import out
 from serving.cli.store_options import STORE_OPTION
 from serving.protocol import access
-from serving.protocol.settings import Settings
+from serving.protocol.settings import Settings, TlsFiles
 
 
 def _port(protocol: str) -> Any:
@@ -100,7 +100,7 @@ def serve(
         parameters=parameters,
         api_key=access.read_key(access.API_KEY),
         admin_key=access.read_key(access.ADMIN_KEY),
-        tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+        tls=TlsFiles(tls_cert, tls_key) if tls_cert and tls_key else None,
         store=store,
     )
     # Ctrl-C and SIGTERM are how a server is meant to end.

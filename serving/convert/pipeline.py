@@ -16,7 +16,7 @@ import onnx
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
-from embedding_backend.store.writer import Chunk, RowError, seal, sealed, write_table
+from embedding_backend.store.writer import Chunk, RowError, seal, sync_and_describe, write_table
 from serving.convert.check import RowSample, check_against_source
 from serving.convert.describe import describe
 from serving.convert.graph import build_graph
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from serving.convert.quantise import Int8Report
     from serving.logs.criteo import Log
 
-__all__ = ["Converted", "convert", "describe", "read_source", "write_version"]
 
 BACKEND_SOURCE = "from serving.server.model import TritonPythonModel  # noqa: F401\n"
 
@@ -185,7 +184,7 @@ def _quantise_version(folder: Path, info: ModelInfo, log: Iterable["Log"]) -> "I
     manifest = read_manifest(folder)
     info = replace(info, dense_dtype="int8")
     names = _write_graphs(folder, graph, manifest.schema, info)
-    files = manifest.files | {name: sealed(folder / name) for name in names}
+    files = manifest.files | {name: sync_and_describe(folder / name) for name in names}
     write_manifest(folder, replace(manifest, files=files, model=asdict(info)))
     Engine.load(folder, cache=0)  # Loading runs both graphs, and compares them.
     return quantised

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.errors import InputError
+from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.writer import Chunk
-from serving.convert.source import Source, SourceTable
+from serving.convert.source import Source
 
 MAX_PRIORITY = (1 << 32) - 1
 

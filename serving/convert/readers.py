@@ -10,7 +10,7 @@ from embedding_backend.formats import registry
 from embedding_backend.formats.kinds import FRAMEWORKS, TABLE_FORMATS
 from embedding_backend.formats.options import TABLES, FormatOptions
 from embedding_backend.formats.safetensors import read_arrays
-from embedding_backend.formats.source import SourceTable, some
+from embedding_backend.formats.source import SourceTable, short_list
 from serving.convert import dcp, facebook, torchrec
 from serving.convert.kinds import MODELS
 from serving.convert.source import Source
@@ -57,7 +57,7 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
     tables = {item.table.name: item for item in source.tables} | elsewhere
     if not model and spec.features and not set(spec.table_names) - tables.keys():
         if unused := [name for name in tables if name not in spec.table_names]:
-            log.info("Left out, as no feature reads them: %s", some(unused))
+            log.info("Left out, as no feature reads them: %s", short_list(unused))
         tables = {name: tables[name] for name in spec.table_names}
     return replace(source, tables=tuple(tables.values()))
 
@@ -144,7 +144,9 @@ def _read_tables(
             # Arrays that lie beside a checkpoint are more likely its test data than tables.
             inside = sorted(filter(_model_kind, path.iterdir()))
             if inside:
-                raise InputError(f"{path} is a folder; name the checkpoint in it: {some(inside)}")
+                raise InputError(
+                    f"{path} is a folder; name the checkpoint in it: {short_list(inside)}"
+                )
     if kind is None:
         hint = f"name its format with --from ({', '.join(KINDS)})"
         if path.suffix == ".onnx":
@@ -169,7 +171,7 @@ def _one_table(
         options = item.options or {}
     tables = registry.read_tables(path, kind, options, also=[name])
     if len(tables) > 1:
-        listing = some(found.table.name for found in tables)
+        listing = short_list(found.table.name for found in tables)
         tables = [found for found in tables if found.table.name == name]
         if not tables:
             raise InputError(

@@ -10,8 +10,6 @@ from serving.convert.own_graph import OwnGraph
 from serving.convert.weights import DenseWeights
 from serving.repository.layout import Transform
 
-__all__ = ["Source", "SourceTable"]
-
 
 @dataclass(frozen=True)
 class Source:

@@ -6,7 +6,7 @@ from pathlib import Path
 from embedding_backend.base.arrays import Floats
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.parts import TablePart, table_of
-from embedding_backend.formats.source import SourceTable, some
+from embedding_backend.formats.source import SourceTable, short_list
 from embedding_backend.formats.stored import as_float32
 from serving.convert.state_dict import State
 from serving.convert.weights import Linear
@@ -28,7 +28,7 @@ def prefixes(state: State, key: str) -> list[str]:
 def unknown_model(state: State, path: Path, wanted: str) -> InputError:
     """Make the error for a state dict that is not of the `wanted` model."""
     matrices = sorted((n for n in state if state[n].is_matrix), key=lambda n: -state[n].shape[0])
-    largest = some(f"{name} {list(state[name].shape)}" for name in matrices)
+    largest = short_list(f"{name} {list(state[name].shape)}" for name in matrices)
     return InputError(
         f"{path} is not {wanted}. It has {len(state)} tensors; the tallest matrices are {largest}. "
         "Weights alone do not say how a model computes: build the model in Python and pass it to "
@@ -42,7 +42,9 @@ class Tensors:
     def __init__(self, state: State, path: Path, first_layer: str, model: str) -> None:
         found = prefixes(state, first_layer)
         if len(found) > 1:
-            raise InputError(f"{path} holds {len(found)} models, under {some(found)}; save one")
+            raise InputError(
+                f"{path} holds {len(found)} models, under {short_list(found)}; save one"
+            )
         if not found:
             raise unknown_model(state, path, model)
         self._model = model
@@ -69,5 +71,5 @@ class Tensors:
         if extra := [key for key in self.remaining if not _TRAINING_STATE.match(key)]:
             raise InputError(
                 f"it has more tensors than {self._model}, and leaving them out would change "
-                f"its scores: {some(extra)}. Pass the model to serving.convert_module instead"
+                f"its scores: {short_list(extra)}. Pass the model to serving.convert_module instead"
             )

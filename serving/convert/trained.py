@@ -5,9 +5,10 @@ from pathlib import Path
 
 from torch import nn
 
+from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.schema import Table
 from embedding_backend.store.writer import Chunk, chunk_rows
-from serving.convert.source import Source, SourceTable
+from serving.convert.source import Source
 from serving.convert.weights import DenseWeights, Linear
 from serving.training.checkpoint import TrainedTable, load_checkpoint
 

@@ -26,8 +26,6 @@ from serving.logs.layout import (
 )
 from serving.logs.text import is_parquet, read_blocks
 
-__all__ = ["DENSE_COLUMNS", "ID_COLUMNS", "Log", "read_chunks", "read_log"]
-
 _ID_DIGITS = 16
 
 logger = logging.getLogger(__name__)

@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.source import natural_key, some
+from embedding_backend.formats.source import natural_key, short_list
 from serving.logs import layout
 from serving.logs.columns import LogColumns
-from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, Log, read_chunks
+from serving.logs.criteo import Log, read_chunks
+from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 from serving.logs.tabular import Row, TabularFile
 from serving.protocol.options import LOG_COLUMNS
 
@@ -106,7 +107,7 @@ def _no_header(file: TabularFile, candidates: Sequence[LogColumns]) -> InputErro
     number, cells = min(file.head, key=lambda row: len(lacking(row[1])))
     return InputError(
         f"{file.path}, line {number}: expected a header that names the model's features, "
-        f"but it lacks {some(lacking(cells), 30)}"
+        f"but it lacks {short_list(lacking(cells), 30)}"
     )
 
 
@@ -134,14 +135,14 @@ def _find_positions(file: TabularFile, columns: LogColumns, dense: int) -> _Posi
     rest = [name for name in header if name not in (*features, *values)]
     label = next((name for name in layout.LABEL_NAMES if name in rest), None)
     if absent := [name for name in values if name not in header]:
-        raise InputError(f"{file.path}: the header lacks {some(absent, 30)}")
+        raise InputError(f"{file.path}: the header lacks {short_list(absent, 30)}")
     if dense and not values:
         values = [name for name in rest if name not in (label, *layout.ROW_NUMBER_NAMES)]
         if len(values) != dense:
             raise InputError(
                 f"{file.path}: the model takes {dense} dense values, and the columns that are "
-                f"not features or a label are {some(values, 30)}. Keep just those {dense}, or "
-                "convert the model with their names as `columns` under [dense] in its spec"
+                f"not features or a label are {short_list(values, 30)}. Keep just those {dense}, "
+                "or convert the model with their names as `columns` under [dense] in its spec"
             )
         if len({name.rstrip("0123456789") for name in values}) == 1:
             values.sort(key=natural_key)

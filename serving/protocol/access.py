@@ -71,7 +71,7 @@ def triton_flags(settings: Settings, admin_key: str) -> list[str]:
     flags = [f"--http-restricted-api={rule}" for rule in rules]
     flags += [f"--grpc-restricted-protocol={rule}" for rule in rules]
     if settings.tls:
-        chain, key = settings.tls
+        chain, key = settings.tls.chain, settings.tls.key
         _check_certificate(chain, key)
         flags += ["--grpc-use-ssl=true", f"--grpc-server-cert={chain}", f"--grpc-server-key={key}"]
     return flags

@@ -16,6 +16,14 @@ def instance_count(config: dict[str, Any]) -> int:
 
 
 @dataclass(frozen=True)
+class TlsFiles:
+    """The PEM files with which gRPC is served over TLS."""
+
+    chain: Path
+    key: Path
+
+
+@dataclass(frozen=True)
 class Settings:
     """A server's settings, most of which are flags of `ctrserve serve`."""
 
@@ -29,7 +37,7 @@ class Settings:
     parameters: dict[str, str] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)  # None: anyone may ask for scores
     admin_key: str | None = field(default=None, repr=False)  # None: only the supervisor has one
-    tls: tuple[Path, Path] | None = None  # gRPC's certificate chain and private key
+    tls: TlsFiles | None = None
     store: str | None = field(default=None, repr=False)  # a URL, which may hold a password
 
     def address(self, port: int) -> str:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from embedding_backend.base.errors import InputError
-from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, Log
+from serving.logs.criteo import Log
+from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 from serving.quality import auc, log_loss
 from serving.training.checkpoint import Checkpoint
 from serving.training.defaults import MIN_COUNT

@@ -6,7 +6,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.source import SourceTable, some
+from embedding_backend.formats.source import SourceTable, short_list
 from embedding_backend.store import codecs
 from embedding_backend.store.delta_file import Changes
 from embedding_backend.store.overlay import overlay_bytes
@@ -17,9 +17,11 @@ def table_number(schema: Schema, name: str | None) -> int:
     """Return the number of the table called `name`. A model with one table needs no name."""
     names = [table.name for table in schema.tables]
     if name is None and len(names) > 1:
-        raise InputError(f"the model has several tables ({some(names, 30)}); name one with --table")
+        raise InputError(
+            f"the model has several tables ({short_list(names, 30)}); name one with --table"
+        )
     if name is not None and name not in names:
-        raise InputError(f"the model has no table {name!r}, only {some(names, 30)}")
+        raise InputError(f"the model has no table {name!r}, only {short_list(names, 30)}")
     return 0 if name is None else names.index(name)
 
 
@@ -38,15 +40,15 @@ def match_tables(
         number = table_number(schema, name)
         if name not in found:
             raise InputError(
-                f"the source has several tables ({some(found, 30)}) and none is {name!r}; "
+                f"the source has several tables ({short_list(found, 30)}) and none is {name!r}; "
                 "choose one with --option tables=NAME"
             )
         return {number: found[name]}
     if unmatched := [source_name for source_name in found if source_name not in numbers]:
         hint = "name its table with --table" if len(found) == 1 else "choose with --option tables="
         raise InputError(
-            f"the source has a table {unmatched[0]!r}, but the model's are {some(numbers, 30)}; "
-            f"{hint}"
+            f"the source has a table {unmatched[0]!r}, but the model's are "
+            f"{short_list(numbers, 30)}; {hint}"
         )
     return {numbers[source_name]: source for source_name, source in found.items()}
 

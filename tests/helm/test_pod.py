@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pytest
 
+from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.delta_file import Changes
 from embedding_backend.store.history import History
 from embedding_backend.store.manifest import read_manifest
@@ -25,7 +26,7 @@ from embedding_backend.store.schema import Feature
 from loadtests.fixtures.models import random_weights
 from serving import Client, ServerError
 from serving.convert.pipeline import convert
-from serving.convert.source import Source, SourceTable
+from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.protocol.status import served_versions
 from serving.supervisor.ports import free_ports

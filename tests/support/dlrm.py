@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
+from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.schema import Feature
 from loadtests.fixtures.models import random_weights
 from serving.convert.graph import Builder, matrix
 from serving.convert.own_graph import OwnGraph
 from serving.convert.reference import torch_model
-from serving.convert.source import Source, SourceTable
+from serving.convert.source import Source
 from serving.convert.spec import Spec
 from tests.support.models import Twin, random_table
 
@@ -63,7 +64,7 @@ class Dlrm:
 
 
 def shared_call(dlrm, rng, rows, *, ragged=False):
-    """One request three ways: spelled out, then a shared call's own and shared arguments."""
+    """One request three ways: broadcast, then a shared call's own and shared arguments."""
     dense, ids, lengths = dlrm.request(rng, rows, ragged=ragged)
     sizes = lengths if ragged else np.tile([feature.bag for feature in FEATURES], (rows, 1))
     bags = [np.split(row, size.cumsum())[:-1] for row, size in zip(ids, sizes, strict=True)]

@@ -97,8 +97,8 @@ class Twin:
         shape = (rows, lengths.sum(axis=1).max() + 2 * ragged)
         ids = rng.integers(-(1 << 63), (1 << 63) - 1, shape)
         for row in range(rows):
-            owners = np.repeat([feature.table for feature in self.features], lengths[row])
-            for column, name in enumerate(owners):
+            table_names = np.repeat([feature.table for feature in self.features], lengths[row])
+            for column, name in enumerate(table_names):
                 known = self.tables[name].ids
                 if len(known) and rng.random() >= unknown:
                     ids[row, column] = known[int(len(known) * rng.random() ** 3)]

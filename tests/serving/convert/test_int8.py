@@ -12,7 +12,8 @@ from embedding_backend.store.schema import Feature
 from serving import Engine
 from serving.convert.pipeline import convert, read_source
 from serving.convert.spec import Spec
-from serving.logs.criteo import ID_COLUMNS, read_log
+from serving.logs.criteo import read_log
+from serving.logs.layout import ID_COLUMNS
 from serving.quality import auc
 from serving.training.checkpoint import save_checkpoint
 from serving.training.synthetic import write_synthetic_log

@@ -11,7 +11,8 @@ from numpy.testing import assert_array_equal
 
 from embedding_backend.base.errors import InputError
 from serving.logs import text as log_text
-from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_chunks, read_log
+from serving.logs.criteo import read_chunks, read_log
+from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 
 HEADER = ["label", *DENSE_COLUMNS, *ID_COLUMNS]
 ROWS = [

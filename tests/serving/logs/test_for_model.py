@@ -11,8 +11,9 @@ from numpy.testing import assert_array_equal
 from embedding_backend.base.errors import InputError
 from serving.logs import for_model, parquet
 from serving.logs.columns import LogColumns
-from serving.logs.criteo import DENSE_COLUMNS, ID_COLUMNS, read_log
+from serving.logs.criteo import read_log
 from serving.logs.for_model import read_for_model
+from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 
 RAW = ["12e45678", "00000123", "ffffffff", *["68fd1e64"] * 22, None]
 VALUES = [int(key or "0", 16) for key in RAW]

@@ -11,7 +11,8 @@ from loadtests.bench.gpu_latency import TorchCopy
 from loadtests.fixtures.models import write_tables
 from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving import Engine
-from serving.convert.pipeline import describe, write_version
+from serving.convert.describe import describe
+from serving.convert.pipeline import write_version
 from serving.protocol.options import DENSE_MODES
 from serving.repository.layout import model_info
 from serving.scoring.dense import run_on_host

@@ -1,4 +1,4 @@
-"""A shared call scores exactly as the same rows spelled out."""
+"""A shared call scores exactly as the same rows broadcast."""
 
 from dataclasses import replace
 

@@ -214,10 +214,10 @@ def test_unloading_takes_only_its_own_series(triton):
     eventually(lambda: not triton.pids("other") & old, 120)
     triton.control("unload_model", "pair")
 
-    def owners():
+    def models_with_series():
         return {s.labels["model"] for s in samples(triton.page()) if "pid" in s.labels}
 
-    eventually(lambda: owners() == {"other"}, 120)
+    eventually(lambda: models_with_series() == {"other"}, 120)
     ids, _ = triton.send("other", [4])
     eventually(lambda: sum(lookup_totals(triton.metrics, "other").values()) == ids.size)
 

@@ -11,7 +11,7 @@ import tritonclient.http
 from embedding_backend.base.errors import InputError
 from serving import Client, ServerError
 from serving.protocol import access
-from serving.protocol.settings import Settings
+from serving.protocol.settings import Settings, TlsFiles
 from serving.supervisor.server import Server
 from tests.support.certificates import tls_files
 from tests.support.dlrm import Dlrm
@@ -81,7 +81,7 @@ def test_a_bad_key_is_refused_and_not_repeated(monkeypatch, variables, message):
 
 def test_a_certificate_needs_its_own_key(tls):
     with pytest.raises(InputError, match="must be a PEM certificate and its own key"):
-        access.triton_flags(Settings(tls=(tls / "ca.crt", tls / "tls.key")), ADMIN_KEY)
+        access.triton_flags(Settings(tls=TlsFiles(tls / "ca.crt", tls / "tls.key")), ADMIN_KEY)
 
 
 @pytest.mark.parametrize(("host", "warned"), [("0.0.0.0", True), ("::1", False)])

@@ -10,7 +10,7 @@ import pytest
 
 from embedding_backend.base.errors import Error
 from embedding_backend.store.manifest import read_manifest, write_manifest
-from embedding_backend.store.writer import sealed
+from embedding_backend.store.writer import sync_and_describe
 from serving import Client, Engine, ServerError
 from serving.cli.rollback import rollback
 from serving.supervisor.ports import free_ports
@@ -46,7 +46,8 @@ def add(original, target, *, loads=True):
         graph, manifest = temporary / "dense.onnx", read_manifest(temporary)
         graph.write_bytes(graph.read_bytes()[::-1])
         write_manifest(
-            temporary, replace(manifest, files=manifest.files | {graph.name: sealed(graph)})
+            temporary,
+            replace(manifest, files=manifest.files | {graph.name: sync_and_describe(graph)}),
         )
     temporary.rename(target)
 

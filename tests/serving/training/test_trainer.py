@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from embedding_backend.base.errors import InputError
-from serving.logs.criteo import ID_COLUMNS, Log, read_log
+from serving.logs.criteo import Log, read_log
+from serving.logs.layout import ID_COLUMNS
 from serving.quality import auc, log_loss
 from serving.training.checkpoint import save_checkpoint
 from serving.training.synthetic import write_synthetic_log
