@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.base.files import atomic_write
-from embedding_backend.base.validation import Section, parse_record
+from embedding_backend.base.validation import Section, parse_keys, parse_record
 from embedding_backend.store.schema import Feature, Schema, Table
 
 FORMAT_VERSION = 1
@@ -139,17 +139,16 @@ def require_size(path: Path, expected: int) -> None:
 
 def _parse(given: dict[str, Any]) -> Manifest:
     known = {field.name: given[field.name] for field in fields(_Content)}
-    content = parse_record(_Content, known, "its")
-    tables = tuple(
-        parse_record(Table, item, f"table {number}'s entry", required=["default"])
-        for number, item in enumerate(content.tables)
-    )
-    features = tuple(
-        parse_record(Feature, item, f"feature {number}'s entry")
-        for number, item in enumerate(content.features)
-    )
+    content = parse_record(_Content, known, "its top level")
+    tables = []
+    for item in content.tables:  # A `Table` and a `Feature` check their own values.
+        entry = parse_keys(Table, item, "a table's entry")
+        tables.append(Table(**{**entry, "default": tuple(entry["default"])}))
+    features = [
+        Feature(**parse_keys(Feature, item, "a feature's entry")) for item in content.features
+    ]
     files = {
-        name: parse_record(FileEntry, entry, f"{name}'s entry")
+        name: parse_record(FileEntry, entry, f"the entry of {name}")
         for name, entry in content.files.items()
     }
-    return Manifest(Schema(tables, features), files, content.model)
+    return Manifest(Schema(tuple(tables), tuple(features)), files, content.model)

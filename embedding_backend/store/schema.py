@@ -19,7 +19,9 @@ Pooling = Literal["sum", "mean"]
 _NAME_RULE = "1 to 256 printable characters"
 Name = Annotated[str, Meta(min_length=1, max_length=256, description=_NAME_RULE)]
 _Finite = Annotated[float, Meta(ge=-LARGEST["fp32"], le=LARGEST["fp32"])]
-_Vector = Annotated[tuple[_Finite, ...], Meta(description="a finite number or a list of them")]
+_DEFAULT_RULE = Meta(description="a finite number or a list of them")
+_Vector = Annotated[tuple[_Finite, ...], _DEFAULT_RULE]
+NumberOrVector = Annotated[_Finite | tuple[_Finite, ...], _DEFAULT_RULE]  # as users write a default
 _Id = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1, description="a 64-bit integer")]
 
 
@@ -35,7 +37,7 @@ class Table:
     name: Name
     width: Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
     hashed: bool
-    rows: Annotated[int, Meta(ge=0, le=1 << 48)] = 0
+    rows: Annotated[int, Meta(ge=0, le=1 << 48, description="a number of rows")] = 0
     dtype: RowType = "fp32"
     modulo: bool = False  # whether ids wrap around the number of rows
     default: _Vector = (0.0,)  # what an unknown id reads: one number for every column, or a vector

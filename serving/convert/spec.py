@@ -14,14 +14,14 @@ from msgspec import Meta
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.validation import Section, checked, parse_record, parse_section
-from embedding_backend.store.schema import Feature, Table
+from embedding_backend.store.schema import Feature, NumberOrVector, Table
 from serving.repository.layout import Transform
 
 MAX_BYTES = 16 << 20
 
 GraphOutput = Literal["logit", "probability"]
 
-_TABLE_KEYS = ("modulo", "default", "padding_id", "dtype")  # fields of `Table`, which checks them
+_TABLE_KEYS = ("modulo", "default", "padding_id", "dtype")  # fields of `Table`
 _SOURCE_KEYS = ("source", "from", "options")
 _FeatureSections = Annotated[
     list[Any], Meta(description="[[features]] sections, with double brackets")
@@ -99,7 +99,7 @@ def _parse(content: dict[str, Any], path: Path) -> Spec:
     tables, sources = {}, {}
     for name, given in checked(content.get("tables", {}), Section, "[tables]").items():
         section = parse_section(given, (*_TABLE_KEYS, *_SOURCE_KEYS), f"[tables.{name}]")
-        tables[name] = _table_settings(section)
+        tables[name] = _table_settings(section, f"[tables.{name}]")
         if section.keys() & _SOURCE_KEYS:
             sources[name] = _table_source(section, f"[tables.{name}]")
     features, shared_features = [], []
@@ -125,15 +125,17 @@ def _parse(content: dict[str, Any], path: Path) -> Spec:
     )
 
 
-def _table_settings(section: dict[str, Any]) -> dict[str, Any]:
+def _table_settings(section: dict[str, Any], where: str) -> dict[str, Any]:
     """Return the fields of `Table` that a section sets, in the forms that `Table` holds."""
     settings = {key: value for key, value in section.items() if key in _TABLE_KEYS}
     if "default" in settings:
-        default = settings["default"]
-        settings["default"] = tuple(default) if isinstance(default, list) else (default,)
+        default = checked(settings["default"], NumberOrVector, f"{where}: default")
+        settings["default"] = default if isinstance(default, tuple) else (default,)
     padding = settings.get("padding_id")
     if type(padding) is int and 1 << 63 <= padding < 1 << 64:  # Ids are held as signed numbers.
         settings["padding_id"] = padding - (1 << 64)
+    for key, value in settings.items():
+        checked(value, Table.__annotations__[key], f"{where}: {key}")
     return settings
 
 
@@ -146,6 +148,6 @@ def _table_source(section: dict[str, Any], where: str) -> TableLocation:
         )
     return TableLocation(
         path,
-        checked(section.get("from"), str | None, f"{where} from"),
-        checked(section.get("options"), Section | None, f"{where} options"),
+        checked(section.get("from"), str | None, f"{where}: from"),
+        checked(section.get("options"), Section | None, f"{where}: options"),
     )

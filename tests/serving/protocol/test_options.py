@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Annotated, Literal
 
 import pytest
+from msgspec import Meta
 
 from embedding_backend import InputError
 from embedding_backend.base.validation import Positive
@@ -29,11 +31,13 @@ def test_parameters_take_their_declared_types_and_override_the_defaults():
             "1.0",
             "the parameter threads must be a whole number from 1 to 1,024, not '1.0'",
         ),
-        ("max_ids_per_row", "0", "max_ids_per_row must be a whole number above 0, not 0"),
-        ("store_timeout_ms", "2001", "must be a whole number from 1 to 2,000, not 2001"),
+        ("max_ids_per_row", "0", "max_ids_per_row must be a whole number above 0, not '0'"),
+        ("store_timeout_ms", "2001", "must be a whole number from 1 to 2,000, not '2001'"),
         ("dense_fp16", "yes", "dense_fp16 must be true or false, not 'yes'"),
         ("on_outage", "retry", "on_outage must be fail or default, not 'retry'"),
         ("host_cache", "lots", "host_cache must be bytes"),
+        ("threads", "\udcff", "threads must be a whole number"),
+        ("threads", "9" * 5000, "threads must be a whole number"),
         ("Threads", "2", "no parameter 'Threads'; did you mean threads?"),
         ("store", "valkey://host", "no parameter 'store'"),
     ],
@@ -51,15 +55,28 @@ def test_arguments_from_python_are_not_converted(given):
         EngineOptions(**given)
 
 
-def test_a_new_field_is_a_checked_parameter_with_no_other_change(monkeypatch):
+@pytest.mark.parametrize(
+    ("annotation", "text", "value"),
+    [
+        (Positive, "4", 4),
+        (bool, "True", True),
+        (int | None, "-4", -4),
+        (float, "0.25", 0.25),
+        (Annotated[int, Meta(ge=0)], "007", 7),
+        (Literal["1", "2"], "2", "2"),
+    ],
+)
+def test_a_new_field_is_a_checked_parameter(monkeypatch, annotation, text, value):
     @dataclass(frozen=True)
     class Extended(ModelOptions):
-        tiles: Positive = 1
+        tiles: annotation = value
 
     monkeypatch.setattr(options, "ModelOptions", Extended)
-    assert parse_parameters({"tiles": "4"}).tiles == 4
-    with pytest.raises(InputError, match="tiles must be a whole number above 0"):
-        Extended(tiles=0)
+    assert repr(parse_parameters({"tiles": text}).tiles) == repr(value)
+    with pytest.raises(InputError, match=r"the parameter tiles (must|cannot) be.*'x'"):
+        parse_parameters({"tiles": "x"})
+    with pytest.raises(InputError, match=r"tiles (must|cannot) be"):
+        Extended(tiles=[])
 
 
 def test_the_manual_names_every_option():

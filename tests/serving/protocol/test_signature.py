@@ -38,7 +38,8 @@ def test_a_stored_manifest_gives_the_signature_in_its_stored_config():
     assert version_signature(model_info(folder, manifest), manifest.schema) == stored
 
 
-@pytest.mark.parametrize(("count", "rows"), itertools.product([1, 6, 7], [1, 3, 20]))
+@pytest.mark.parametrize("count", [1, 6, 7])
+@pytest.mark.parametrize("rows", [1, 3, 20])
 def test_padding_a_shared_input_can_be_undone(count, rows):
     values = np.arange(1, count + 1)
     padded = packed.padded_to_rows(values, rows)
