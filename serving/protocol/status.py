@@ -78,7 +78,10 @@ def reporting_load_failure(folder: Path | None, model: str, version: int) -> Ite
 def take_load_failures(folder: Path) -> list[LoadFailure]:
     """Read the records that backends have left, and remove them."""
     failures = []
-    for path in sorted(folder.glob(f"*{_FAILED}")):
-        failures.append(LoadFailure(**json.loads(path.read_bytes())))
-        path.unlink()
+    for path in sorted(folder.glob(f"[0-9]*{_FAILED}")):
+        # Another thread may have taken it first, and a file that is no record says nothing.
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            record = path.read_bytes()
+            path.unlink()
+            failures.append(LoadFailure(**json.loads(record)))
     return failures

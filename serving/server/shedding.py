@@ -89,8 +89,10 @@ class Shedder:
 
     def _queue_length(self) -> float:
         """The number of requests behind the batch in hand, or 0 if the page cannot be read."""
-        scraper = Scraper(self._metrics_address, timeout=1)
-        with contextlib.closing(scraper), contextlib.suppress(Error):
+        with (
+            contextlib.suppress(Error, ValueError),  # The parser raises the latter.
+            contextlib.closing(Scraper(self._metrics_address, timeout=1)) as scraper,
+        ):
             for sample in scraper.samples(_QUEUE_LENGTH):
                 if self._queue_labels.items() <= sample.labels.items():
                     return sample.value

@@ -2,8 +2,8 @@
 
 A ctrserve backend leaves a status record, which also says whether the remote store was the cause.
 There is no record for another backend's model, for a model.py that cannot be imported, or for a
-process that dies while it loads. For those only, Triton's own report gives the version and the text
-to show. Nothing is ever decided from that text.
+process that dies while it loads. For those only, Triton's own report says which version failed,
+and gives the cause to show. The cause's wording decides nothing.
 """
 
 import re

@@ -28,3 +28,9 @@ def test_an_errors_type_decides_and_not_its_wording(tmp_path, error, cause, stor
 def test_a_record_that_cannot_be_written_does_not_hide_the_error(tmp_path):
     with pytest.raises(StoreError), reporting_load_failure(tmp_path / "absent", "m", 1):
         raise StoreError("no answer")
+
+
+def test_a_record_that_is_damaged_or_has_just_been_taken_is_passed_over(tmp_path):
+    (tmp_path / "1.failed").write_text("{")
+    (tmp_path / "2.failed").symlink_to("taken")
+    assert take_load_failures(tmp_path) == []
