@@ -80,13 +80,13 @@ class Engine:
             if info.shares and tables.gpu is None:
                 shared_executor = _open_shared_executor(folder, info, options)
         engine = cls(tables, info, executor, shared_executor)
-        if executor is None or isinstance(executor, OnnxCpuExecutor):
+        # Not isinstance: a subclass of the reference is another executor, and must match it too.
+        if executor is None or type(executor) is OnnxCpuExecutor:
             engine.checks.warm_up()
-        else:  # Any other executor must match the reference.
+        else:
             reference = OnnxCpuExecutor(folder / DENSE_GRAPH, options.threads)
-            engine.checks.compare_with(
-                reference, FP16_TOLERANCE if options.dense_fp16 else TOLERANCE
-            )
+            in_fp16 = options.dense_fp16 and tables.gpu is not None
+            engine.checks.compare_with(reference, FP16_TOLERANCE if in_fp16 else TOLERANCE)
         if shared_executor is not None:
             engine.checks.compare_shared_graph(folder / SHARED_GRAPH)
         return engine

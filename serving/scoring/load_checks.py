@@ -46,11 +46,7 @@ class LoadChecks:
             for request, scores in zip(requests, expected, strict=True):
                 error = np.abs(self._scorer.run(request, dry_run=True).output - scores).max()
                 if not error <= tolerance:
-                    raise DeviceError(
-                        f"{tables.device} failed the check at load: its scores differ from the "
-                        f"CPU's by {error:.1e}, and {tolerance:.0e} is allowed. Leave dense_mode "
-                        "and dense_fp16 unset, or serve on the CPU"
-                    )
+                    raise self._mismatch(error, tolerance)
 
     def compare_shared_graph(self, graph: Path) -> None:
         """Refuse a graph for shared calls that does not score as their broadcast rows do."""
@@ -66,7 +62,22 @@ class LoadChecks:
         expected = self._scorer.run(shared.broadcast(joined), dry_run=True).output
         error = np.abs(scores - expected).max()
         if not error <= SHARED_TOLERANCE:
-            raise FormatError(f"{graph} scores {error:.1e} away from {DENSE_GRAPH}")
+            raise FormatError(
+                f"{graph}, run by {type(self._scorer.shared_executor).__name__}, scores "
+                f"{error:.1e} away from {DENSE_GRAPH}"
+            )
+
+    def _mismatch(self, error: float, tolerance: float) -> DeviceError:
+        difference = f"by {error:.1e}, and {tolerance:.0e} is allowed"
+        if self._tables.gpu is None:
+            return DeviceError(
+                f"{type(self._scorer.executor).__name__} failed the check at load: its scores "
+                f"differ from ONNX Runtime's {difference}"
+            )
+        return DeviceError(
+            f"{self._tables.device} failed the check at load: its scores differ from the CPU's "
+            f"{difference}. Leave dense_mode and dense_fp16 unset, or serve on the CPU"
+        )
 
     def _samples(self) -> list[Request]:
         requests = []

@@ -42,7 +42,7 @@ class Scorer:
         shared_executor: DenseExecutor | None = None,
     ) -> None:
         self._tables, self._inputs = tables, inputs
-        self._executor, self._shared_executor = executor, shared_executor
+        self.executor, self.shared_executor = executor, shared_executor
 
     def score(self, requests: Sequence[Request], *, default_lost_rows: bool = False) -> ScoredBatch:
         """Score requests as one batch.
@@ -57,7 +57,7 @@ class Scorer:
                 return self._score_the_rest(requests, loss)
             run = self.run(self._inputs.join(requests), default_lost_rows=True)
         results: list[Result] = [*_split(run.output, requests)]
-        if self._executor is not None and not np.isfinite(run.output).all():
+        if self.executor is not None and not np.isfinite(run.output).all():
             results = [_unless_unscored(scores) for scores in _split(run.output, requests)]
         lost_ids = None if run.lost_ids is None else _split(run.lost_ids, requests)
         return ScoredBatch(results, run, lost_ids)
@@ -66,7 +66,7 @@ class Scorer:
         self, request: Request, *, dry_run: bool = False, default_lost_rows: bool = False
     ) -> BatchResult:
         """Run one ordinary request, with the options of `Tables.run`."""
-        executor = self._executor
+        executor = self.executor
 
         def dense_part(vectors: Sequence[Any]) -> Floats:
             assert executor is not None
@@ -81,7 +81,7 @@ class Scorer:
 
     def run_shared(self, request: Request, *, dry_run: bool = False) -> BatchResult:
         """Run shared calls, whose shared inputs are looked up and computed once a request."""
-        executor = self._shared_executor
+        executor = self.shared_executor
         assert executor is not None
         assert request.request_of_row is not None
         inputs: dict[str, Array] = {DENSE: request.dense, REQUEST_OF_ROW: request.request_of_row}
@@ -96,10 +96,10 @@ class Scorer:
 
     def _run_joined(self, requests: Sequence[Request]) -> BatchResult:
         if not any(request.bags.rows for request in requests):
-            width = self._tables.layout.width if self._executor is None else 1
+            width = self._tables.layout.width if self.executor is None else 1
             return BatchResult(np.empty((0, width), np.float32), self._tables.delta, 0.0, 0.0)
         shared = self._inputs.shared
-        if shared and self._shared_executor and all(r.request_of_row is not None for r in requests):
+        if shared and self.shared_executor and all(r.request_of_row is not None for r in requests):
             return self.run_shared(shared.join(requests))
         return self.run(self._inputs.join(requests))
 

@@ -40,10 +40,11 @@ _PER_TABLE = {
     counters.CACHED_ROWS: ("cache_rows", "Rows in the cache"),
 }
 
-# The numbers that `Metrics.record` notes of each batch, in order.
 _OUTCOMES = ("answered", "refused")  # requests
 _STAGES = ("validate", "lookup", "dense", "reply")  # seconds
-_BATCH = np.dtype([(name, np.float64) for name in (*_OUTCOMES, "rows", *_STAGES)])
+# The numbers that `Metrics.record` notes of each batch, in order. `Metrics._totals` sums each.
+_BATCH_FIELDS = (*_OUTCOMES, "rows", *_STAGES)
+_BATCH = np.dtype([(name, np.float64) for name in _BATCH_FIELDS])
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ class Metrics:
         # Flat, because a tuple kept for each batch would wake the garbage collector.
         self._batches: list[float] = []
         self._scores: list[Floats] = []
-        self._totals = dict.fromkeys((*_OUTCOMES, *_STAGES), 0.0)
+        self._totals = dict.fromkeys(_BATCH_FIELDS, 0.0)
         self._unavailable_requests = 0
 
         own = instance_labels(args)

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from embedding_backend import FormatError, InputError
+from embedding_backend import DeviceError, FormatError, InputError
 from serving import Engine
 from serving.convert.pipeline import convert
+from serving.scoring.onnx_cpu import OnnxCpuExecutor
 from tests.support.batches import checked, score_together
 from tests.support.dlrm import HOURLY, Dlrm, hourly_graph
 
@@ -100,3 +101,14 @@ def test_a_graph_that_changed_in_place_is_refused(tmp_path):
     graph.write_bytes(data)
     with pytest.raises(FormatError, match=r"dense\.onnx has changed since conversion"):
         Engine.load(tmp_path / "m")
+
+
+@pytest.mark.parametrize("dense_fp16", [False, True])
+def test_any_other_executor_must_match_the_reference(model, monkeypatch, dense_fp16):
+    class Biased(OnnxCpuExecutor):
+        def run(self, rows, inputs, vectors):
+            return super().run(rows, inputs, vectors) + np.float32(1e-3)
+
+    monkeypatch.setattr("serving.scoring.engine.open_executor", lambda graph, *_: Biased(graph, 1))
+    with pytest.raises(DeviceError, match="Biased failed the check at load"):
+        Engine.load(model[1], dense_fp16=dense_fp16)
