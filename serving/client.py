@@ -226,13 +226,14 @@ class Client:
         ids = per_row[packed.IDS]
         rows = max(1, len(ids)) if ids.ndim else 1  # The server refuses the other shapes.
         padded = {name: packed.padded_to_rows(array, rows) for name, array in shared.items()}
+        counts = {packed.count_parameter(name): array.size for name, array in shared.items()}
         inputs = []
         for name, array in (per_row | padded).items():
             tensor = self._api.InferInput(name, list(array.shape), datatype_of(array))
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
         wanted = list(map(self._api.InferRequestedOutput, outputs))
-        reply = self._call("infer", inputs=inputs, outputs=wanted)
+        reply = self._call("infer", inputs=inputs, outputs=wanted, parameters=counts or None)
         return [np.array(reply.as_numpy(name)) for name in outputs]
 
     def _call(self, method: str, **arguments: Any) -> Any:

@@ -117,7 +117,8 @@ def to_wire(given: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str,
     if IDS not in given:
         raise InputError(f"{IDS}: missing")
     per_row, shared = {}, {}
-    for name, values in given.items():
+    # IDS goes first, since Triton takes the number of rows from the first input.
+    for name, values in {IDS: given[IDS], **given}.items():
         array = as_input(name, values)
         if _INPUT_DATATYPES[name] == "INT32":
             # Saturated, not wrapped, so that the server refuses a length that int32 cannot hold.
@@ -154,6 +155,14 @@ def padded_to_rows(values: Array, rows: int) -> Array:
     padded = np.zeros((rows, ceil_divide(values.size, rows)), values.dtype)
     padded.reshape(-1)[: values.size] = values.reshape(-1)
     return padded
+
+
+def count_parameter(name: str) -> str:
+    """The request parameter that may say how many values a shared input had before its padding.
+
+    Without it, the server cannot tell values that are missing from zeros.
+    """
+    return f"{name}_count"
 
 
 def without_padding(name: str, tensor: Array, count: int) -> Array:

@@ -36,7 +36,9 @@ class PackedInputs:
         bags = self._layout.bags(tensors[IDS], tensors.get(LENGTHS))
         return Request(checked_dense(self._info, tensors.get(DENSE), bags.rows), bags)
 
-    def check_from_wire(self, tensors: dict[str, Array], max_ids_per_row: int) -> Request:
+    def check_from_wire(
+        self, tensors: dict[str, Array], parameters: Mapping[str, object], max_ids_per_row: int
+    ) -> Request:
         """Check a request as Triton delivers it. Triton has checked its types and fixed sizes."""
         if IDS not in tensors:  # Once a model has an optional input, Triton only counts them.
             raise missing_input(IDS, self.signature)
@@ -44,7 +46,7 @@ class PackedInputs:
         if not len(tensors[IDS]):
             raise InputError("ids: the request has no rows")
         _check_length(ids_per_row, max_ids_per_row)
-        shared = self.shared.without_padding(tensors) if self.shared else {}
+        shared = self.shared.without_padding(tensors, parameters) if self.shared else {}
         if OWN_LENGTHS in tensors:
             if LENGTHS in tensors or not shared:
                 raise InputError(

@@ -70,18 +70,27 @@ class SharedInputs:
             raise InputError(f"shared_{error}") from error
         return Request(dense, bags, shared_bags, np.zeros(bags.rows, np.int64))
 
-    def without_padding(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """Return the shared inputs of a Triton request as flat rows."""
+    def without_padding(
+        self, tensors: Mapping[str, Array], parameters: Mapping[str, object]
+    ) -> dict[str, Array]:
+        """Return the shared inputs of a Triton request as flat rows.
+
+        Each has as many values as the request's `parameters` say, or else as the model takes.
+        """
         counts = {SHARED_DENSE: self._info.dense_features}
         if self._shared is not None:
             counts[SHARED_LENGTHS] = len(self._shared.names)
             if SHARED_LENGTHS not in tensors:  # Otherwise the lengths say where the ids end.
                 counts[SHARED_IDS] = self._shared.ids_per_row
-        return {
-            name: packed.without_padding(name, tensors[name], counts.get(name, tensors[name].size))
-            for name in SHARED_INPUTS
-            if name in tensors
-        }
+        flat = {}
+        for name in SHARED_INPUTS:
+            if name in tensors:
+                parameter = packed.count_parameter(name)
+                count = parameters.get(parameter, counts.get(name, tensors[name].size))
+                if type(count) is not int or count < 0:
+                    raise InputError(f"{parameter} must be a whole number, not {count!r}")
+                flat[name] = packed.without_padding(name, tensors[name], count)
+        return flat
 
     def join(self, requests: Sequence[Request]) -> Request:
         """Join shared calls into one, in which each keeps its own shared inputs."""

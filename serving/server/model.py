@@ -98,7 +98,9 @@ class TritonPythonModel:
 
     def _prepare(self, request: Any) -> Request:
         tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        return self._engine.inputs.check_from_wire(tensors, self._options.max_ids_per_row)
+        inputs = self._engine.inputs
+        parameters = json.loads(request.parameters()) if inputs.shared else {}
+        return inputs.check_from_wire(tensors, parameters, self._options.max_ids_per_row)
 
     def _reply(self, request: Any, output: Array, delta: int, lost_ids: Array | None) -> Any:
         tensors = [pb_utils.Tensor(self._engine.info.output, output)]

@@ -169,7 +169,11 @@ def test_a_bad_shared_call_is_named(caller):
     for arguments, changes, message, by_triton in (
         (own, {"shared_ids": None}, "shared_ids: missing", None),
         (own, {"shared_ids": np.ones((4, 4), int)}, not_one_row, not_one_row),
-        (own, {"shared_ids": [1] * 5}, "shared_ids: each row has 5 ids", "its 4 values once"),
+        (own, {"shared_ids": [1] * 5}, "shared_ids: each row has 5 ids", None),
+        # Padding to the 4 rows would hide each of these three.
+        (own, {"shared_ids": [1, 2]}, "shared_ids: each row has 2 ids", None),
+        (own, {"shared_dense": [1]}, r"shared_dense: expected shape \[1, 3\]", None),
+        (own, {"shared_ids": [1], "shared_lengths": [1, 1]}, "shared_lengths: row 0 adds up", None),
         (own, {"shared_lengths": [1, -1]}, "shared_lengths: row 0 has the negative length", None),
         (own, {"shared_dense": [0, np.inf, 0]}, "shared_dense: row 0, column 1 is infinite", None),
         ((rows[0], *own[1:]), {}, "dense: a shared call sends shared_dense in its place", None),

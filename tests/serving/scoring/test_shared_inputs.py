@@ -80,13 +80,6 @@ def test_shared_features_are_looked_up_once_and_the_bottom_mlp_runs_once(tmp_pat
     assert len(once) >= len(dlrm.weights.bottom)
 
 
-def test_too_few_shared_ids_are_refused_in_process(tmp_path):
-    dlrm = model("dot", *SHARES[0])
-    _, own, shared = shared_call(dlrm, np.random.default_rng(0), 4)
-    with pytest.raises(InputError, match="shared_ids: each row has 2 ids"):
-        Engine.load(publish(dlrm, "dot", tmp_path)).predict(*own, **shared | {"shared_ids": [1, 2]})
-
-
 def test_the_spec_marks_what_is_shared(tmp_path):
     path = tmp_path / "spec.toml"
     path.write_text('features = [{name="a", shared=true}, {name="b"}]\n[dense]\nshared = true')
@@ -103,8 +96,13 @@ def test_a_version_cannot_change_what_is_shared_and_padding_must_be_zeros(tmp_pa
     engine = Engine.load(publish(model("dot", ("user",), False), "dot", tmp_path))
     with pytest.raises(InputError, match="shares user, and callers rely on that"):
         publish(model("dot", ("item",), False), "dot", tmp_path)
-    assert engine.inputs.shared.without_padding({"shared_ids": np.array([[5], [0]])})[
+    assert engine.inputs.shared.without_padding({"shared_ids": np.array([[5], [0]])}, {})[
         "shared_ids"
     ] == [5]
     with pytest.raises(InputError, match="and then only zeros"):
-        engine.inputs.shared.without_padding({"shared_ids": np.array([[5], [6]])})
+        engine.inputs.shared.without_padding({"shared_ids": np.array([[5], [6]])}, {})
+    for count, message in (("1", "must be a whole number"), (3, "expected its 3 values once")):
+        with pytest.raises(InputError, match=message):
+            engine.inputs.shared.without_padding(
+                {"shared_ids": np.array([[5], [0]])}, {"shared_ids_count": count}
+            )
