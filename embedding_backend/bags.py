@@ -29,7 +29,7 @@ FEATURE = np.dtype(
 Compute = Callable[[Sequence[Any]], Floats]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes several times as long to make.
 class Bags:
     """A batch's checked ids. Bag `row * F + feature` is `ids[offsets[bag]:offsets[bag + 1]]`."""
 

@@ -43,7 +43,7 @@ def checked_dense(info: ModelInfo, dense: ArrayLike | None, rows: int) -> Floats
     bad = ~np.isfinite(values) if info.transform == "none" else np.isinf(values)
     if info.transform == "log3p":
         bad |= values <= -3
-    if bad.any():
+    if np.count_nonzero(bad):  # For a few rows this is much quicker than `any`.
         row, column = np.argwhere(bad)[0]
         value = values[row, column]
         if np.isnan(value):

@@ -56,9 +56,13 @@ class Scorer:
             if not default_lost_rows:
                 return self._score_the_rest(requests, loss)
             run = self.run(self._inputs.join(requests), default_lost_rows=True)
-        results: list[Result] = [*_split(run.output, requests)]
-        if self.executor is not None and not np.isfinite(run.output).all():
-            results = [_unless_unscored(scores) for scores in _split(run.output, requests)]
+        outputs = _split(run.output, requests)
+        results: list[Result] = [*outputs]
+        if (
+            self.executor is not None
+            and np.count_nonzero(np.isfinite(run.output)) < run.output.size
+        ):
+            results = [_unless_unscored(scores) for scores in outputs]
         lost_ids = None if run.lost_ids is None else _split(run.lost_ids, requests)
         return ScoredBatch(results, run, lost_ids)
 
@@ -115,6 +119,8 @@ class Scorer:
 
 def _split(rows: Array, requests: Sequence[Request]) -> list[Array]:
     """Give each request its part of a batch's rows."""
+    if len(requests) == 1:
+        return [rows]
     parts, start = [], 0
     for request in requests:
         parts.append(rows[start : start + request.bags.rows])
