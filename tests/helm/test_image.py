@@ -6,6 +6,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from tests.helm.chart import PVC, ROOT, dockerfile, pod_spec, render
 
 
@@ -31,6 +33,7 @@ def test_the_image_has_every_extra_that_the_chart_can_ask_for():
     assert {"loadtest", "s3", "valkey"} <= set(extras.split(",")) <= offered.keys()
 
 
+@pytest.mark.server
 def test_every_container_can_write_where_the_image_keeps_its_files():
     variables = dict(line.split("=", 1) for line in dockerfile("ENV"))
     written = ("HOME", "TMPDIR", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "CTRSERVE_STATUS_DIR")
