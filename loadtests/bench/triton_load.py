@@ -18,7 +18,7 @@ from loadtests.bench.rounds import Seconds
 from serving.protocol.packed import SCORE
 from serving.protocol.settings import Settings
 from serving.repository.layout import CONFIG
-from serving.supervisor.ports import free_ports
+from serving.supervisor.ports import on_free_ports
 from serving.supervisor.server import Server
 
 _UNLIMITED_QUEUE = "dynamic_batching { default_queue_policy { } }"  # no limit, and no load shedding
@@ -74,17 +74,10 @@ def served(
     if unlimited_queue:
         for config in repository.glob(f"*/{CONFIG}"):
             config.write_text(config.read_text().replace("dynamic_batching { }", _UNLIMITED_QUEUE))
-    http, rpc, metrics = free_ports(3)
-    settings = Settings(
-        host="127.0.0.1",
-        http_port=http,
-        grpc_port=rpc,
-        metrics_port=metrics,
-        device="cpu",
-        instances=instances,
-        parameters={"threads": "1"},
-    )
-    with Server(repository, settings), grpc.insecure_channel(settings.address(rpc)) as channel:
+    parameters = {"threads": "1"}
+    settings = on_free_ports(Settings(device="cpu", instances=instances, parameters=parameters))
+    address = settings.address(settings.grpc_port)
+    with Server(repository, settings), grpc.insecure_channel(address) as channel:
         yield settings, channel
 
 

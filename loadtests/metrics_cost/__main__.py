@@ -30,7 +30,7 @@ from serving.convert import pipeline
 from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.protocol.settings import Settings
-from serving.supervisor.ports import free_ports
+from serving.supervisor.ports import on_free_ports
 from serving.supervisor.server import Server
 
 TABLES, TABLE_ROWS, WIDTH, DENSE = 26, 20_000, 16, 13
@@ -116,19 +116,12 @@ def main() -> None:
     add_option(parser, "--pairs", "N", between(2), 800, "pairs of rounds for each request size")
     add_option(parser, "--cache", "SIZE", str, "10%", "as for `ctrserve serve`")
     options = parser.parse_args()
-    http, grpc, metrics = free_ports(3)
     parameters = {"cache": options.cache, "threads": "1"}
-    settings = Settings(
-        host="127.0.0.1",
-        http_port=http,
-        grpc_port=grpc,
-        metrics_port=metrics,
-        device="cpu",
-        parameters=parameters,
-    )
+    settings = on_free_ports(Settings(device="cpu", parameters=parameters))
+    address = settings.address(settings.grpc_port)
     with tempfile.TemporaryDirectory() as scratch:
         shared = np.memmap(_publish(Path(scratch)) / SHARED_FILE, np.float64, "r+")
-        with Server(Path(scratch), settings), Client(settings.address(grpc), NAME) as client:
+        with Server(Path(scratch), settings), Client(address, NAME) as client:
             _print_row(HEADINGS)
             for rows in (1, 256):
                 _print_row(_measure(client, shared, rows, options.pairs))

@@ -23,7 +23,7 @@ from serving.protocol.metrics_page import lookup_totals
 from serving.protocol.packed import DENSE, IDS, SCORE
 from serving.protocol.settings import Settings
 from serving.quality import auc, log_loss
-from serving.supervisor.ports import free_ports
+from serving.supervisor.ports import on_free_ports
 from serving.supervisor.server import Server
 from serving.tools.score_log import score_log
 from serving.training.checkpoint import save_checkpoint
@@ -53,14 +53,7 @@ def run_demo(data: Path | None, repository: Path) -> None:
         out.print(f"3. Starting Triton, with a cache for {CACHE} of the rows")
         (scratch / "served").mkdir()  # this model alone, whatever else the repository holds
         (scratch / "served" / NAME).symlink_to(folder.parent.resolve())
-        http, grpc, metrics = free_ports(3)
-        settings = Settings(
-            host="127.0.0.1",
-            http_port=http,
-            grpc_port=grpc,
-            metrics_port=metrics,
-            parameters={"cache": CACHE},
-        )
+        settings = on_free_ports(Settings(parameters={"cache": CACHE}))
         with Server(scratch / "served", settings):
             out.print(f"4. Scoring the {len(held_out):,} held-out rows")
             _query(settings, held_out, checkpoint.predict(held_out.dense, held_out.ids)[:, 0])

@@ -26,13 +26,14 @@ class PackedInputs:
 
     def check(self, tensors: Mapping[str, ArrayLike]) -> Request:
         """Check a request as `Engine.predict` takes it."""
-        for name in SHARED_INPUTS:
-            if name in tensors:
-                if self.shared is None:
-                    raise InputError(f"{name}: this model's spec shares no input")
-                self._check_present(tensors)
-                return self.shared.check(tensors)
-        self._check_present(tensors)
+        shared_names = [name for name in SHARED_INPUTS if name in tensors]
+        if shared_names and self.shared is None:
+            raise InputError(f"{shared_names[0]}: this model's spec shares no input")
+        for name in self._required:
+            if name not in tensors:
+                raise missing_input(name, self.signature)
+        if shared_names and self.shared is not None:
+            return self.shared.check(tensors)
         bags = self._layout.bags(tensors[IDS], tensors.get(LENGTHS))
         return Request(checked_dense(self._info, tensors.get(DENSE), bags.rows), bags)
 
@@ -66,11 +67,6 @@ class PackedInputs:
             return requests[0]
         bags = self._layout.join([request.bags for request in requests])
         return Request(np.concatenate([request.dense for request in requests]), bags)
-
-    def _check_present(self, tensors: Mapping[str, ArrayLike]) -> None:
-        for name in self._required:
-            if name not in tensors:
-                raise missing_input(name, self.signature)
 
 
 def _check_length(ids_per_row: int, limit: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import socket
+from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
 
 from embedding_backend.base.errors import InputError
@@ -14,6 +15,12 @@ def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]
+
+
+def on_free_ports(settings: Settings) -> Settings:
+    """Return the same settings, but for a server on loopback, on ports that are free."""
+    http, grpc, metrics = free_ports(3)
+    return replace(settings, host="127.0.0.1", http_port=http, grpc_port=grpc, metrics_port=metrics)
 
 
 def check_ports(settings: Settings) -> None:
