@@ -15,6 +15,7 @@ from torch import Tensor
 
 from embedding_backend.bags import Bags, Compute
 from embedding_backend.base.arrays import Floats, Int64s
+from embedding_backend.base.errors import DeviceError
 from embedding_backend.cache.warm import HotSet
 from embedding_backend.gpu.cache import DeviceCache
 from embedding_backend.gpu.device import Gpu
@@ -122,7 +123,13 @@ class GpuLookup:
     def upkeep(self, bags: Bags) -> None:
         """Launch the kernels that count the batch and admit misses, and commit the host tier."""
         padded_ids = padded_size(len(bags.ids), MIN_PADDED_IDS)
-        self._run(("upkeep", padded_ids), lambda: self._launches.upkeep(self.workspace, padded_ids))
+        workspace = self.workspace
+        try:
+            self._run(("upkeep", padded_ids), lambda: self._launches.upkeep(workspace, padded_ids))
+        except Exception as error:
+            # A slot may have its new id but its old row. Whatever the cause, even a lack of memory,
+            # this must count as a fault of the device.
+            raise DeviceError(f"a CUDA launch failed while rows were admitted: {error}") from error
         if self.staged is not None:
             self.staged.source.commit()
 

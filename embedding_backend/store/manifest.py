@@ -103,9 +103,15 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
     return manifest
 
 
-def check_files(folder: Path, progress: Callable[[int, int], None] | None = None) -> int:
-    """Compare every file of a version with its checksum; returns how many bytes that was."""
-    files = read_manifest(folder).files
+def check_files(
+    folder: Path, progress: Callable[[int, int], None] | None = None, *, under: str = ""
+) -> int:
+    """Compare a version's files with their checksums, and return how many bytes that was.
+
+    With `under`, such as TABLES, only the files in that folder are read.
+    """
+    listed = read_manifest(folder).files
+    files = {name: entry for name, entry in listed.items() if name.startswith(under)}
     total = sum(entry.bytes for entry in files.values())
     done = 0
     damaged = []

@@ -3,7 +3,6 @@
 Opening them costs nothing, and processes share their pages.
 """
 
-import contextlib
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.native.intrinsics import peek, prefetch, read_ahead
 from embedding_backend.native.jit import helper, kernel
+from embedding_backend.native.mapped_file import advise, map_file
 from embedding_backend.store import index
 from embedding_backend.store.base import UNKNOWN, BaseStore, WholeTable
 from embedding_backend.store.filter import build_filter
@@ -59,7 +59,7 @@ class LocalStore(BaseStore):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, read_manifest(folder))
-        self._mappings: list[mmap.mmap] = []
+        self._mappings: list[Array] = []
         self.tables = [self._map_table(number) for number in range(len(self.schema.tables))]
         self.extents = self.relocated_extents(
             range(len(self.tables)), lambda array: array.ctypes.data
@@ -75,9 +75,8 @@ class LocalStore(BaseStore):
         """
         self.on_disk = True
         for mapping in self._mappings:
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_NOHUGEPAGE)
-            mapping.madvise(mmap.MADV_RANDOM)
+            advise(mapping, mmap.MADV_NOHUGEPAGE)
+            advise(mapping, mmap.MADV_RANDOM)
 
     def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
         locations = np.empty(len(ids), np.int64)
@@ -145,13 +144,10 @@ class LocalStore(BaseStore):
         require_size(path, count * dtype.itemsize)
         if count == 0:
             return np.empty(0, dtype)
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        # Random rows miss the TLB on small pages. Not every kernel can map a file with huge ones.
-        with contextlib.suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping = map_file(path)
+        advise(mapping, mmap.MADV_HUGEPAGE)  # Random rows miss the TLB on small pages.
         self._mappings.append(mapping)
-        return np.frombuffer(mapping, dtype)
+        return mapping.view(dtype)
 
 
 @helper

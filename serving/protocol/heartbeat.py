@@ -20,22 +20,39 @@ import fcntl
 import os
 import re
 import secrets
+import signal
 import struct
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 BEAT_SECONDS = 0.25
 STALL_SECONDS = 30  # far above the largest batch on a cold disk
 IDLE_SILENCE_SECONDS = 3
-FAILED_BATCHES = 3  # in a row; fewer may be the fault of a request
+FAILED_BATCHES = 3  # in a row, that raise. A request that is refused does not count.
 
 _SUFFIX = ".beat"
-_TIMES = struct.Struct("dd")  # the last beat, and the batch's start or _IDLE; then the name
+# The last beat, the batch's start or _IDLE, and the version. The model's name follows.
+_HEADER = struct.Struct("ddq")
 _IDLE = -1.0
 _SEPARATOR = "\0"  # between the name and the cause, once the instance has failed
 # Such an error spoils the process's GPU context for good.
 _GPU_FAULT = re.compile(r"cuda|cudnn|cublas", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The process of one model instance, as its file shows it."""
+
+    model: str
+    version: int
+    pid: int
+    file: Path
+    fault: str | None  # such as "has died"
+
+    def __str__(self) -> str:
+        return f"model {self.model} version {self.version} (process {self.pid}) {self.fault}"
 
 
 class Heartbeat:
@@ -44,9 +61,9 @@ class Heartbeat:
     Run each batch within `with`. With no folder, it does nothing.
     """
 
-    def __init__(self, folder: Path | None, name: str) -> None:
+    def __init__(self, folder: Path | None, model: str, version: int) -> None:
         self._batch_started = _IDLE
-        self._name = name
+        self._model, self._version = model, version
         self._cause = ""
         self._failures = 0  # batches in a row that raised
         self._worker = threading.current_thread()  # which also runs the batches
@@ -103,33 +120,54 @@ class Heartbeat:
             self._beat()
 
     def _beat(self) -> None:
-        text = (self._name + self._cause).encode(errors="replace")
-        os.pwrite(self._file.fileno(), _TIMES.pack(time.monotonic(), self._batch_started) + text, 0)
+        header = _HEADER.pack(time.monotonic(), self._batch_started, self._version)
+        text = (self._model + self._cause).encode(errors="replace")
+        os.pwrite(self._file.fileno(), header + text, 0)
 
 
-def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[str]:
-    """Return one sentence for each instance that is dead, failed, frozen or stuck."""
+def backends(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[Backend]:
+    """List the loaded instances, and say of each whether it is dead, failed, frozen or stuck."""
     found = []
     for path in sorted(folder.glob(f"*{_SUFFIX}")):
         try:
             record, dead = _read(path)
         except FileNotFoundError:  # unloaded since the listing
             continue
-        beat, batch_started = _TIMES.unpack_from(record)
-        name, _, cause = record[_TIMES.size :].decode(errors="replace").partition(_SEPARATOR)
+        beat, batch_started, version = _HEADER.unpack_from(record)
+        model, _, cause = record[_HEADER.size :].decode(errors="replace").partition(_SEPARATOR)
         pid = int(path.name.partition("-")[0])
         silence = time.monotonic() - beat
+        fault = None
         if dead:
-            found.append(f"{name} has died")
+            fault = "has died"
         elif cause:
-            found.append(f"{name} has failed: {cause}")
+            fault = f"has failed: {cause}"
         elif silence > stall_seconds or (
             silence > IDLE_SILENCE_SECONDS and not thread_states(pid) & {"R", "D"}
         ):
-            found.append(f"{name} has been frozen for {silence:.0f} s")
+            fault = f"has been frozen for {silence:.0f} s"
         elif batch_started != _IDLE and beat - batch_started > stall_seconds:
-            found.append(f"{name} has been stuck in one batch for {beat - batch_started:.0f} s")
+            fault = f"has been stuck in one batch for {beat - batch_started:.0f} s"
+        found.append(Backend(model, version, pid, path, fault))
     return found
+
+
+def faults(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[Backend]:
+    """List the instances that have a fault."""
+    return [backend for backend in backends(folder, stall_seconds) if backend.fault]
+
+
+def kill(backend: Backend) -> bool:
+    """Kill an instance unless it is dead, and remove its file. False means that it had gone."""
+    try:
+        _, dead = _read(backend.file)
+        backend.file.unlink()
+    except FileNotFoundError:
+        return False
+    if not dead:  # While the file is locked, the pid is still that instance's.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(backend.pid, signal.SIGKILL)
+    return True
 
 
 def thread_states(pid: int) -> set[str]:

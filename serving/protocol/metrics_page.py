@@ -38,7 +38,7 @@ class Scraper:
 
     def samples(self, prefix: str | tuple[str, ...] = "") -> Iterator[Sample]:
         """Fetch the page, and parse the series whose names start with `prefix`."""
-        return samples(self._page(), prefix)
+        return samples(self.page(), prefix)
 
     def lookup_totals(self, model: str) -> dict[str, int]:
         """Sum a model's hits, misses and unknown ids over its tables, versions and instances."""
@@ -52,7 +52,8 @@ class Scraper:
     def close(self) -> None:
         self._connection.close()
 
-    def _page(self) -> str:
+    def page(self) -> str:
+        """Fetch the page's text."""
         reused = self._connection.sock is not None
         try:
             self._connection.request("GET", "/metrics")
@@ -61,7 +62,7 @@ class Scraper:
         except (OSError, http.client.HTTPException) as error:
             self._connection.close()
             if reused:  # an idle connection may have been dropped
-                return self._page()
+                return self.page()
             raise Error(f"no metrics page answers at {self._address}: {error!r}") from error
         if reply.status != http.client.OK:
             raise Error(f"{self._address} has no metrics page (HTTP {reply.status})")

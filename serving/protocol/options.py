@@ -15,6 +15,7 @@ from embedding_backend.base.validation import (
     suggestion,
 )
 from embedding_backend.options import TableOptions
+from serving.protocol.signature import TensorSpec
 
 DenseMode = Literal["synchronised", "stream", "graph"]
 DENSE_MODES: tuple[DenseMode, ...] = get_args(DenseMode)
@@ -40,8 +41,13 @@ class ModelOptions(EngineOptions):
     """The options of a served model: those of its engine, and those of its backend."""
 
     max_ids_per_row: Positive = 4096
+    max_reply_mib: Positive = 256
     on_outage: Literal["fail", "default"] = "fail"
     hot_sets: str | None = None  # a folder, with a file for each model
+
+    def reply_rows(self, output: TensorSpec) -> int:
+        """Return how many rows of an output fit in one reply."""
+        return (self.max_reply_mib << 20) // output.row_bytes
 
 
 def parse_parameters(given: Mapping[str, str], **defaults: Any) -> ModelOptions:

@@ -40,7 +40,12 @@ class Settings:
     tls: TlsFiles | None = None
     store: str | None = field(default=None, repr=False)  # a URL, which may hold a password
 
+    @property
+    def local_host(self) -> str:
+        """The host at which this machine reaches the server."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+
     def address(self, port: int) -> str:
         """Return the HOST:PORT at which this machine reaches one of the server's ports."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        host = self.local_host
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

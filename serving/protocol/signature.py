@@ -4,6 +4,7 @@ A version's signature follows from its manifest, and is written into Triton's co
 it back from the server. Shapes leave out the batch, which leads every tensor.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -35,6 +36,11 @@ class TensorSpec:
     def width(self) -> int:
         """The size of the last dimension, or ANY_SIZE."""
         return self.shape[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row, of a tensor with no dimension of ANY_SIZE."""
+        return math.prod(self.shape) * NUMPY_TYPES[self.datatype].itemsize
 
     def config_entry(self, name: str, *, ragged: bool = False) -> str:
         """Write it as in a config. Requests are joined even if a `ragged` input's sizes differ."""

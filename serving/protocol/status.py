@@ -2,6 +2,7 @@
 
 | file | written by | read by | says |
 | models.json | the supervisor | probes, the copy from S3 | which versions are being served |
+| lacking.json | the supervisor | the readiness probe | which models it has never served |
 | PID.failed | a backend | the supervisor | why a version did not load |
 | PID-*.beat | a backend | the supervisor, probes | that it is making progress; see `heartbeat` |
 
@@ -15,11 +16,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from embedding_backend.base.errors import StoreError
+from embedding_backend.base.errors import FormatError, InputError, StoreError
 from embedding_backend.base.files import atomic_write
 from serving.protocol.environment import STATUS_DIR
 
 _SERVED_MODELS = "models.json"
+_LACKING_MODELS = "lacking.json"
 _FAILED = ".failed"
 
 
@@ -30,8 +32,9 @@ class LoadFailure:
     model: str
     version: int | None  # None if no one version is the cause
     cause: str
-    # Whether the remote store failed. The version may then be sound, and a later try may succeed.
-    store_fault: bool = False
+    store_fault: bool = False  # whether the remote store failed
+    # Whether the files or the config are at fault, so that another try would fail in the same way.
+    lasting: bool = False
 
     def __str__(self) -> str:
         version = "" if self.version is None else f" version {self.version}"
@@ -51,13 +54,25 @@ def served_versions(folder: Path | None) -> dict[str, list[int]] | None:
         return None
 
 
-def publish_served_versions(folder: Path, versions: dict[str, list[int]]) -> None:
-    with atomic_write(folder / _SERVED_MODELS) as temporary:
-        temporary.write_text(json.dumps(versions))
+def lacking_models(folder: Path) -> list[str]:
+    """The models that were in the repository when the server started, but have not been served."""
+    try:
+        return list(json.loads((folder / _LACKING_MODELS).read_bytes()))
+    except FileNotFoundError:
+        return []
+
+
+def publish_served_versions(
+    folder: Path, versions: dict[str, list[int]], lacking: list[str]
+) -> None:
+    for name, content in ((_LACKING_MODELS, lacking), (_SERVED_MODELS, versions)):
+        with atomic_write(folder / name) as temporary:
+            temporary.write_text(json.dumps(content))
 
 
 def withdraw_served_versions(folder: Path) -> None:
-    (folder / _SERVED_MODELS).unlink(missing_ok=True)
+    for name in (_SERVED_MODELS, _LACKING_MODELS):
+        (folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -68,20 +83,22 @@ def reporting_load_failure(folder: Path | None, model: str, version: int) -> Ite
     except Exception as error:
         if folder is not None:
             cause = str(error).partition("\n")[0] or type(error).__name__
-            failure = LoadFailure(model, version, cause, isinstance(error, StoreError))
+            lasting = isinstance(error, FormatError | InputError)
+            failure = LoadFailure(model, version, cause, isinstance(error, StoreError), lasting)
             path = folder / f"{os.getpid()}{_FAILED}"
             with contextlib.suppress(OSError), atomic_write(path) as temporary:
                 temporary.write_text(json.dumps(asdict(failure)))
         raise
 
 
-def take_load_failures(folder: Path) -> list[LoadFailure]:
-    """Read the records that backends have left, and remove them."""
+def take_load_failures(folder: Path, model: str | None = None) -> list[LoadFailure]:
+    """Read and remove the records that backends have left: those of one model, or all."""
     failures = []
     for path in sorted(folder.glob(f"[0-9]*{_FAILED}")):
         # Another thread may have taken it first, and a file that is no record says nothing.
         with contextlib.suppress(OSError, ValueError, TypeError):
-            record = path.read_bytes()
-            path.unlink()
-            failures.append(LoadFailure(**json.loads(record)))
+            failure = LoadFailure(**json.loads(path.read_bytes()))
+            if model in (None, failure.model):
+                path.unlink()
+                failures.append(failure)
     return failures

@@ -3,6 +3,7 @@
 These are all dry runs, so they change no cache and no counter.
 """
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from embedding_backend.base.errors import DeviceError, FormatError
 from embedding_backend.tables import Tables
 from serving.protocol import packed
 from serving.repository.layout import DENSE_GRAPH, ModelInfo
-from serving.scoring.dense import DenseExecutor, run_on_host
+from serving.scoring.dense import DenseExecutor, GraphError, run_on_host
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.request import Request
 from serving.scoring.scorer import Scorer
@@ -36,7 +37,8 @@ class LoadChecks:
 
     def warm_up(self) -> None:
         for request in self._samples():
-            self._scorer.run(request, dry_run=True)
+            with contextlib.suppress(GraphError):  # A user's graph need not take made-up values.
+                self._scorer.run(request, dry_run=True)
 
     def compare_with(self, reference: DenseExecutor, tolerance: float) -> None:
         """Refuse an executor whose scores are not those of `reference`. This also warms it."""

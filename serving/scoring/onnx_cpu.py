@@ -1,20 +1,33 @@
 """The reference dense executor: ONNX Runtime on the CPU."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from embedding_backend.base.arrays import Array, Floats, ceil_divide
 from embedding_backend.base.errors import FormatError
 from serving.protocol.packed import SCORE
-from serving.scoring.dense import REQUEST_OF_ROW
+from serving.scoring.dense import REQUEST_OF_ROW, GraphError, is_out_of_memory
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CHUNK_ROWS = 512  # for each thread; a larger batch's activations fall out of the processor's cache
+
+RUN_ERRORS = (Fail, InvalidArgument, RuntimeException)  # Operators differ in which they raise.
+_FAILED_NODE = re.compile(r"while running (\w+) node.*Status Message: (.*)", re.DOTALL)
+_DEVICE_FAILURE = re.compile(r"(CUDA|CUBLAS|CUDNN) (failure|error)", re.IGNORECASE)
+
+
+def failure_on_values(error: Exception) -> str | None:
+    """Say how a node failed, or return None if the cause was memory or the device."""
+    found = _FAILED_NODE.search(str(error))
+    if found is None or is_out_of_memory(error) or _DEVICE_FAILURE.search(found[2]):
+        return None
+    return f"{found[1]}: {found[2].strip()}"
 
 
 def open_session(graph: Path | bytes, threads: int, providers: Sequence[Any]) -> Any:
@@ -27,6 +40,8 @@ def open_session(graph: Path | bytes, threads: int, providers: Sequence[Any]) ->
     try:
         session = onnxruntime.InferenceSession(graph, options, providers=providers)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        if is_out_of_memory(error):  # The graph is not at fault, and may load later.
+            raise
         name = graph if isinstance(graph, Path) else "the dense part"
         raise FormatError(f"ONNX Runtime cannot load {name}: {error}") from error
     session.disable_fallback()
@@ -44,21 +59,24 @@ class OnnxCpuExecutor:
 
     def run(self, rows: int, inputs: Mapping[str, Array], vectors: Mapping[str, Array]) -> Floats:
         feed = {name: vectors[name] if name in vectors else inputs[name] for name in self._names}
-        return self._run(rows, feed)
+        return self._run(rows, feed, first_row=0)
 
-    def _run(self, rows: int, feed: dict[str, Array]) -> Floats:
+    def _run(self, rows: int, feed: dict[str, Array], first_row: int) -> Floats:
         if rows >= 2 * self._chunk_rows:
-            return self._run_in_parts(rows, feed, rows // self._chunk_rows)
+            return self._run_in_parts(rows, feed, first_row, rows // self._chunk_rows)
         try:
             scores: Floats = self._session.run([SCORE], feed)[0]
-        except InvalidArgument:
-            # A user's graph may refuse a row, for an index out of range. Halving finds which.
+            return scores
+        except RUN_ERRORS as error:
+            if (cause := failure_on_values(error)) is None:
+                raise
             if rows == 1:
-                return np.full((1, 1), np.nan, np.float32)
-            return self._run_in_parts(rows, feed, 2)
-        return scores
+                raise GraphError(cause, first_row) from error
+        return self._run_in_parts(rows, feed, first_row, 2)  # Halving finds the first bad row.
 
-    def _run_in_parts(self, rows: int, feed: dict[str, Array], parts: int) -> Floats:
+    def _run_in_parts(
+        self, rows: int, feed: dict[str, Array], first_row: int, parts: int
+    ) -> Floats:
         scores, step = [], ceil_divide(rows, parts)
         for start in range(0, rows, step):
             stop = min(start + step, rows)
@@ -67,5 +85,5 @@ class OnnxCpuExecutor:
                 first, last = part[REQUEST_OF_ROW][[0, -1]]
                 part[REQUEST_OF_ROW] = part[REQUEST_OF_ROW] - first
                 part |= {name: feed[name][first : last + 1] for name in self._per_request}
-            scores.append(self._run(stop - start, part))
+            scores.append(self._run(stop - start, part, first_row + start))
         return np.concatenate(scores)

@@ -17,8 +17,9 @@ from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.device import Gpu
 from serving.protocol.options import DenseMode, EngineOptions
 from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
+from serving.scoring.dense import GraphError
 from serving.scoring.gpu_executor import GpuExecutor
-from serving.scoring.onnx_cpu import open_session
+from serving.scoring.onnx_cpu import RUN_ERRORS, failure_on_values, open_session
 from serving.scoring.onnx_edits import with_fp16_products
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -34,6 +35,14 @@ class OnnxCudaExecutor(GpuExecutor):
         self._bindings: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def launch(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+        try:
+            self._run(rows, dense, embeddings, scores)
+        except RUN_ERRORS as error:
+            if (cause := failure_on_values(error)) is None:
+                raise
+            raise GraphError(cause) from error
+
+    def _run(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
         if self._mode == "synchronised":
             binding = self._bind(rows, dense, embeddings, scores)
             self.gpu.synchronize()

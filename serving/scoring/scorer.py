@@ -11,7 +11,7 @@ from embedding_backend.base.errors import InputError, StoreError
 from embedding_backend.store.losses import LostRows
 from embedding_backend.tables import BatchResult, Tables
 from serving.protocol.packed import DENSE, EMBEDDINGS
-from serving.scoring.dense import REQUEST_OF_ROW, SHARED_EMBEDDINGS, DenseExecutor
+from serving.scoring.dense import REQUEST_OF_ROW, SHARED_EMBEDDINGS, DenseExecutor, GraphError
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.request import Request
 
@@ -20,11 +20,26 @@ Result = Floats | InputError | StoreError
 
 @dataclass(slots=True)
 class ScoredBatch:
-    """What came of a batch of requests."""
+    """What came of a batch of requests. Each list has an item for each request."""
 
-    results: list[Result]  # for each request: its output, or why it alone failed
-    run: BatchResult  # of the requests that were looked up, joined
-    lost_ids: list[Int32s] | None = None  # `run.lost_ids`, for each request
+    results: list[Result]  # its output, or why it alone failed
+    deltas: list[int]  # the last live update that it saw
+    lost_ids: list[Int32s | None]  # as in `BatchResult`
+    lookup_seconds: float = 0.0
+    compute_seconds: float = 0.0
+
+    @classmethod
+    def failed(cls, errors: Sequence[InputError | StoreError]) -> "ScoredBatch":
+        return cls([*errors], [0] * len(errors), [None] * len(errors))
+
+    def followed_by(self, other: "ScoredBatch") -> "ScoredBatch":
+        return ScoredBatch(
+            self.results + other.results,
+            self.deltas + other.deltas,
+            self.lost_ids + other.lost_ids,
+            self.lookup_seconds + other.lookup_seconds,
+            self.compute_seconds + other.compute_seconds,
+        )
 
 
 class Scorer:
@@ -44,27 +59,25 @@ class Scorer:
         self._tables, self._inputs = tables, inputs
         self.executor, self.shared_executor = executor, shared_executor
 
-    def score(self, requests: Sequence[Request], *, default_lost_rows: bool = False) -> ScoredBatch:
-        """Score requests as one batch.
+    def score(
+        self, requests: Sequence[Request], *, dry_run: bool = False, default_lost_rows: bool = False
+    ) -> ScoredBatch:
+        """Score requests as one batch, with the options of `Tables.run`.
 
-        A request that needs rows which the remote store cannot give fails alone. With
-        `default_lost_rows`, those rows read default vectors instead.
+        A request fails alone if the dense graph fails on it, or if it needs lost rows.
         """
         try:
-            run = self._run_joined(requests)
-        except LostRows as loss:
-            if not default_lost_rows:
-                return self._score_the_rest(requests, loss)
-            run = self.run(self._inputs.join(requests), default_lost_rows=True)
-        outputs = _split(run.output, requests)
-        results: list[Result] = [*outputs]
-        if (
-            self.executor is not None
-            and np.count_nonzero(np.isfinite(run.output)) < run.output.size
-        ):
-            results = [_unless_unscored(scores) for scores in outputs]
-        lost_ids = None if run.lost_ids is None else _split(run.lost_ids, requests)
-        return ScoredBatch(results, run, lost_ids)
+            return self._score_together(requests, dry_run, default_lost_rows)
+        except GraphError as error:
+            if len(requests) == 1:
+                return ScoredBatch.failed([error])
+        # The halves are dry runs, since the lookup has seen these ids once already.
+        middle = len(requests) // 2
+        first, second = (
+            self.score(half, dry_run=True, default_lost_rows=default_lost_rows)
+            for half in (requests[:middle], requests[middle:])
+        )
+        return first.followed_by(second)
 
     def run(
         self, request: Request, *, dry_run: bool = False, default_lost_rows: bool = False
@@ -98,23 +111,51 @@ class Scorer:
 
         return self._tables.run(list(bags.values()), dense_part, dry_run=dry_run)
 
-    def _run_joined(self, requests: Sequence[Request]) -> BatchResult:
+    def _score_together(
+        self, requests: Sequence[Request], dry_run: bool, default_lost_rows: bool
+    ) -> ScoredBatch:
+        try:
+            run = self._run_joined(requests, dry_run)
+        except LostRows as loss:
+            if not default_lost_rows:
+                return self._score_the_rest(requests, loss, dry_run)
+            run = self.run(self._inputs.join(requests), dry_run=dry_run, default_lost_rows=True)
+        outputs = _split(run.output, requests)
+        results: list[Result] = [*outputs]
+        if (
+            self.executor is not None
+            and np.count_nonzero(np.isfinite(run.output)) < run.output.size
+        ):
+            results = [_unless_unscored(scores) for scores in outputs]
+        lost_ids: list[Int32s | None] = [None] * len(requests)
+        if run.lost_ids is not None:
+            lost_ids = [*_split(run.lost_ids, requests)]
+        deltas = [run.delta] * len(requests)
+        return ScoredBatch(results, deltas, lost_ids, run.lookup_seconds, run.compute_seconds)
+
+    def _run_joined(self, requests: Sequence[Request], dry_run: bool) -> BatchResult:
         if not any(request.bags.rows for request in requests):
             width = self._tables.layout.width if self.executor is None else 1
             return BatchResult(np.empty((0, width), np.float32), self._tables.delta, 0.0, 0.0)
         shared = self._inputs.shared
         if shared and self.shared_executor and all(r.request_of_row is not None for r in requests):
-            return self.run_shared(shared.join(requests))
-        return self.run(self._inputs.join(requests))
+            return self.run_shared(shared.join(requests), dry_run=dry_run)
+        return self.run(self._inputs.join(requests), dry_run=dry_run)
 
-    def _score_the_rest(self, requests: Sequence[Request], loss: LostRows) -> ScoredBatch:
+    def _score_the_rest(
+        self, requests: Sequence[Request], loss: LostRows, dry_run: bool
+    ) -> ScoredBatch:
         """Fail the requests that need lost rows, and score the others again without them."""
         bags = self._inputs.join(requests).bags
         lost_ids = _split(bags.per_row(loss.among(bags.tables, bags.ids)), requests)
-        rest = self.score([r for r, lost in zip(requests, lost_ids, strict=True) if not lost.any()])
-        answered = iter(rest.results)
-        results = [_unavailable(lost, loss) if lost.any() else next(answered) for lost in lost_ids]
-        return ScoredBatch(results, rest.run)
+        rest = [r for r, lost in zip(requests, lost_ids, strict=True) if not lost.any()]
+        batch = self.score(rest, dry_run=dry_run)
+        for place, lost in enumerate(lost_ids):
+            if lost.any():
+                batch.results.insert(place, _unavailable(lost, loss))
+                batch.deltas.insert(place, 0)
+                batch.lost_ids.insert(place, None)
+        return batch
 
 
 def _split(rows: Array, requests: Sequence[Request]) -> list[Array]:

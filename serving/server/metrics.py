@@ -73,6 +73,7 @@ class Metrics:
         self._scores: list[Floats] = []
         self._totals = dict.fromkeys(_BATCH_FIELDS, 0.0)
         self._unavailable_requests = 0
+        self.out_of_memory_batches = 0
 
         own = instance_labels(args)
 
@@ -117,6 +118,11 @@ class Metrics:
             Reading(
                 "overlay_bytes", "Memory that the applied deltas hold", lambda: tables.overlay_bytes
             ),
+            Reading(
+                "out_of_memory_batches_total",
+                "Batches that failed for lack of memory",
+                lambda: self.out_of_memory_batches,
+            ),
         ]
         fetched = tables.fetch_totals
         if fetched is None:
@@ -153,8 +159,8 @@ class Metrics:
             unavailable = sum(isinstance(result, StoreError) for result in batch.results)
             self._unavailable_requests += unavailable
             refused -= unavailable
-        rows, run = sum(map(len, outputs)), batch.run
-        seconds = (validate_seconds, run.lookup_seconds, run.compute_seconds, reply_seconds)
+        rows = sum(map(len, outputs))
+        seconds = (validate_seconds, batch.lookup_seconds, batch.compute_seconds, reply_seconds)
         self._batches.extend((len(outputs), refused, rows, *seconds))
         if self._has_scores:
             self._scores.extend(outputs)

@@ -5,7 +5,6 @@ Every stored model folder imports it from this module, so neither may be renamed
 
 import json
 import logging
-import os
 import sys
 import time
 from typing import Any
@@ -20,9 +19,12 @@ from serving.protocol.packed import COUNT_SPEC, DEFAULTED, DELTA
 from serving.protocol.settings import LOG_PREFIX
 from serving.protocol.signature import Signature
 from serving.protocol.status import reporting_load_failure, status_folder
+from serving.scoring.dense import is_out_of_memory
 from serving.scoring.request import Request
+from serving.server.abandoned import AbandonedRequests
 from serving.server.instance import Instance, model_options
 from serving.server.metrics import Metrics
+from serving.server.responses import error_response
 from serving.server.shedding import open_shedder
 
 log = logging.getLogger(__name__)
@@ -40,13 +42,14 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         """Answer a dynamic batch with one lookup and one dense call. A bad request fails alone."""
         if self._shedder is None:
-            return self._answer(requests)
-        return self._shedder.answer_or_refuse(requests, self._answer)
+            return self._answer_if_wanted(requests)
+        return self._shedder.answer_or_refuse(requests, self._answer_if_wanted)
 
     def finalize(self) -> None:
+        self._heartbeat.close()
         if self._shedder is not None:
             self._shedder.close()
-        self._heartbeat.close()
+        self._abandoned.close()
         self._metrics.close()
         self._instance.close()
 
@@ -62,45 +65,76 @@ class TritonPythonModel:
             )
         self._instance = Instance(args, self._options)
         self._engine = self._instance.engine
+        self._reshaped = [tensor["name"] for tensor in config["input"] if tensor.get("reshape")]
+        self._output = self._engine.inputs.signature.outputs[self._engine.info.output]
+        self._reply_rows = self._options.reply_rows(self._output)
         self._metrics = Metrics(self._engine, args)
+        self._abandoned = AbandonedRequests(args)
         self._shedder = open_shedder(args, config)
-        name = f"model {args['model_name']} version {args['model_version']} (process {os.getpid()})"
-        self._heartbeat = Heartbeat(status_folder(), name)
+        self._heartbeat = Heartbeat(status_folder(), args["model_name"], int(args["model_version"]))
         log.info("version %s is warm on %s", args["model_version"], self._engine.tables.device)
 
-    def _answer(self, requests: list[Any]) -> list[Any]:
+    def _answer_if_wanted(self, requests: list[Any]) -> list[Any]:
         with self._heartbeat:
-            started = time.perf_counter()
-            responses: list[Any] = [None] * len(requests)
-            accepted: dict[int, Request] = {}  # by place in `requests`
-            for place, request in enumerate(requests):
-                try:
-                    accepted[place] = self._prepare(request)
-                except InputError as error:
-                    responses[place] = _refusal(error)
-            validated = time.perf_counter()
-            batch = self._engine.scorer.score(
-                list(accepted.values()), default_lost_rows=self._may_default
-            )
-            scored = time.perf_counter()
-            for number, (place, result) in enumerate(zip(accepted, batch.results, strict=True)):
-                if isinstance(result, Error):
-                    responses[place] = _refusal(result)
-                else:
-                    lost_ids = batch.lost_ids[number] if batch.lost_ids else None
-                    responses[place] = self._reply(
-                        requests[place], result, batch.run.delta, lost_ids
-                    )
-            self._metrics.record(
-                batch, len(requests), validated - started, time.perf_counter() - scored
-            )
-            return responses
+            try:
+                return self._abandoned.skip_or_answer(requests, self._answer)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                return self._refuse_for_memory(len(requests), error)
+
+    def _answer(self, requests: list[Any]) -> list[Any]:
+        started = time.perf_counter()
+        responses: list[Any] = [None] * len(requests)
+        accepted: dict[int, Request] = {}  # by place in `requests`
+        for place, request in enumerate(requests):
+            try:
+                accepted[place] = self._prepare(request)
+            except InputError as error:
+                responses[place] = _refusal(error)
+        validated = time.perf_counter()
+        batch = self._engine.scorer.score(
+            list(accepted.values()), default_lost_rows=self._may_default
+        )
+        scored = time.perf_counter()
+        for place, result, delta, lost_ids in zip(
+            accepted, batch.results, batch.deltas, batch.lost_ids, strict=True
+        ):
+            if isinstance(result, Error):
+                responses[place] = _refusal(result)
+            else:
+                responses[place] = self._reply(requests[place], result, delta, lost_ids)
+        self._metrics.record(
+            batch, len(requests), validated - started, time.perf_counter() - scored
+        )
+        return responses
+
+    def _refuse_for_memory(self, requests: int, error: Exception) -> list[Any]:
+        """Fail a batch that did not fit in memory. A later or a smaller one may fit."""
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        message = f"the batch ran out of memory; try again, or send fewer rows: {cause}"
+        self._metrics.out_of_memory_batches += 1
+        if self._metrics.out_of_memory_batches.bit_count() == 1:  # ever more rarely
+            log.warning("warning: %s", message)
+        code = pb_utils.TritonError.UNAVAILABLE
+        return [error_response(message, code) for _ in range(requests)]
 
     def _prepare(self, request: Any) -> Request:
         tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        for name in self._reshaped:
+            if name in tensors:
+                tensors[name] = _without_added_axis(name, tensors[name])
         inputs = self._engine.inputs
         parameters = json.loads(request.parameters()) if inputs.shared else {}
-        return inputs.check_from_wire(tensors, parameters, self._options.max_ids_per_row)
+        checked = inputs.check_from_wire(tensors, parameters, self._options.max_ids_per_row)
+        if (rows := checked.bags.rows) > self._reply_rows:
+            size = rows * self._output.row_bytes
+            raise InputError(
+                f"ids: the reply to {rows} rows would have {size:,} bytes, over the limit of "
+                f"{self._options.max_reply_mib} MiB (max_reply_mib in the model's config); send at "
+                f"most {self._reply_rows} rows a request"
+            )
+        return checked
 
     def _reply(self, request: Any, output: Array, delta: int, lost_ids: Array | None) -> Any:
         tensors = [pb_utils.Tensor(self._engine.info.output, output)]
@@ -113,10 +147,20 @@ class TritonPythonModel:
         return pb_utils.InferenceResponse(tensors)
 
 
+def _without_added_axis(name: str, tensor: Array) -> Array:
+    """Undo the `reshape` that the supervisor puts in the config, which makes [B, L] into [B, 1, L].
+
+    When B is 0, Triton leaves that axis out.
+    """
+    if tensor.ndim < 3:
+        raise InputError(f"{name}: the request has no rows")
+    return tensor[:, 0]
+
+
 def _refusal(error: Error) -> Any:
     kind = pb_utils.TritonError
     code = kind.UNAVAILABLE if isinstance(error, StoreError) else kind.INVALID_ARG
-    return pb_utils.InferenceResponse([], kind(str(error), code))
+    return error_response(str(error), code)
 
 
 def _check_tensor_round_trip() -> None:

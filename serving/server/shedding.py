@@ -3,16 +3,23 @@
 Triton's own queue limits cannot be the default. With any of them set, its batcher is not woken
 when a batch ends, so a request that came during the batch waits for the next request, or 0.5 s.
 
-Instead, an instance that has been busy for a while reads the queue's length from the metrics
-page, which is the only place where Triton shows it to a Python model. What the instance could not
-answer within QUEUE_SECONDS at its present rate is refused, unscored.
+Instead, a thread of a busy instance reads the queue's length from the metrics page, which is the
+only place where Triton shows it to a Python model. A queue of up to QUEUE_SECONDS is served, since
+a burst, or a fixed number of callers, does not make it grow further. A longer one starts shedding.
+
+A refusal waits in the same queue as an answer, so it is quick only if that queue is short. While
+shedding, each batch therefore scores only TURN_SECONDS of its newest requests, and refuses the
+rest. Shedding ends when nothing more is refused. Callers that retry at once could keep it going
+for ever, so it also ends after as long again as the overload has lasted, and starts again if the
+queue grows back.
 """
 
 import contextlib
 import math
 import os
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -21,14 +28,19 @@ from embedding_backend.base.errors import Error
 from serving.protocol.environment import METRICS_ADDRESS
 from serving.protocol.metrics_page import Scraper
 from serving.protocol.settings import instance_count
+from serving.server.responses import Answer, error_response
 from serving.server.series import Family, instance_labels
 
 QUEUE_SECONDS = 1  # of queued work that is allowed
-CHECK_SECONDS = 0.2  # of work between two checks of the queue
-IDLE_SECONDS = 0.1  # A pause this long shows that the queue was empty.
+TURN_SECONDS = 0.015  # of work in each batch, while shedding
+CHECK_SECONDS = 0.2  # between two checks of the queue
+CALM_SECONDS = 0.5  # Shedding ends when nothing has been refused for this long.
+SHORTEST_SHEDDING_SECONDS, LONGEST_SHEDDING_SECONDS = 5, 60
+SAME_OVERLOAD_SECONDS = 5  # Shedding that starts again this soon belongs to the same overload.
 
+_BUSY_SHARE = 0.1  # An instance that scores for less of its time has no queue to check.
 _QUEUE_LENGTH = "nv_inference_pending_request_count"
-_REFUSAL = f"overloaded: over {QUEUE_SECONDS} s of work is queued; try again shortly"
+_REFUSAL = "overloaded: requests come faster than they can be scored; try again shortly"
 
 
 class Shedder:
@@ -40,52 +52,75 @@ class Shedder:
         self._series = Family(
             "shed_requests_total", "Requests refused for overload", [instance_labels(args)]
         )
+        # The batches write these.
         self._shed_total = 0
-        self._last_batch_ended = -math.inf
-        self._last_check = 0.0
-        self._answered_since_check = 0
-        self._requests_per_second = 0.0
-        self._was_overloaded = False  # at the last check
-        self._to_refuse = 0
+        self._scored = (0, 0.0)  # requests so far, and the seconds that they took
+        self._last_refusal = -math.inf
+        # The thread writes these, and a batch counts the backlog down.
+        self._turn: int | None = None  # the requests that a batch may score, while shedding
+        self._backlog = 0  # old requests that are to be refused whatever their batch
+        self._was_long = False  # whether the queue was too long at the last check
+        self._overload_began = self._shedding_ends = -math.inf
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._watch_queue, name="shedding", daemon=True)
+        self._thread.start()
 
-    def answer_or_refuse(
-        self, requests: list[Any], answer: Callable[[list[Any]], list[Any]]
-    ) -> list[Any]:
+    def answer_or_refuse(self, requests: list[Any], answer: Answer) -> list[Any]:
         """Return a batch's responses: refusals for its oldest requests, if due, then `answer`'s."""
-        now = time.monotonic()
-        if now - self._last_batch_ended > IDLE_SECONDS:
-            self._to_refuse, self._was_overloaded = 0, False
-            self._last_check, self._answered_since_check = now, 0
-        elif now - self._last_check > CHECK_SECONDS:
-            self._check_queue(now)
-        responses = self._refuse(min(self._to_refuse, len(requests))) if self._to_refuse else []
+        turn = self._turn
+        responses = [] if turn is None else self._refuse_oldest(len(requests), turn)
         if kept := requests[len(responses) :]:
-            self._answered_since_check += len(kept)
+            started = time.monotonic()
             responses += answer(kept)
-        self._last_batch_ended = time.monotonic()
+            count, seconds = self._scored
+            self._scored = (count + len(kept), seconds + time.monotonic() - started)
         return responses
 
     def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
         self._series.close()
 
-    def _check_queue(self, now: float) -> None:
-        if self._answered_since_check:
-            self._requests_per_second = self._answered_since_check / (now - self._last_check)
-        self._last_check, self._answered_since_check = now, 0
-        own_share = self._queue_length() / self._instances
-        excess = int(own_share - self._requests_per_second * QUEUE_SECONDS)
-        # Twice in a row, since one slow batch understates the rate and a burst passes by itself.
-        self._to_refuse = excess if excess > 0 and self._was_overloaded else 0
-        self._was_overloaded = excess > 0
+    def _refuse_oldest(self, requests: int, turn: int) -> list[Any]:
+        count = max(0, requests - turn, min(self._backlog, requests))
+        if count:
+            self._backlog -= count
+            self._shed_total += count
+            self._series.update([self._shed_total])
+            self._last_refusal = time.monotonic()
+        return [error_response(_REFUSAL, pb_utils.TritonError.UNAVAILABLE) for _ in range(count)]
 
-    def _refuse(self, count: int) -> list[Any]:
-        self._to_refuse -= count
-        self._shed_total += count
-        self._series.update([self._shed_total])
-        # Each has an error of its own, since one that is shared between responses crashes Triton.
-        code = pb_utils.TritonError.UNAVAILABLE
-        errors = (pb_utils.TritonError(_REFUSAL, code) for _ in range(count))
-        return [pb_utils.InferenceResponse([], error) for error in errors]
+    def _watch_queue(self) -> None:
+        before, last_check = self._scored, time.monotonic()
+        while not self._closing.wait(CHECK_SECONDS):
+            scored, now = self._scored, time.monotonic()
+            if self._turn and (
+                now > self._shedding_ends or now > self._last_refusal + CALM_SECONDS
+            ):
+                self._turn, self._shedding_ends = None, now
+            if scored == before:  # Either nothing came, or a long batch is still running.
+                continue
+            requests, seconds = scored[0] - before[0], scored[1] - before[1]
+            elapsed = now - last_check
+            before, last_check = scored, now
+            queued = (
+                self._queue_length() / self._instances if seconds > _BUSY_SHARE * elapsed else 0
+            )
+            is_long = queued > QUEUE_SECONDS * requests / elapsed
+            # Twice in a row, since one slow batch understates the rate, and a burst passes.
+            if self._turn or (is_long and self._was_long):
+                self._shed(now, queued, max(1, round(TURN_SECONDS * requests / seconds)))
+            self._was_long = is_long
+
+    def _shed(self, now: float, queued: float, turn: int) -> None:
+        """Start shedding or go on with it, given this instance's share of the queue."""
+        if self._turn is None:
+            if now > self._shedding_ends + SAME_OVERLOAD_SECONDS:
+                self._overload_began = now
+            lasted = max(SHORTEST_SHEDDING_SECONDS, now - self._overload_began)
+            self._shedding_ends = now + min(lasted, LONGEST_SHEDDING_SECONDS)
+            self._last_refusal = now
+        self._backlog, self._turn = int(queued) - 2 * turn, turn
 
     def _queue_length(self) -> float:
         """The number of requests behind the batch in hand, or 0 if the page cannot be read."""

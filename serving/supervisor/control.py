@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import time
+from collections.abc import Collection
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from urllib.parse import quote
@@ -10,10 +12,13 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from embedding_backend.base.errors import Error
+from serving.protocol import heartbeat
 from serving.protocol.access import ADMIN_HEADER, key_headers
 from serving.protocol.settings import Settings
 from serving.protocol.status import take_load_failures
 from serving.supervisor.load_errors import LoadError, failure_in_reply
+
+_ENDING_SECONDS = 1
 
 
 class Interrupted(Error):
@@ -36,14 +41,31 @@ class Control:
 
     def load(self, model: str) -> None:
         """Load the versions in a model's config, and wait until they have replaced any others."""
-        take_load_failures(self._status_folder)  # These would be from an earlier load.
+        take_load_failures(self._status_folder, model)  # These would be from an earlier load.
         if refusal := self._call("load", model):
-            recorded = [f for f in take_load_failures(self._status_folder) if f.model == model]
+            recorded = take_load_failures(self._status_folder, model)
             raise LoadError(recorded[0] if recorded else failure_in_reply(model, refusal))
 
     def unload(self, model: str) -> None:
+        """Make Triton refuse a model's requests. Its backends end once they have answered."""
         if refusal := self._call("unload", model):
-            raise Error(f"model {model} was not retired: {refusal}")
+            raise Error(f"model {model} was not unloaded: {refusal}")
+
+    def end_backends(self, model: str, keep: Collection[int] = ()) -> None:
+        """Kill a model's backends unless they end soon, except those of the versions to `keep`.
+
+        Triton never ends a version's other backends once a request has reached a dead one.
+        """
+
+        def remaining() -> list[heartbeat.Backend]:
+            running = heartbeat.backends(self._status_folder)
+            return [b for b in running if b.model == model and b.version not in keep]
+
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while remaining() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for backend in remaining():
+            heartbeat.kill(backend)
 
     def _call(self, action: str, model: str) -> str | None:
         """Ask for a load or an unload, and return Triton's reason if it refuses."""

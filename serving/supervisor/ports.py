@@ -1,4 +1,8 @@
-"""The server's three ports: whether they are free, and whether Triton answers on them."""
+"""The server's ports: whether they are free, and whether Triton is ready on them.
+
+Triton listens on the HTTP and gRPC ports. Its metrics are on a private port of the loopback
+interface, and the supervisor serves them on the metrics port, with its own.
+"""
 
 import contextlib
 import ipaddress
@@ -9,22 +13,37 @@ from http.client import HTTPConnection, HTTPException
 from embedding_backend.base.errors import InputError
 from serving.protocol.settings import Settings
 
+LOOPBACK = "127.0.0.1"
+
 
 def free_ports(count: int) -> list[int]:
     """Find loopback ports that were free a moment ago."""
     with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        held = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]
 
 
 def on_free_ports(settings: Settings) -> Settings:
     """Return the same settings, but for a server on loopback, on ports that are free."""
     http, grpc, metrics = free_ports(3)
-    return replace(settings, host="127.0.0.1", http_port=http, grpc_port=grpc, metrics_port=metrics)
+    return replace(settings, host=LOOPBACK, http_port=http, grpc_port=grpc, metrics_port=metrics)
 
 
-def check_ports(settings: Settings) -> None:
-    """Refuse ports that are not all different, or that cannot be listened on."""
+def private_port(settings: Settings) -> int:
+    """Find a free loopback port that is none of the server's three."""
+    own = {settings.http_port, settings.grpc_port, settings.metrics_port}
+    return min(set(free_ports(len(own) + 1)) - own)
+
+
+def address_family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def check_ports(settings: Settings, *, metrics: bool = True) -> None:
+    """Refuse ports that are not all different, or that cannot be listened on.
+
+    Without `metrics`, that port is left out, since the supervisor is listening on it already.
+    """
     ports = {
         "--http-port": settings.http_port,
         "--grpc-port": settings.grpc_port,
@@ -32,10 +51,13 @@ def check_ports(settings: Settings) -> None:
     }
     if len(set(ports.values())) < len(ports):
         raise InputError(f"{', '.join(ports)} must all differ")
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    if not metrics:
+        del ports["--metrics-port"]
     for flag, port in ports.items():
         try:
-            socket.create_server((settings.host, port), family=family).close()
+            socket.create_server(
+                (settings.host, port), family=address_family(settings.host)
+            ).close()
         except OSError as error:
             cause = str(error.strerror).partition(" (while")[0]
             raise InputError(
@@ -43,7 +65,7 @@ def check_ports(settings: Settings) -> None:
             ) from error
 
 
-def address_flags(settings: Settings) -> list[str]:
+def address_flags(settings: Settings, private_metrics_port: int) -> list[str]:
     """Return the flags that tell Triton where to listen."""
     grpc_host = f"[{settings.host}]" if ":" in settings.host else settings.host
     return [
@@ -51,15 +73,15 @@ def address_flags(settings: Settings) -> list[str]:
         f"--http-port={settings.http_port}",
         f"--grpc-address={grpc_host}",
         f"--grpc-port={settings.grpc_port}",
-        f"--metrics-address={settings.host}",
-        f"--metrics-port={settings.metrics_port}",
+        f"--metrics-address={LOOPBACK}",
+        f"--metrics-port={private_metrics_port}",
     ]
 
 
-def triton_is_ready(settings: Settings) -> bool:
+def triton_is_ready(settings: Settings, private_metrics_port: int) -> bool:
     """Ask whether Triton is ready. It opens its ports once every model is warm, metrics last."""
     http = HTTPConnection(settings.address(settings.http_port), timeout=2)
-    metrics = HTTPConnection(settings.address(settings.metrics_port), timeout=2)
+    metrics = HTTPConnection(LOOPBACK, private_metrics_port, timeout=2)
     with contextlib.closing(http), contextlib.closing(metrics):
         try:
             metrics.connect()

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from embedding_backend.base.errors import Error
@@ -22,6 +22,7 @@ from serving.supervisor.load_errors import LoadError, failure_in_log
 _FATAL = re.compile(r"error while loading shared libraries|Fatal Python error|stub: .*not found")
 # Such a line repeats the cause of a load failure, with a traceback.
 _REPEATED_FAILURE = "Failed to create instance"
+_AFTER_DRAIN_SECONDS = 3  # for the backends to save their hot sets
 
 
 class TritonProcess:
@@ -79,7 +80,7 @@ class TritonProcess:
         return Error("\n".join([f"{headline}. Its last words:", *self._last_lines.copy()]))
 
     def faults(self) -> list[str]:
-        """Return a sentence if Triton has ended or is frozen, as `heartbeat.faults` does.
+        """Return a sentence if Triton has ended or is frozen.
 
         Call it often, since a freeze is timed from the last call that saw Triton running.
         """
@@ -92,13 +93,19 @@ class TritonProcess:
         frozen = seconds > heartbeat.IDLE_SILENCE_SECONDS
         return [f"Triton has been frozen for {seconds:.0f} s"] if frozen else []
 
-    def stop(self, grace_seconds: float = 0) -> None:
-        """Give Triton `grace_seconds` to end, then kill its group and remove its shared memory."""
+    def stop(self, grace_seconds: float = 0, drained: Callable[[], bool] = lambda: False) -> None:
+        """Give Triton `grace_seconds` to end, then kill its group and remove its shared memory.
+
+        The wait is cut short once `drained` says that Triton has nothing left to do.
+        """
         self.ready = False
         try:
             self._triton.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._triton.wait(grace_seconds)
+            deadline = time.monotonic() + grace_seconds
+            while self._triton.poll() is None and time.monotonic() < deadline:
+                if drained():
+                    deadline = min(deadline, time.monotonic() + _AFTER_DRAIN_SECONDS)
+                time.sleep(0.02)
         finally:  # a second Ctrl-C only cuts the wait short
             self._kill_group()
             self._triton.wait()

@@ -1,8 +1,11 @@
-"""The supervisor, which runs Triton, keeps it in step with the repository and restarts it."""
+"""The supervisor, which runs Triton and keeps it in step with the repository.
+
+A backend's fault is handed to the watcher, which loads that one model again. Triton is restarted
+only for a fault of its own.
+"""
 
 import contextlib
 import logging
-import math
 import os
 import secrets
 import threading
@@ -23,8 +26,11 @@ from serving.supervisor import cleanup, ports
 from serving.supervisor.binary import find_triton
 from serving.supervisor.control import Control
 from serving.supervisor.load_errors import LoadError
+from serving.supervisor.metrics_port import MetricsPort, metrics_page
+from serving.supervisor.port_check import PortCheck
 from serving.supervisor.process import TritonProcess
 from serving.supervisor.triton_repository import TritonRepository
+from serving.supervisor.watched_model import HEALTHY_SECONDS
 from serving.supervisor.watcher import Watcher
 
 log = logging.getLogger(__name__)
@@ -33,8 +39,9 @@ START_SECONDS = 1800  # warming a large cache from a slow disk takes minutes
 DRAIN_SECONDS = 30  # for requests in flight, on SIGTERM
 INTERRUPT_SECONDS = 3  # on Ctrl-C: an idle keep-alive client would use up the whole drain
 POLL_SECONDS = 0.5
-MAX_FAILURES = 5  # in a row
-HEALTHY_SECONDS = 60  # Serving for this long resets the count of failures.
+MAX_FAILURES = 5  # of Triton, in a row
+# Triton never frees a backend that died under load, which costs it 36 threads and a descriptor.
+MAX_LOST_BACKENDS = 50
 
 _CHECK_SECONDS = 0.3  # longer than a heartbeat, so that two checks have one between them
 _STORE_PAUSE_SECONDS = 1
@@ -50,9 +57,14 @@ class Server:
         self._repository = repository
         self._admin_key = settings.admin_key or secrets.token_hex(16)
         self._process: TritonProcess | None = None
+        self._port_check: PortCheck | None = None
+        self._private_metrics_port = 0
+        self._published: tuple[dict[str, list[int]], list[str]] | None = None
+        self._lost_backends = 0  # in this run of Triton
         self._failure: BaseException | None = None
         self._closing = threading.Event()
         self._watcher_lock = threading.Lock()
+        self._poll_now = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
         self._grace_seconds = 0
         self._cleanup = contextlib.ExitStack()
@@ -60,14 +72,14 @@ class Server:
     @property
     def models(self) -> dict[str, list[int]]:
         """The versions being served, by model."""
-        choices = self._watcher.served.items()
-        return {name: [version.number for version in choice.versions] for name, choice in choices}
+        return {model.name: model.versions for model in self._watcher.models if model.versions}
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self._configure(stack.enter_context(cleanup.scratch_folder()))
             stack.callback(self._close)
             self._start(first=True)
+            stack.enter_context(MetricsPort(self.settings, self._metrics_page))
             self._supervisor.start()
             threading.Thread(target=self._watch_repository, name="watcher", daemon=True).start()
             self._cleanup = stack.pop_all()
@@ -80,8 +92,7 @@ class Server:
         trace: TracebackType | None,
     ) -> None:
         self._grace_seconds = INTERRUPT_SECONDS
-        # Triton would wait out the whole drain for an instance that will never answer.
-        if kind is SystemExit and not self._instance_faults():
+        if kind is SystemExit:
             self._grace_seconds += DRAIN_SECONDS
         self._cleanup.close()
 
@@ -110,7 +121,6 @@ class Server:
         triton = find_triton(scratch / "backends")
         self._command = [
             *triton.command,
-            *ports.address_flags(settings),
             *access.triton_flags(settings, self._admin_key),
             f"--model-repository={triton_repository.folder}",
             "--model-control-mode=explicit",
@@ -128,7 +138,6 @@ class Server:
         self._status_folder.mkdir(parents=True, exist_ok=True)
         self._environment = triton.environment | {
             environment.STATUS_DIR: str(self._status_folder),
-            environment.METRICS_ADDRESS: settings.address(settings.metrics_port),
             STORE: settings.store or "",
         }
         if not gpu:
@@ -142,51 +151,59 @@ class Server:
             )
 
     def _start(self, *, first: bool) -> None:
-        """Start Triton, and again with an earlier version for each that does not load."""
-        keys = [key for key in (self._admin_key, self.settings.api_key) if key]
-        # A restart waits for the store without limit, since exiting would not bring it back.
-        deadline = time.monotonic() + (self._store_wait_seconds if first else math.inf)
+        """Start Triton, and again without each version that does not load."""
+        deadline = time.monotonic() + self._store_wait_seconds
         logged = ""
         with self._watcher_lock:
             while True:
                 self._stop()
-                try:
-                    self._watcher.prepare(first=first)
-                except StoreError as error:
-                    logged = self._wait_for_store(error, deadline, logged)
-                    continue
-                ports.check_ports(self.settings)
-                self._process = TritonProcess(self._command, self._environment, self._scratch, keys)
-                try:
-                    self._wait_until_ready(self._process)
-                except LoadError as failure:
-                    self._watcher.reject(failure)
+                errors = self._watcher.prepare(first=first)
+                nothing_to_serve = bool(errors) and not self.models
+                # A restart waits for the store without limit, as exiting would not bring it back.
+                may_wait = time.monotonic() < deadline if first else nothing_to_serve
+                if may_wait and (outages := [e for e in errors if isinstance(e, StoreError)]):
+                    logged = self._wait_for_store(outages[0], logged)
+                elif nothing_to_serve:
+                    raise errors[0]
                 else:
-                    self._process.ready = True
-                    return
+                    ports.check_ports(self.settings, metrics=first)
+                    try:
+                        self._launch()
+                        return
+                    except LoadError as failure:
+                        self._watcher.reject(failure)
 
-    def _wait_for_store(self, error: StoreError, deadline: float, logged: str) -> str:
-        """Pause before another try, or raise `error` if time is up or the server is closing.
+    def _wait_for_store(self, error: StoreError, logged: str) -> str:
+        """Pause before another try, or raise `error` if the server is closing.
 
         The error is logged unless its text is `logged`, and that text is returned for the next
         call.
         """
-        if time.monotonic() > deadline:
-            raise error
         if str(error) != logged:
             log.info("waiting for another try: %s", error)
         if self._closing.wait(_STORE_PAUSE_SECONDS):
             raise error
-        self._watcher.forget_failures(only_store_faults=True)
+        self._watcher.allow_retries("store faults")
         return str(error)
 
-    def _wait_until_ready(self, process: TritonProcess) -> None:
+    def _launch(self) -> None:
+        """Run Triton on the versions that the watcher has prepared, and wait until it is ready."""
+        self._private_metrics_port = port = ports.private_port(self.settings)
+        self._process = process = TritonProcess(
+            [*self._command, *ports.address_flags(self.settings, port)],
+            self._environment | {environment.METRICS_ADDRESS: f"{ports.LOOPBACK}:{port}"},
+            self._scratch,
+            [key for key in (self._admin_key, self.settings.api_key) if key],
+        )
         deadline = time.monotonic() + self._start_seconds
-        while not ports.triton_is_ready(self.settings):
+        while not ports.triton_is_ready(self.settings, port):
             self._check_starting(process)
             if self._closing.wait(0.05) or time.monotonic() > deadline:
                 raise process.failure(f"Triton was not ready after {self._start_seconds} s")
-        self._publish_served(self.models)
+        self._watcher.started()
+        self._publish_served()
+        self._port_check = PortCheck(self.settings, self._stall_seconds)
+        process.ready = True
 
     def _check_starting(self, process: TritonProcess) -> None:
         """Raise the reason, if Triton will never be ready. A backend's record comes first."""
@@ -197,25 +214,34 @@ class Server:
         if reported:
             raise reported
 
-    def _publish_served(self, models: dict[str, list[int]]) -> None:
-        """Tell the probes and the copy from S3 what is served. The repository may be ahead."""
-        status.publish_served_versions(self._status_folder, models)
-        self._published = models
+    def _publish_served(self) -> None:
+        """Tell the probes and the copy from S3 what is served, if that has changed."""
+        state = (self.models, [model.name for model in self._watcher.models if model.is_lacking])
+        if state != self._published:
+            status.publish_served_versions(self._status_folder, *state)
+            self._published = state
+
+    def _metrics_page(self) -> str:
+        process = self._process
+        port = self._private_metrics_port if process and process.ready else None
+        return metrics_page(self._watcher.models, port, self._status_folder)
 
     def _watch_repository(self) -> None:
         """Poll the repository whenever Triton is ready, until the server closes."""
         control = Control(self.settings, self._admin_key, self._start_seconds, self._status_folder)
-        while not self._closing.wait(POLL_SECONDS):
+        while not self._closing.is_set():
+            self._poll_now.wait(POLL_SECONDS)
+            self._poll_now.clear()
             with self._watcher_lock:
                 process = self._process
                 try:
-                    if process and process.ready:
+                    if process and process.ready and not self._closing.is_set():
                         self._watcher.poll(control)
                 except Exception:  # serving goes on, and so must this thread
                     log.exception("the repository was not followed")
 
     def _supervise(self) -> None:
-        """Restart Triton after each fault, until the server closes or gives up."""
+        """Restart Triton after each fault of its own, until the server closes or gives up."""
         try:
             failures = 0
             while True:
@@ -231,25 +257,35 @@ class Server:
             self._closing.set()
 
     def _wait_for_fault(self) -> str | None:
-        """Wait for a fault and describe it, or return None when the server closes.
+        """Wait for a fault of Triton's and describe it, or return None when the server closes.
 
-        Meanwhile, this keeps the published list of served versions up to date.
+        Meanwhile, this deals with the backends' faults, and publishes what is served.
         """
-        before: list[str] = []
+        # Two checks must agree, since a pause of the whole machine makes every heartbeat old.
+        faults_before: list[str] = []
+        suspects: set[Path] = set()
         while not self._closing.wait(_CHECK_SECONDS):
-            assert self._process is not None
-            faults = self._process.faults() or self._instance_faults()
-            # Two checks must agree, since a pause of the whole machine makes every heartbeat old.
-            if faults and before:
+            faults = self._triton_faults()
+            if faults and faults_before:
                 return "; ".join(faults)
-            before = faults
-            if (models := self.models) != self._published:
-                with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
-                    self._publish_served(models)
+            faults_before = faults
+            faulty = [] if faults else heartbeat.faults(self._status_folder, self._stall_seconds)
+            for backend in faulty:
+                if backend.file in suspects and heartbeat.kill(backend):
+                    self._lost_backends += 1
+                    self._watcher.report(backend)
+                    self._poll_now.set()
+            suspects = {backend.file for backend in faulty}
+            with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
+                self._publish_served()
         return None
 
-    def _instance_faults(self) -> list[str]:
-        return heartbeat.faults(self._status_folder, self._stall_seconds)
+    def _triton_faults(self) -> list[str]:
+        assert self._process is not None
+        assert self._port_check is not None
+        if self._lost_backends >= MAX_LOST_BACKENDS:
+            return [f"Triton still holds the threads of {self._lost_backends} dead backends"]
+        return self._process.faults() or self._port_check.faults()
 
     def _recover(self, cause: str, failures: int) -> int:
         """Restart Triton until it serves. Takes and returns the number of failures in a row."""
@@ -268,18 +304,27 @@ class Server:
                     return failures
                 cause = str(error)
                 with self._watcher_lock:
-                    self._watcher.forget_failures()
+                    self._watcher.allow_retries("all")
             else:
                 log.info("serving again: %s", ", ".join(self.models))
                 return failures
 
     def _stop(self, grace_seconds: int = 0) -> None:
         status.withdraw_served_versions(self._status_folder)
+        self._published = None
+        if self._port_check:
+            self._port_check.close()
         process, self._process = self._process, None
         if process:
-            process.stop(grace_seconds if process.ready else 0)
+            process.stop(grace_seconds if process.ready else 0, self._is_drained)
+        self._lost_backends = 0
         heartbeat.forget_dead(self._status_folder)
         status.take_load_failures(self._status_folder)  # These would be taken for the next run's.
+
+    def _is_drained(self) -> bool:
+        """Whether a stopping Triton waits only for dead or faulty backends, which never answer."""
+        running = heartbeat.backends(self._status_folder, self._stall_seconds)
+        return bool(running or self._lost_backends) and all(backend.fault for backend in running)
 
     def _close(self) -> None:
         self._closing.set()

@@ -50,7 +50,7 @@ def gate(tmp_path_factory):
 def server(gate):
     with serve(gate / "repo") as running:
         yield running
-        assert "restarting" not in (log := running.log.read_text()), log
+        assert not re.search("restarting|unloading", log := running.log.read_text()), log
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def plain(server):
         yield client
 
 
-def send_many(plain, model, count, copies=1):
+def send_many(plain, model, count, copies=1, **options):
     """A queue that gets each request's error, or None."""
     replies = queue.Queue()
     inputs = [
@@ -68,7 +68,7 @@ def send_many(plain, model, count, copies=1):
         for array in [np.tile(one, (copies, 1))]
     ]
     for _ in range(count):
-        plain.async_infer(model, inputs, lambda result, error: replies.put(error))
+        plain.async_infer(model, inputs, lambda result, error: replies.put(error), **options)
     return replies
 
 
@@ -97,6 +97,33 @@ def test_a_burst_is_answered_and_lasting_overload_is_shed(server, plain, gate):
     assert int(shed) == sum(map(bool, errors))
     with Client(server.grpc, "ads", retries=0) as client:
         np.testing.assert_allclose(client.predict(*REQUEST), SCORES, atol=1e-5)
+
+
+def test_requests_whose_callers_have_left_are_not_scored(server, plain, gate):
+    before = server.metric("abandoned_requests_total", "ads")
+    with fault(gate, "shut"):
+        held = send_many(plain, "ads", 1)
+        eventually((gate / "reached").exists)
+        left = send_many(plain, "ads", 20, client_timeout=0.5)
+        waiting = send_many(plain, "ads", 3)
+        statuses = {left.get(timeout=60).status() for _ in range(20)}
+        assert statuses == {"StatusCode.DEADLINE_EXCEEDED"}
+        plain.is_server_live()  # This follows the cancellations down the same connection.
+    assert [replies.get(timeout=60) for replies in (held, *[waiting] * 3)] == [None] * 4
+    assert server.metric("abandoned_requests_total", "ads") == before + 20
+
+
+def test_a_lack_of_memory_fails_its_batch_and_is_no_fault(server, gate):
+    backends = server.backends()
+    with Client(server.grpc, "ads", retries=0) as client:
+        with fault(gate, "raise", "CUDA out of memory. Tried to allocate 2.00 GiB"):
+            for _ in range(5):
+                with pytest.raises(ServerError, match="the batch ran out of memory") as refusal:
+                    client.predict(*REQUEST)
+                assert refusal.value.status == "UNAVAILABLE"
+        eventually(lambda: server.metric("out_of_memory_batches_total", "ads") == 5)
+        np.testing.assert_allclose(client.predict(*REQUEST), SCORES, atol=1e-5)
+    assert server.backends() == backends
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

@@ -75,7 +75,8 @@ def held_request(release, gate):
 
 
 def descendants(release, name):
-    return [p for p in psutil.Process(release.process.pid).children(True) if name in p.name()]
+    found = psutil.Process(release.process.pid).children(True)
+    return [p for p in found if name in p.name() and p.status() != psutil.STATUS_ZOMBIE]
 
 
 def post(url, body):
@@ -165,9 +166,7 @@ class TestModelsOnAVolume:
         for done in floods:
             done.result()
 
-    def test_a_stuck_batch_and_a_stopped_triton_end_in_a_restart_of_triton_alone(
-        self, release, volume
-    ):
+    def test_a_stuck_batch_and_a_stopped_triton_are_mended_within_the_pod(self, release, volume):
         def restarts():
             return release.log.read_text().count("serving again")
 
@@ -189,12 +188,13 @@ class TestModelsOnAVolume:
         supervisor = psutil.Process(release.process.pid)
         supervisor.suspend()
         try:
-            descendants(release, "triton_python")[0].kill()
+            descendants(release, "triton_python")[-1].kill()
             assert "has died" in eventually(lambda: release.probe("liveness"))
             assert "has died" in release.probe("readiness")
-            served.unlink()  # as the supervisor does first
+            hidden = served.rename(served.with_name("hidden"))  # as while Triton restarts
             assert release.probe("liveness") is None
             assert "restarting" in release.probe("readiness")
+            hidden.rename(served)
         finally:
             supervisor.resume()
         eventually(lambda: release.log.read_text().count("serving again") > restarts, 120)
@@ -202,8 +202,8 @@ class TestModelsOnAVolume:
 
     def test_readiness_asks_for_each_served_model(self, release):
         served = release.volume("Deployment", "tmp") / "status/models.json"
+        eventually(lambda: served_versions(served.parent) == {"ads": [1], "demo": [1]})
         before = served.read_text()
-        assert json.loads(before) == {"ads": [1], "demo": [1]}
         served.write_text('{"ads": [1], "unloaded": [1]}')
         try:
             assert "/v2/models/unloaded/ready" in release.probe("readiness")

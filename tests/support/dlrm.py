@@ -24,11 +24,12 @@ FEATURES = (
 HOURLY = np.linspace(0.1, 0.9, 24, dtype=np.float32)
 
 
-def hourly_graph():
+def hourly_graph(operator="Gather"):
     """A user's graph that reads the first dense value as an index into HOURLY."""
     graph = Builder("own")
     first = graph.op("Gather", "dense", np.array([0]), axis=1)
-    graph.op("Gather", HOURLY, graph.op("Cast", first, to=TensorProto.INT64), output="score")
+    table = HOURLY if operator == "Gather" else HOURLY[:, None]
+    graph.op(operator, table, graph.op("Cast", first, to=TensorProto.INT64), output="score")
     return OwnGraph(graph.model([matrix("dense", 3), matrix("embeddings", 32)]), "g", "probability")
 
 

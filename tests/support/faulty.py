@@ -12,6 +12,12 @@ from serving.server import model
 GATE = pathlib.Path({gate!r})
 
 class TritonPythonModel(model.TritonPythonModel):
+    def _load(self, args):
+        while (GATE / "shut load").exists():
+            (GATE / "reached").touch()
+            time.sleep(0.02)
+        super()._load(args)
+
     def _prepare(self, request):
         if (GATE / "slow").exists():
             time.sleep(0.02)
@@ -37,6 +43,7 @@ def fault(gate, name, text=""):
     """Make the backend misbehave within the block.
 
     "slow" delays each request, "shut" holds it until the block ends, and "raise" raises `text`.
+    "shut load" holds a backend that is loading.
     """
     (gate / "reached").unlink(missing_ok=True)
     (gate / name).write_text(text)

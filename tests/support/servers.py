@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from serving.protocol.metrics_page import samples
 from serving.supervisor.ports import free_ports
 
 CTRSERVE = str(Path(sys.executable).parent / "ctrserve")
@@ -45,26 +46,35 @@ class RunningServer:
         with urllib.request.urlopen(f"http://{self.metrics}/metrics", timeout=10) as reply:
             return reply.read().decode()
 
-    def is_ready(self):
+    def is_ready(self, model=None):
+        route = f"models/{model}" if model else "health"
         try:
-            urllib.request.urlopen(f"http://{self.http}/v2/health/ready", timeout=30).close()
+            urllib.request.urlopen(f"http://{self.http}/v2/{route}/ready", timeout=30).close()
         except OSError:
             return False
         return True
 
-    def backends(self):
+    def metric(self, name, model):
+        """Sum a model's series of one of ctrserve's metrics."""
+        series = samples(self.scrape(), f"ctrserve_{name}{{")
+        return sum(sample.value for sample in series if sample.labels["model"] == model)
+
+    def backends(self, model=""):
+        """Return the running backends, or those of `model`, which is NAME or NAME/VERSION."""
         children = psutil.Process(self.process.pid).children(recursive=True)
         found = []
         for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
-                if child.name().startswith("triton_python"):
+                if child.name().startswith("triton_python") and f"/models/{model}" in str(
+                    child.cmdline()
+                ):
                     found.append(child)
         return found
 
-    def wait_for(self, text):
-        """Wait until the server's log holds `text`."""
+    def wait_for(self, text, times=1):
+        """Wait until the server's log holds `text` so many times."""
         try:
-            eventually(lambda: text in self.log.read_text(), 120)
+            eventually(lambda: self.log.read_text().count(text) >= times, 120)
         except AssertionError:
             pytest.fail(f"the server never said {text!r}:\n{self.log.read_text()}")
 
@@ -93,13 +103,16 @@ def interrupt(process):
 
 
 @contextlib.contextmanager
-def serve(repository, *flags, env=None):
-    """Serve a repository on free ports, and yield the server once it is ready."""
+def serve(repository, *flags, **options):
+    """Serve a repository on free ports, and yield the server once it is ready.
+
+    The options are those of `subprocess.Popen`.
+    """
     ports = free_ports(3)
     with tempfile.NamedTemporaryFile("w", suffix=".log") as file:
         log = Path(file.name)
         command = [CTRSERVE, "serve", str(repository), *port_flags(ports), *flags]
-        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=env)
+        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, **options)
         try:
             eventually(lambda: "Ready:" in log.read_text() or process.poll() is not None, 300)
             if process.poll() is not None:

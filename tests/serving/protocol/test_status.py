@@ -7,21 +7,23 @@ from serving.protocol.status import LoadFailure, reporting_load_failure, take_lo
 
 
 @pytest.mark.parametrize(
-    ("error", "cause", "store_fault"),
+    ("error", "cause", "store_fault", "lasting"),
     [
-        (StoreError("no answer\nin time"), "no answer", True),
+        (StoreError("no answer\nin time"), "no answer", True, False),
         (
             FormatError("the store valkey://a:1 is a name"),
             "the store valkey://a:1 is a name",
             False,
+            True,
         ),
-        (MemoryError(), "MemoryError", False),
+        (MemoryError(), "MemoryError", False, False),
     ],
 )
-def test_an_errors_type_decides_and_not_its_wording(tmp_path, error, cause, store_fault):
+def test_an_errors_type_decides_and_not_its_wording(tmp_path, error, cause, store_fault, lasting):
     with pytest.raises(type(error)), reporting_load_failure(tmp_path, 'a"b', 7):
         raise error
-    assert take_load_failures(tmp_path) == [LoadFailure('a"b', 7, cause, store_fault)]
+    assert take_load_failures(tmp_path, "another model") == []
+    assert take_load_failures(tmp_path) == [LoadFailure('a"b', 7, cause, store_fault, lasting)]
     assert not list(tmp_path.iterdir())
 
 

@@ -10,9 +10,12 @@ import pytest
 from embedding_backend import DeviceError, FormatError, InputError
 from serving import Engine
 from serving.convert.pipeline import convert
-from serving.scoring.onnx_cpu import OnnxCpuExecutor
+from serving.scoring.dense import is_out_of_memory
+from serving.scoring.onnx_cpu import OnnxCpuExecutor, failure_on_values
 from tests.support.batches import checked, score_together
 from tests.support.dlrm import HOURLY, Dlrm, hourly_graph
+
+IN_NODE = "Non-zero status code returned while running Gather node. Name:'g' Status Message:"
 
 
 @pytest.fixture(scope="module")
@@ -82,16 +85,40 @@ def test_serving_on_a_cpu_imports_neither_torch_nor_the_client(model):
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
-def test_a_row_that_the_graph_refuses_fails_its_own_request_only(tmp_path):
-    dlrm, own = Dlrm(), hourly_graph()
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements"])  # They raise different errors.
+def test_a_row_that_the_graph_refuses_fails_its_own_request_only(tmp_path, operator):
+    dlrm, own = Dlrm(), hourly_graph(operator)
     engine = Engine.load(convert(dlrm.source().with_graph(own), dlrm.spec, tmp_path, "m").folder)
     ids = dlrm.request(np.random.default_rng(0), 3)[1]
-    hours = ([0, 5, 23], [1, 24, 2], [7, 7, 8])
+    hours = ([0, 5, 23], [1, 24, 2], [7, 7, 8], [3, 3, -25], [9, 1, 1])
     results = score_together(
         engine, [checked(engine, np.tile(h, (3, 1)).T, ids, None) for h in hours]
     )
-    np.testing.assert_array_equal([results[0], results[2]], HOURLY[np.array(hours[::2]), None])
-    assert "row 1 has no score" in str(results[1])
+    np.testing.assert_array_equal(results[::2], HOURLY[np.array(hours[::2]), None])
+    for result, row in zip(results[1::2], (1, 2), strict=True):
+        assert isinstance(result, InputError)
+        assert f"row {row} has no score, because the model fails on it: {operator}" in str(result)
+    counted = [
+        table[kind]
+        for table in engine.tables.stats().values()
+        for kind in ("hits", "misses", "unknown")
+    ]
+    assert sum(counted) == len(hours) * ids.size
+
+
+@pytest.mark.parametrize(
+    ("message", "out_of_memory", "on_values"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", True, False),
+        (f"{IN_NODE} Failed to allocate memory for requested buffer of size 64", True, False),
+        (f"{IN_NODE} CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", True, False),
+        (f"{IN_NODE} CUDA failure 700: an illegal memory access was encountered", False, False),
+        (f"{IN_NODE} indices element out of data bounds, idx=24", False, True),
+    ],
+)
+def test_a_request_is_not_blamed_for_memory_or_the_device(message, out_of_memory, on_values):
+    assert is_out_of_memory(RuntimeError(message)) == out_of_memory
+    assert (failure_on_values(RuntimeError(message)) is not None) == on_values
 
 
 def test_a_graph_that_changed_in_place_is_refused(tmp_path):

@@ -11,10 +11,9 @@ import numpy as np
 import psutil
 import pytest
 
-from serving import Client, ServerError
+from serving import Client
 from serving.protocol import heartbeat
 from tests.support.dlrm import Dlrm
-from tests.support.faulty import fault, make_faulty
 from tests.support.servers import eventually, serve
 
 pytestmark = pytest.mark.server
@@ -24,10 +23,8 @@ REQUEST = MODEL.request(np.random.default_rng(0), 4)
 
 
 @pytest.fixture(scope="module")
-def gate(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("supervised")
-    make_faulty(MODEL.publish(folder / "repo", "ads"), folder)
-    return folder
+def repository(tmp_path_factory):
+    return MODEL.publish(tmp_path_factory.mktemp("supervised") / "repo", "ads").parents[1]
 
 
 def traces(server):
@@ -49,47 +46,45 @@ def are_gone(children, regions):
     return not any(map(running, children)) and not any(path.exists() for path in regions)
 
 
-def test_each_kind_of_fault_is_survived_until_there_are_too_many(gate):
+def test_each_fault_of_tritons_is_survived_until_there_are_too_many(repository):
     @contextlib.contextmanager
     def survived(cause):
         before, restarts = traces(server), server.log.read_text().count("serving again")
-        yield
+        yield server.backends()[0].parent()
         server.wait_for(cause)
-        eventually(lambda: server.log.read_text().count("serving again") > restarts, 120)
+        server.wait_for("serving again", restarts + 1)
         assert are_gone(*before)
         np.testing.assert_allclose(client.predict(*REQUEST), MODEL.scores(*REQUEST), atol=1e-5)
+        assert server.metric("model_up", "ads") == 1
 
-    with serve(gate / "repo") as server, Client(server.grpc, "ads", retries=10) as client:
-        (backend,) = server.backends()
-        with survived(f"model ads version 1 (process {backend.pid}) has died"):
-            backend.kill()
-        with survived("has been frozen"):
-            server.backends()[0].suspend()
-        with (
-            survived("has failed: RuntimeError: CUDA error: an illegal memory access"),
-            fault(gate, "raise", "CUDA error: an illegal memory access"),
-            pytest.raises(ServerError, match="illegal memory access"),
-        ):
-            client.predict(*REQUEST)
-        with survived("Triton has ended (signal 9)"):
-            server.backends()[0].parent().kill()
+    variables = os.environ | {"CTRSERVE_STALL_SECONDS": "4"}
+    with (
+        serve(repository, env=variables) as server,
+        Client(server.grpc, "ads", retries=10) as client,
+    ):
+        with survived("Triton has ended (signal 9)") as triton:
+            triton.kill()
+        with survived("Triton does not answer on its HTTP port") as triton:
+            triton.rlimit(psutil.RLIMIT_NOFILE, (3, 3))  # as if its descriptors had leaked
 
         before = traces(server)
-        hidden = (gate / "repo").rename(gate / "hidden")  # so that no restart can succeed
+        hidden = repository.rename(repository.with_name("hidden"))  # so that no restart can succeed
         try:
-            server.backends()[0].kill()
+            server.backends()[0].parent().kill()
             assert server.process.wait(120) == 1
         finally:
-            hidden.rename(gate / "repo")
+            hidden.rename(repository)
         last = server.log.read_text().splitlines()[-1]
         assert last.startswith("error: gave up after 5 failures in a row. The last: ")
-        assert "has died" in last or "repo" in last
+        assert "repo" in last
         assert are_gone(*before)
 
 
-def test_a_killed_supervisor_leaves_nothing_and_a_killed_container_is_cleared_up(gate, tmp_path):
+def test_a_killed_supervisor_leaves_nothing_and_a_killed_container_is_cleared_up(
+    repository, tmp_path
+):
     variables = os.environ | {"TMPDIR": str(tmp_path)}
-    with serve(gate / "repo", env=variables) as server:
+    with serve(repository, env=variables) as server:
         children, stale = traces(server)
         server.process.send_signal(signal.SIGSTOP)
         for child in children:
@@ -101,7 +96,7 @@ def test_a_killed_supervisor_leaves_nothing_and_a_killed_container_is_cleared_up
     (folder,) = tmp_path.glob("ctrserve-*")
     assert all(path.exists() for path in stale)
 
-    with serve(gate / "repo", env=variables) as server:
+    with serve(repository, env=variables) as server:
         assert not any(path.exists() for path in (folder, *stale))
         before = traces(server)
         server.backends()[0].suspend()  # it cannot end by itself
@@ -113,13 +108,13 @@ def test_a_silent_process_that_is_computing_has_as_long_as_a_batch(tmp_path, mon
     code = f"""
 import itertools, pathlib
 from serving.protocol.heartbeat import Heartbeat
-with Heartbeat(pathlib.Path({str(tmp_path)!r}), "busy"):
+with Heartbeat(pathlib.Path({str(tmp_path)!r}), "busy", 1):
     sum(itertools.repeat(0))  # never lets go of the GIL
 """
     monkeypatch.setattr(heartbeat, "IDLE_SILENCE_SECONDS", 0.3)
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         try:
-            eventually(lambda: "busy has been frozen" in str(heartbeat.faults(tmp_path, 1)))
+            eventually(lambda: "has been frozen" in str(heartbeat.faults(tmp_path, 1)))
             assert heartbeat.faults(tmp_path, 3600) == []
             process.send_signal(signal.SIGSTOP)
             eventually(lambda: heartbeat.faults(tmp_path, 3600))
@@ -133,8 +128,8 @@ def test_only_a_run_of_failed_batches_is_a_fault(tmp_path):
             with contextlib.suppress(ValueError), beating:
                 int(outcome)
 
-    with contextlib.closing(heartbeat.Heartbeat(tmp_path, "it")) as beating:
+    with contextlib.closing(heartbeat.Heartbeat(tmp_path, "it", 1)) as beating:
         batches("a", "b", "1", "c", "d", "2", "e", "f", "g", "h")
         (said,) = eventually(lambda: heartbeat.faults(tmp_path))
-    assert said.startswith("it has failed: ValueError")
-    assert said.endswith("'g'")
+    assert said.fault.startswith("has failed: ValueError")
+    assert said.fault.endswith("'g'")

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,11 +10,14 @@ import numpy as np
 import pytest
 
 from embedding_backend.base.errors import Error
-from embedding_backend.store.manifest import read_manifest, write_manifest
+from embedding_backend.store.manifest import check_files, read_manifest, write_manifest
 from embedding_backend.store.writer import sync_and_describe
 from serving import Client, Engine, ServerError
 from serving.cli.rollback import rollback
-from serving.supervisor.ports import free_ports
+from serving.protocol.settings import Settings
+from serving.supervisor import table_checks
+from serving.supervisor.ports import free_ports, on_free_ports
+from serving.supervisor.server import POLL_SECONDS, Server
 from serving.supervisor.version_choice import choose
 from tests.support.dlrm import Dlrm
 from tests.support.servers import ctrserve, eventually, port_flags, serve
@@ -136,6 +140,60 @@ def test_a_version_whose_backend_leaves_no_record_is_passed_over_too(model, orig
         add_unimportable(3)
         server.wait_for("version 3 did not load: No module named 'absent_'")
         assert which(client) == 0
+
+
+def flip_a_bit(path):
+    with path.open("r+b") as file:
+        (byte,) = file.read(1)
+        file.seek(0)
+        file.write(bytes([byte ^ 1]))
+
+
+def test_damaged_tables_are_never_served(model, originals):
+    def add_damaged(number, damage):
+        temporary = shutil.copytree(originals[1], model / ".temporary")
+        damage(temporary / "tables/1.rows")
+        temporary.rename(model / str(number))
+
+    add_damaged(2, flip_a_bit)
+    with serve(model.parent) as server, Client(server.grpc, "ads") as client:
+        assert "2/tables/1.rows: the checksum differs" in server.log.read_text()
+        add_damaged(3, lambda path: path.write_bytes(bytes(path.stat().st_size)))
+        server.wait_for("3/tables/1.rows: the checksum differs")
+        assert which(client) == 0
+        assert server.metric("version_passed_over", "ads") == 1
+
+        shutil.copyfile(originals[1] / "tables/1.rows", model / "3/tables/1.rows")
+        server.wait_for("model ads serves version 3")
+        assert which(client) == 1
+        eventually(lambda: server.metric("version_passed_over", "ads") == 0)
+
+
+def test_large_tables_are_checked_before_a_swap_and_after_a_start(model, originals, monkeypatch):
+    """Every table counts as large here, and its check waits until the test lets it go on."""
+    waiting, may_check = threading.Semaphore(0), threading.Semaphore(0)
+
+    def slowly(folder, **options):
+        waiting.release()
+        assert may_check.acquire(timeout=120)
+        check_files(folder, **options)
+
+    monkeypatch.setattr(table_checks, "PROMPT_BYTES", 0)
+    monkeypatch.setattr(table_checks, "check_files", slowly)
+    add(originals[1], model / "2")
+    flip_a_bit(model / "2/tables/0.rows")
+    with Server(model.parent, on_free_ports(Settings(device="cpu"))) as server:
+        assert server.models == {"ads": [2]}
+        may_check.release(2)
+        eventually(lambda: server.models == {"ads": [1]}, 120)
+
+        add(originals[1], model / "3")
+        for _ in range(3):
+            assert waiting.acquire(timeout=120)
+        time.sleep(3 * POLL_SECONDS)
+        assert not list(server._scratch.glob("models/ads/3"))  # Its load has not begun.
+        may_check.release()
+        eventually(lambda: server.models == {"ads": [3]}, 120)
 
 
 def test_a_model_with_no_good_version_is_one_error(model, originals):

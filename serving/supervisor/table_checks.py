@@ -1,0 +1,78 @@
+"""Comparing a version's table files with their checksums, which for large ones takes minutes."""
+
+import os
+import threading
+from pathlib import Path
+
+from embedding_backend.base.errors import Error, FormatError
+from embedding_backend.store.manifest import TABLES, check_files
+from serving.supervisor.version_choice import VersionFolder
+
+PROMPT_BYTES = 512 << 20  # Tables up to this size are checked at once, which takes about a second.
+_NICENESS = 10  # of a thread that checks larger ones, beside the serving
+
+
+class FilesChanged(Error):
+    """A version's tables were written to during their check, so another is needed."""
+
+
+class TableChecks:
+    """The checks of one model's versions. Only one thread may call it at a time."""
+
+    def __init__(self) -> None:
+        self._passed: dict[Path, int] = {}  # the fingerprint that each folder had then
+        self._running: dict[VersionFolder, _Check] = {}
+
+    def is_running(self, version: VersionFolder) -> bool:
+        """Whether a check has started, and its result has not been collected."""
+        return version in self._running
+
+    def has_passed(self, version: VersionFolder) -> bool:
+        """Start a check if one is needed. Returns False while it runs, and raises if it failed."""
+        if version not in self._running:
+            if self._passed.get(version.folder) == _fingerprint(version):
+                return True
+            self._running[version] = _Check(version)
+        if self._running[version].is_alive():
+            return False
+        check = self._running.pop(version)
+        if check.fingerprint != _fingerprint(version):
+            raise FilesChanged(f"{version.folder / TABLES} is still being written")
+        if check.error:
+            raise check.error
+        self._passed[version.folder] = check.fingerprint
+        return True
+
+
+class _Check(threading.Thread):
+    """One reading of a version's tables. Making it starts it, and for small tables waits for it."""
+
+    def __init__(self, version: VersionFolder) -> None:
+        super().__init__(name="table check", daemon=True)
+        self.fingerprint = _fingerprint(version)
+        self.error: FormatError | OSError | None = None
+        self._folder = version.folder
+        if sum(file.st_size for file in _table_files(version)) <= PROMPT_BYTES:
+            self._compare()
+        else:
+            self.start()
+
+    def run(self) -> None:
+        os.nice(_NICENESS)  # On Linux, this applies to the calling thread alone.
+        self._compare()
+
+    def _compare(self) -> None:
+        try:
+            check_files(self._folder, under=TABLES)
+        except (FormatError, OSError) as error:
+            self.error = error
+
+
+def _table_files(version: VersionFolder) -> list[os.stat_result]:
+    return [path.stat() for path in sorted((version.folder / TABLES).iterdir())]
+
+
+def _fingerprint(version: VersionFolder) -> int:
+    """A number that changes when the manifest does, or a table's file is written or replaced."""
+    files = ((file.st_ino, file.st_size, file.st_mtime_ns) for file in _table_files(version))
+    return hash((version.manifest, *files))
