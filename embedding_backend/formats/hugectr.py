@@ -1,5 +1,6 @@
 """The reader of HugeCTR's sparse model folders and embedding_collection dumps."""
 
+import logging
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,12 @@ import numpy as np
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.options import FormatOptions
-from embedding_backend.formats.parts import TablePart, headerless_part, table_of
+from embedding_backend.formats.parts import TablePart, headerless_part, require_wide_keys, table_of
 from embedding_backend.formats.source import Format, FoundTable, SourceTable
 from embedding_backend.formats.stored import DType, Span, StoredArray, file_size, from_spans
 from embedding_backend.store.schema import MAX_WIDTH
+
+log = logging.getLogger(__name__)
 
 _VALUES = np.dtype("<f4")  # whatever type the model trained in
 _META_BYTES, _META_BYTES_PER_TABLE = 20, 16
@@ -31,6 +34,11 @@ def _collection_folders(files: Sequence[Path]) -> list[Path]:
 
 
 def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[FoundTable]:
+    if _model_folders(files) and not (options.text("key_dtype") or options.text("dim")):
+        log.info(
+            "HugeCTR's sparse models do not record their keys' type: keys are read as int64 "
+            "(--option key_dtype=uint32 for 32 bits)."
+        )
     for folder in _model_folders(files):
         name = re.sub(r"(?<=.)(_sparse_\d+)?\.model$", "", folder.absolute().name)
         yield FoundTable(name, partial(_sparse_model, name, folder, options))
@@ -50,8 +58,11 @@ def _sparse_model(name: str, folder: Path, options: FormatOptions) -> SourceTabl
     if slot_id_file.exists() and file_size(slot_id_file) != 8 * count:
         raise InputError(
             f"{slot_id_file} has {file_size(slot_id_file):,} bytes, not 8 for each of the "
-            f"{count:,} keys; one of the folder's files is truncated"
+            f"{count:,} keys; one of the folder's files is truncated, or --option key_dtype is "
+            "wrong"
         )
+    if not (options.text("key_dtype") or width or slot_id_file.exists()):
+        require_wide_keys(part, "uint32")
     return table_of(name, [part])
 
 

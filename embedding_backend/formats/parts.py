@@ -20,6 +20,9 @@ from embedding_backend.formats.stored import (
 from embedding_backend.store.schema import MAX_WIDTH, Table
 from embedding_backend.store.writer import Chunk, chunk_rows
 
+_SAMPLED_KEYS = 4096
+_BY_CHANCE = 1e-6
+
 
 @dataclass(frozen=True)
 class TablePart:
@@ -39,9 +42,11 @@ def headerless_part(
     """
     key_bytes, value_bytes = file_size(keys) - skip, file_size(values) - skip
     count, left_over = divmod(key_bytes, key_dtype.itemsize)
+    other_cause = "" if skip else ", or --option key_dtype is wrong"  # A header gives the type.
     if left_over:
         raise InputError(
-            f"{keys} is truncated: {key_bytes:,} bytes are not a whole number of {key_dtype} keys"
+            f"{keys} is truncated{other_cause}: {key_bytes:,} bytes are not a whole number of "
+            f"{key_dtype} keys"
         )
     if not count and not value_bytes and width is None:
         return None
@@ -51,11 +56,32 @@ def headerless_part(
         raise InputError(
             f"{values} has {value_bytes:,} bytes of values, which is not one {value_dtype} row "
             f"{wide}for each of the {count:,} keys in {keys.name}; one of the two is truncated"
+            f"{other_cause}"
         )
     return TablePart(
         rows=from_spans(values, value_dtype, (count, row_width), [Span(skip, value_bytes)]),
         ids=from_spans(keys, key_dtype, (count,), [Span(skip, key_bytes)]),
     )
+
+
+def require_wide_keys(part: TablePart, narrow: str) -> None:
+    """Refuse keys that were assumed to have 64 bits, if each looks like two keys of type `narrow`.
+
+    The sizes cannot tell, as half as many rows twice as wide fit them too. But the high halves of
+    64-bit keys either repeat, as zeros do, or are spread over all 32 bits.
+    """
+    assert part.ids is not None
+    if part.rows.shape[1] % 2 or not part.rows.shape[0]:
+        return
+    halves = np.ascontiguousarray(next(iter(part.ids.blocks(_SAMPLED_KEYS)))).view("<u4")
+    are_distinct = halves[1::2].any() and len(np.unique(halves)) == len(halves)
+    if are_distinct and (int(halves.max()) / 2**32) ** len(halves) < _BY_CHANCE:
+        rows, width = part.rows.shape
+        raise InputError(
+            f"{part.ids.path} does not record its keys' type, and they look like {narrow}. Give "
+            f"--option key_dtype={narrow} for {2 * rows:,} rows {width // 2} wide, or "
+            f"key_dtype=int64 for {rows:,} rows {width} wide"
+        )
 
 
 def table_of(name: str, parts: Sequence[TablePart]) -> SourceTable:

@@ -12,7 +12,7 @@ import numpy as np
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.options import FormatOptions
-from embedding_backend.formats.parts import TablePart, headerless_part, table_of
+from embedding_backend.formats.parts import TablePart, headerless_part, require_wide_keys, table_of
 from embedding_backend.formats.source import Format, FoundTable, SourceTable, shard_numbers
 from embedding_backend.formats.stored import BFLOAT16
 from embedding_backend.formats.tf_checkpoint import TfCheckpoint, index_files, is_optimiser_state
@@ -83,6 +83,8 @@ def _saved_table(save: _FileSave, options: FormatOptions) -> SourceTable:
             stem = folder / f"{name}_mht_{shard}of{shards}_rank{rank}_size{ranks}"
             key_file, value_file = Path(f"{stem}-keys"), Path(f"{stem}-values")
             if part := headerless_part(key_file, value_file, key_dtype, value_dtype, width):
+                if not (options.text("key_dtype") or width):
+                    require_wide_keys(part, "int32")
                 parts.append(part)
     if not parts:
         raise InputError(

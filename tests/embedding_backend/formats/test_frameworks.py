@@ -45,6 +45,44 @@ def test_hugectr_metadata_is_checked_against_the_files(tmp_path, at, value, caus
         read_tables(tmp_path)
 
 
+def write_pair(folder, kind, keys, rows):
+    """Write a table in a format whose files do not record their keys' type."""
+    if kind == "uint32":
+        writers.hugectr_model(folder, keys, rows)
+    else:
+        keys.tofile(folder / "wdl0_mht_1of1_rank0_size1-keys")
+        rows.tofile(folder / "wdl0_mht_1of1_rank0_size1-values")
+
+
+@pytest.mark.parametrize("narrow", ["uint32", "int32"])
+@pytest.mark.parametrize("count", [6, 7])
+def test_32_bit_keys_are_not_read_in_pairs(tmp_path, narrow, count):
+    keys = np.arange(10, 10 + count, dtype=narrow)
+    write_pair(tmp_path, narrow, keys, ROWS[:count])
+    for options in ({}, {"dim": ROWS.shape[1]}):
+        with pytest.raises(InputError, match="--option key_dtype"):
+            read(tmp_path, **options)
+    assert read(tmp_path, key_dtype=narrow) == {"wdl0": as_dict(keys, ROWS[:count])}
+
+
+@pytest.mark.parametrize(
+    "keys", [[5], [1, 2, 3], [-5, -6, -7], [1 << 32 | 7, 1 << 32 | 8, 2 << 32 | 9], IDS[-3:]]
+)
+def test_64_bit_keys_are_read_and_that_is_said(tmp_path, caplog, keys):
+    rows = np.ones((len(keys), 4), np.float32)
+    writers.hugectr_model(tmp_path, np.array(keys, np.int64), rows)
+    with caplog.at_level("INFO"):
+        assert read(tmp_path) == {"wdl0": as_dict(keys, rows)}
+    assert "keys are read as int64" in caplog.text
+
+
+def test_a_real_table_with_32_bit_keys(reference_data):
+    path = reference_data / "awkward/hps-uint32-keys/items.model"
+    with pytest.raises(InputError, match="key_dtype=uint32 for 6 rows 4 wide"):
+        read(path)
+    assert read(path, key_dtype="uint32")["items"][10] == [0, 1, 2, 3]
+
+
 def test_two_snapshots_of_a_table_are_not_merged(tmp_path):
     writers.hugectr_model(tmp_path, IDS, ROWS)
     (tmp_path / "wdl0_sparse_500.model").rename(tmp_path / "wdl0_sparse_100.model")
