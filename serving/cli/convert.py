@@ -66,6 +66,13 @@ def convert(
             help="Run this function for each row's cache priority (custom eviction).",
         ),
     ] = None,
+    allow_changed_inputs: Annotated[
+        bool,
+        typer.Option(
+            "--allow-changed-inputs",
+            help="Publish even if requests would mean something else than they do now.",
+        ),
+    ] = False,
 ) -> None:
     """Turn a checkpoint, or trained tables, into the next version of a model."""
     from serving.convert.spec import Spec, read_spec
@@ -102,7 +109,15 @@ def convert(
             rows = f": {done:,} rows" if done else ""
             bar.update(steps[step], description=step + rows, completed=done)
 
-        converted = pipeline.convert(loaded, parsed_spec, out, name, show, calibrate)
+        converted = pipeline.convert(
+            loaded,
+            parsed_spec,
+            out,
+            name,
+            show,
+            calibrate,
+            allow_changed_inputs=allow_changed_inputs,
+        )
     _report(loaded, converted)
     if (converted.folder.parent / PIN).exists():
         console.print("The model is pinned: servers take this version after `rollback --release`.")
@@ -144,7 +159,15 @@ def _report(source: "Source", converted: "Converted") -> None:
     else:
         same = " on the same rounded rows" if checked.rounding else ""
         subject = "Before int8, its scores were" if converted.quantised else "Its scores are"
-        console.print(f"{subject} within {checked.largest_error:.0e} of {source.reference}{same}.")
+        # Only our own checkpoints record all that the scores depend on.
+        is_inferred = source.weights is not None and source.transform is None
+        reference = "the checkpoint's as it was read" if is_inferred else source.reference
+        console.print(f"{subject} within {checked.largest_error:.0e} of {reference}{same}.")
+        if source.transform is None:
+            console.print(
+                "That does not test the features' order, their pooling or the transform; "
+                "`ctrserve verify --log LOG --scores SCORES` compares with your framework."
+            )
     if int8 := converted.quantised:
         auc = "" if math.isnan(int8.auc_change) else f", and the AUC by {int8.auc_change:+.4f}"
         console.print(

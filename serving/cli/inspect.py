@@ -39,7 +39,9 @@ def models_at(path: Path) -> list[Path]:
 
 def _show(folder: Path) -> None:
     from embedding_backend.store.manifest import COUNTS, FORMAT_VERSION, read_manifest, table_file
+    from serving.repository.conversion_notes import ConversionNotes, read_notes
     from serving.repository.layout import model_info, versions
+    from serving.repository.tied_tables import tied_tables
     from serving.updates.status import delta_status
 
     manifest = read_manifest(folder)
@@ -67,6 +69,8 @@ def _show(folder: Path) -> None:
             ("feature", "table", "pooling", ">bag"),
             [(f.name, f.table, f.pooling, str(f.bag)) for f in schema.features],
         )
+    tied = tied_tables(folder, schema.tables)
+    weighted = (read_notes(folder) or ConversionNotes()).weighted_tables
     lines = []
     for number, table in enumerate(schema.tables):
         notes = {
@@ -74,6 +78,8 @@ def _show(folder: Path) -> None:
             f"padding id {table.padding_id}": table.padding_id is not None,
             "default vector": any(table.default),
             "counts": table_file(number, COUNTS) in manifest.files,
+            "tied weights": table.name in tied,
+            "pooling weights": table.name in weighted,
         }
         lines.append(
             (

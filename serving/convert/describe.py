@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from embedding_backend.base.errors import InputError
+from embedding_backend.formats.source import natural_key, short_list
 from embedding_backend.store.schema import Feature, Schema, Table
 from serving.convert.source import Source
 from serving.convert.spec import Spec
@@ -21,9 +22,9 @@ def describe(source: Source, spec: Spec) -> tuple[Schema, ModelInfo]:
     if dense is not None:
         if not (source.ordered or spec.features or len(tables) == 1):
             raise InputError(
-                "the files do not record the order in which the model reads its tables. List the "
-                "features in a --spec file, or give the order with --option tables=A,B,... "
-                f"The tables are {schema.listing}"
+                "the files do not record the order in which the model reads its tables, as sorted "
+                "keys and shards lose it. List the features in a --spec file, or give the order "
+                f"with --option tables=A,B,... The tables are {schema.listing}"
             )
         dense.check_against(schema)
     dense_features = 0 if dense is None else dense.dense_features
@@ -38,6 +39,8 @@ def describe(source: Source, spec: Spec) -> tuple[Schema, ModelInfo]:
             "right only if the spec has the order that the model was trained with.",
             schema.listing,
         )
+    if source.weights and source.transform is None and not spec.features:
+        _warn_of_text_order([table.name for table in tables])
     transform = (spec.transform or source.transform or "none") if dense_features else "none"
     if len(spec.shared_features) == len(features):
         raise InputError("every feature is shared; at least one must differ between candidates")
@@ -51,6 +54,16 @@ def describe(source: Source, spec: Spec) -> tuple[Schema, ModelInfo]:
         shared_features=spec.shared_features,
         shared_dense=spec.shared_dense,
     )
+
+
+def _warn_of_text_order(names: list[str]) -> None:
+    """Warn of an order such as 0, 1, 10, 2, which sorting gives more often than a model does."""
+    if names == sorted(names) != sorted(names, key=natural_key):
+        log.warning(
+            "warning: the tables are in the order of their names as text (%s). If the model reads "
+            "them by number, give that order with --option tables=A,B,...",
+            short_list(names, 4),
+        )
 
 
 def _check_dense_section(source: Source, spec: Spec, dense_features: int) -> None:

@@ -16,6 +16,7 @@ from serving.convert.source import Source
 from serving.convert.state_dict import State
 from serving.convert.tensors import Tensors
 from serving.convert.weights import DenseWeights, Linear
+from serving.repository.layout import FACEBOOK_DLRM
 
 FIRST_LAYER = "bot_l.0.weight"
 INTERACTIONS = ("dot", "dot_itself", "cat")
@@ -38,13 +39,16 @@ def read_facebook(state: State, path: Path, interaction: str | None) -> Source:
         return tuple(tensors.linear(f"{stem}.{number}.") for number in numbers(stem))
 
     bottom, top = mlp("bot_l"), mlp("top_l")
-    tables = []
+    tables, weighted = [], []
     for number in numbers("emb_l"):
         table = tensors.table(f"emb_{number}", f"emb_l.{number}.weight")
-        tables.append(_weighted(table, tensors.remaining.pop(f"v_W_l.{number}", None)))
+        if (scales := tensors.remaining.pop(f"v_W_l.{number}", None)) is not None:
+            table = _weighted(table, scales)
+            weighted.append(table.table.name)
+        tables.append(table)
     tensors.finish()
     weights = _in_torchrec_order(DenseWeights(bottom, (), top), len(tables) + 1, interaction)
-    return Source("facebookresearch/dlrm", tuple(tables), weights)
+    return Source(FACEBOOK_DLRM, tuple(tables), weights, weighted=tuple(weighted))
 
 
 def _in_torchrec_order(weights: DenseWeights, vectors: int, chosen: str | None) -> DenseWeights:
@@ -83,10 +87,8 @@ def _in_torchrec_order(weights: DenseWeights, vectors: int, chosen: str | None) 
     return replace(weights, top=(moved, *weights.top[1:]))
 
 
-def _weighted(source: SourceTable, scales: StoredArray | None) -> SourceTable:
-    """Multiply each row by its learned pooling weight, if the model has those."""
-    if scales is None:
-        return source
+def _weighted(source: SourceTable, scales: StoredArray) -> SourceTable:
+    """Multiply each row by its pooling weight."""
     if not scales.is_float or scales.shape != (source.table.rows,):
         raise InputError(f"the pooling weights of {source.table.name} are {scales}, not one a row")
 

@@ -1,34 +1,27 @@
 """The trace that finds which inputs of a live module are ids, and which table each one reads.
 
-The module runs twice with its lookups intercepted: on the example, and with every value that
-could be an id replaced by a unique marker. A marker that reaches a table names its input.
+The server looks up a request's ids as they are, and the dense part never sees them. So a module is
+refused unless its ids reach its tables unchanged, and reach its output in no other way. A first run
+finds the ids, and a second follows what depends on them.
 """
 
-import contextlib
 import itertools
-import random
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections import Counter
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from embedding_backend.base.errors import InputError
+from serving.convert.dataflow import CONSTANT, FIRST_COPY, FROM_IDS, FROM_VALUES, holds
+from serving.convert.example import Embedding, Example, unsupported_module
+from serving.convert.traced_run import Argument, LookupCall, TracedRun, require_one_graph
 
-Embedding = nn.Embedding | nn.EmbeddingBag
-_MARKERS = range(1 << 20, 1 << 24)  # exact in float32, and far from any small constant
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class LookupCall:
-    """One call of a table during a run of the module."""
-
-    table: Embedding
-    ids: Tensor
-    offsets: Tensor | None
-    output: Tensor
+_MOST_VALUES = 1_000_000
+_WAY_OUT = "Move that step out, and pass the ids it gives"
 
 
 @dataclass(frozen=True)
@@ -41,242 +34,203 @@ class FeatureRead:
     bag: int = 1
 
 
-def unsupported_module(cause: str) -> InputError:
-    return InputError(f"this module cannot be converted: {cause}")
-
-
-def map_leaves(value: Any, function: Callable[[str, Any], Any], name: str = "") -> Any:
-    """Copy nested dicts, lists and tuples, with `function(name, leaf)` in place of each leaf.
-
-    A leaf is named by its key, or by its positions.
-    """
-    if isinstance(value, Mapping):
-        return {key: map_leaves(item, function, str(key)) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_leaves(item, function, f"{name}_{n}") for n, item in enumerate(value)]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return function(name, value)
-
-
-class Example:
-    """A module, its example input, and what one run of it looked up.
-
-    `leaves` are the values in the input, flattened by `map_leaves`, and `names` their names.
-    """
-
-    def __init__(self, module: nn.Module, arguments: tuple[Any, ...], names: list[str]) -> None:
-        self.module, self._arguments = module, arguments
-        self.tables = {m: name for name, m in module.named_modules() if isinstance(m, Embedding)}
-        if not self.tables:
-            kinds = sorted({type(m).__name__ for m in module.modules()})
-            raise unsupported_module(
-                f"it has no nn.Embedding, nn.EmbeddingBag or EmbeddingBagCollection, only "
-                f"{', '.join(kinds)}. Save its tables as safetensors, and the rest for --dense"
-            )
-        found: list[tuple[str, Any]] = []
-        for name, argument in zip(names, arguments, strict=True):
-            map_leaves(argument, lambda key, leaf: found.append((key, leaf)), name)
-        self.names = [key for key, _ in found]
-        self.leaves = [leaf for _, leaf in found]
-        self.output, self.calls = self.run(self.leaves, lambda _: None)
-        rows = len(self.output) if isinstance(self.output, Tensor) and self.output.ndim else 0
-        if rows < 2 or self.output.numel() != rows:
-            gives = (
-                list(self.output.shape) if isinstance(self.output, Tensor) else type(self.output)
-            )
-            raise unsupported_module(
-                f"it returns {gives}. It must return one number a row, for an example of two rows "
-                "or more; wrap it in a module that does"
-            )
-        self.rows = rows
-
-    def run(
-        self, leaves: list[Any], answer: Callable[[int], Tensor | None]
-    ) -> tuple[Any, list[LookupCall]]:
-        """Run the module on other leaves; lookup n returns `answer(n)`, unless that is None."""
-        calls: list[LookupCall] = []
-
-        def forward(
-            table: Embedding, input: Tensor, offsets: Any = None, per_sample_weights: Any = None
-        ) -> Tensor:
-            if per_sample_weights is not None:
-                raise unsupported_module(f"{self.tables[table]} is given per-sample weights")
-            if (output := answer(len(calls))) is None:
-                arguments = [input] if offsets is None else [input, offsets]
-                output = type(table).forward(table, *arguments)  # type: ignore[arg-type]
-            calls.append(LookupCall(table, input, offsets, output.clone()))
-            return output
-
-        remaining = iter(leaves)
-        with _intercepted(self.tables, forward):
-            return self.module(*map_leaves(self._arguments, lambda *_: next(remaining))), calls
-
-
-@contextlib.contextmanager
-def _intercepted(tables: Mapping[Embedding, str], forward: Callable[..., Tensor]) -> Iterator[None]:
-    """Send each table's calls to `forward(table, ...)` for the length of the block."""
-    for table, name in tables.items():
-        plain = type(table).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
-        if not plain or "forward" in vars(table):
-            raise unsupported_module(
-                f"{name} is a {type(table).__name__} with a forward of its own"
-            )
-        if table.max_norm is not None or getattr(table, "mode", "sum") == "max":
-            raise unsupported_module(
-                f"{name} uses max_norm or max pooling; only sum and mean are served"
-            )
-    try:
-        for table in tables:
-            vars(table)["forward"] = partial(forward, table)
-        yield
-    finally:
-        for table in tables:
-            vars(table).pop("forward", None)
-
-
 class LookupTrace:
     """The features that a module reads, and the values of its example that are ids.
 
-    `reads[n]` is the features of lookup n: none if its ids are constants of the model. `is_id[k]`
-    marks the values of leaf k that are ids or offsets; it is None for a non-tensor.
+    `reads[n]` is the features of `calls[n]`: none if that lookup stays in the graph. `is_id[k]`
+    marks the values of leaf k that are ids or offsets; it is None for a non-tensor. `tied` are the
+    tables whose weights also reach the output in another way than through a feature.
     """
 
     def __init__(self, example: Example) -> None:
-        self._example = example
-        self._marked = _marked(example.leaves)
-        try:
-            _, calls = example.run(self._marked, lambda n: example.calls[n].output.clone())
-        except Exception as error:
-            raise unsupported_module(
-                f"it uses its ids for more than lookups, and fails on other ids ({error!r})"
-            ) from error
-        if [call.table for call in calls] != [call.table for call in example.calls]:
-            raise unsupported_module("which tables it reads depends on its input")
+        self.example = example
+        if (total := sum(x.numel() for x in example.leaves if torch.is_tensor(x))) > _MOST_VALUES:
+            raise InputError(f"the example has {total:,} values; a few rows are enough")
+        self._run = run = TracedRun(example)
+        self.output: Tensor = run.run()
+        self.calls, self.rows = run.calls, _rows(self.output)
         self._columns = {
-            tuple(column.long().tolist()): (leaf, position)
-            for leaf, tensor in enumerate(self._marked)
+            tuple(column): (leaf, position)
+            for leaf, numbers in run.numbers.items()
             if self.is_batch(leaf)
-            for position, column in enumerate(tensor.reshape(example.rows, -1).T)
+            for position, column in enumerate(numbers.reshape(self.rows, -1).T.tolist())
         }
-        self._collection_features = _collection_features(example.module)
-        self.reads = [self._reads(*pair) for pair in zip(example.calls, calls, strict=True)]
+        self._collection_calls = Counter[Embedding]()
+        self.reads = [self._reads(call) for call in self.calls]
         if not any(self.reads):
-            raise unsupported_module("none of its tables is read with ids from the example")
-        given = [t for call in calls for t in (call.ids, call.offsets) if t is not None]
-        seen = torch.cat([tensor.flatten().long() for tensor in given])
-        seen = seen[seen >= _MARKERS.start]
+            raise unsupported_module(
+                "none of its tables is read with ids from the example. Ids must be whole numbers "
+                "in tensors, lists or dicts, and must not pass through NumPy or Python on the way"
+            )
+        features = [call for call in self.calls if call.is_feature]
+        given = [part for call in features for part in (call.ids, call.offsets) if part is not None]
+        ids = torch.cat([part.origins.flatten() for part in given])
+        ids = ids[ids >= FIRST_COPY]
         self.is_id = [
-            _id_mask(leaf, marked, seen)
-            for leaf, marked in zip(example.leaves, self._marked, strict=True)
+            torch.isin(run.numbers.get(number, torch.zeros_like(leaf, dtype=torch.int64)), ids)
+            if torch.is_tensor(leaf)
+            else None
+            for number, leaf in enumerate(example.leaves)
         ]
+        self._require_ids_unused(ids)
+        self.tied = run.flow.history(self.output).weights | run.flow.escaped_weights
+        self._check_casts(features)
 
     def is_batch(self, leaf: int) -> bool:
         """Tell whether a leaf is a tensor with one entry for each of the example's rows."""
-        tensor = self._example.leaves[leaf]
-        return isinstance(tensor, Tensor) and tensor.shape[:1] == (self._example.rows,)
+        tensor = self.example.leaves[leaf]
+        return isinstance(tensor, Tensor) and tensor.shape[:1] == (self.rows,)
 
     def column_name(self, leaf: int, position: int) -> str:
         """Name a column after its leaf, with its position if the leaf has several."""
-        single = self._example.leaves[leaf].numel() == self._example.rows
-        return self._example.names[leaf] + ("" if single else f"_{position}")
+        single = self.example.leaves[leaf].numel() == self.rows
+        return self.example.names[leaf] + ("" if single else f"_{position}")
 
-    def _reads(self, real: LookupCall, marked: LookupCall) -> list[FeatureRead]:
-        """Work out one lookup's features from its calls on the example and on the markers."""
-        table = real.table
-        rows = self._example.rows
-        unmarked = torch.equal(real.ids, marked.ids)
-        if self._collection_features.get(table):
-            return [self._from_jagged_tensor(real)]
-        if unmarked and all(torch.is_tensor(x) or _is_plain(x) for x in self._example.leaves):
+    def _reads(self, call: LookupCall) -> list[FeatureRead]:
+        """Work out one lookup's features from the origins of its ids."""
+        table, ids, rows = call.table, call.ids.origins, self.rows
+        if not call.is_feature:
+            if call.ids.source > FROM_VALUES:
+                raise self._not_the_examples(call)
             return []
-        if marked.offsets is not None and len(real.output) == rows:
-            leaf = self._leaf_of(marked.ids)
-            fixed = torch.equal(marked.offsets, real.offsets)  # type: ignore[arg-type]
-            if leaf is not None and (fixed or self._leaf_of(marked.offsets) is not None):
-                flat = self._marked[leaf].flatten()
-                first = int((flat == marked.ids[0]).nonzero()[0])
-                part = f"_{first // len(marked.ids)}" if len(flat) > len(marked.ids) else ""
-                return [FeatureRead((leaf, first), self._example.names[leaf] + part, table)]
-        elif marked.offsets is None and marked.ids.numel() % rows == 0:
-            columns = marked.ids.reshape(rows, -1).T.tolist()
+        if table in self.example.collection_features:
+            return [self._from_jagged_tensor(call)]
+        if not ids.numel():
+            raise unsupported_module(f"the example has no id for {self.example.tables[table]}")
+        if call.offsets is not None and len(call.output) == rows:
+            leaf = self._leaf_of(ids)
+            fixed = call.offsets.source == CONSTANT
+            if leaf is not None and (fixed or self._leaf_of(call.offsets.origins) is not None):
+                numbers = self._run.numbers[leaf].flatten()
+                first = int(ids[0] - numbers[0])
+                part = f"_{first // len(ids)}" if len(numbers) > len(ids) else ""
+                return [FeatureRead((leaf, first), self.example.names[leaf] + part, table)]
+        elif call.offsets is None and ids.numel() % rows == 0:
+            columns = ids.reshape(rows, -1).T.tolist()
             places = [p for column in columns if (p := self._columns.get(tuple(column)))]
             if len(places) == len(columns) and isinstance(table, nn.Embedding):
                 return [FeatureRead(place, self.column_name(*place), table) for place in places]
-            if len(places) == len(columns) and len(real.output) == rows:
+            if len(places) == len(columns) and len(call.output) == rows:
                 leaf = places[0][0]
-                whole = self._marked[leaf].numel() == marked.ids.numel()
-                name = self._example.names[leaf] if whole else self.column_name(*places[0])
+                whole = self._run.numbers[leaf].numel() == ids.numel()
+                name = self.example.names[leaf] if whole else self.column_name(*places[0])
                 place = tuple(itertools.chain.from_iterable(places))
                 return [FeatureRead(place, name, table, bag=len(places))]
-        raise unsupported_module(
-            f"the ids that reach {self._example.tables[table]} are not the example's own, one "
-            "lookup a row: the model offsets, hashes or reorders them, or they come in an object "
-            "that is not a tensor, list or dict. Move that step out, and pass the ids it gives"
-        )
+        raise self._not_the_examples(call)
 
-    def _leaf_of(self, values: Tensor) -> int | None:
-        """Return the leaf whose markers these are, if there is one."""
-        for leaf, marked in enumerate(self._marked):
-            is_marked = marked is not self._example.leaves[leaf] and values.numel()
-            if is_marked and torch.isin(values.long(), marked.long()).all():
+    def _leaf_of(self, origins: Tensor) -> int | None:
+        """Return the leaf that a vector is copied from in order, if there is one."""
+        for leaf, numbers in self._run.numbers.items():
+            if torch.isin(origins, numbers).all() and (origins.diff() > 0).all():
                 return leaf
         return None
 
     def _from_jagged_tensor(self, call: LookupCall) -> FeatureRead:
-        name = self._collection_features[call.table].pop(0)
-        self._collection_features[call.table].append(name)  # The next call is the next feature's.
-        for leaf, value in enumerate(self._example.leaves):
-            keys = list(value.keys()) if hasattr(value, "keys") else []
-            if name in keys and torch.equal(value[name].values().long(), call.ids.long()):
-                return FeatureRead((leaf, keys.index(name)), name, call.table)
+        names = self.example.collection_features[call.table]
+        name = names[self._collection_calls[call.table] % len(names)]
+        self._collection_calls[call.table] += 1
+        for (leaf, key), numbers in self._run.jagged.items():
+            jagged = self.example.leaves[leaf]
+            if key == name and _is_feature_of(call, jagged[key], numbers):
+                return FeatureRead((leaf, list(jagged.keys()).index(name)), name, call.table)
+        if call.ids.history.computed_by:
+            raise self._not_the_examples(call)
         raise unsupported_module(
             f"the ids of feature {name} are not those of a KeyedJaggedTensor given"
         )
 
+    def _not_the_examples(self, call: LookupCall) -> InputError:
+        cause = "the model reorders them, or adds ids of its own"
+        if call.offsets is not None and call.offsets.source and call.offsets.history.computed_by:
+            cause = f"the model computes their offsets ({call.offsets.history.computed_by})"
+        if call.ids.history.computed_by:
+            cause = f"the model computes them ({call.ids.history.computed_by})"
+        return unsupported_module(
+            f"the ids that reach {self.example.tables[call.table]} are not the example's own, one "
+            f"lookup a row: {cause}. {_WAY_OUT}"
+        )
 
-def _id_mask(leaf: Any, marked: Any, seen: Tensor) -> Tensor | None:
-    """Mark the values of a leaf whose markers are among those `seen` by the tables."""
-    if not torch.is_tensor(leaf):
-        return None
-    if marked is leaf:  # It cannot be ids, so it was given no markers.
-        return torch.zeros_like(leaf, dtype=torch.bool)
-    return torch.isin(marked.long(), seen)
+    def _require_ids_unused(self, ids: Tensor) -> None:
+        """Refuse a module whose output may depend on its ids other than through their vectors."""
+        run = TracedRun(self.example, ids)
+        try:
+            output = run.run()
+        except Exception as error:  # Only what `item()` returns differs from the first run.
+            raise _read_in_python("item()") from error
+        for escape in run.flow.escapes:
+            if escape.source == FROM_IDS:
+                raise _read_in_python(escape.how)
+        for call in run.calls:
+            if (
+                call.offsets
+                and call.offsets.source == FROM_IDS
+                and call.offsets.history.computed_by
+            ):
+                raise self._not_the_examples(call)
+        if run.flow.source(output) == FROM_IDS:
+            raise unsupported_module(
+                "its output depends on its ids other than through their vectors, as with a padding "
+                "mask. Pool with nn.EmbeddingBag(padding_idx=...), or pass what it needs of them "
+                "as another input"
+            )
+        require_one_graph(run)
+        if looks := [escape.how for escape in run.flow.escapes if not escape.is_in_torch]:
+            log.warning(
+                "warning: the module reads values in Python, through %s. If they steer its code, "
+                "only the example's path is served.",
+                looks[0],
+            )
+
+    def _check_casts(self, features: list[LookupCall]) -> None:
+        """Refuse a cast that can change a row number, and warn of one that wraps larger ids."""
+        wrapped = set()
+        for call in features:
+            name, last = self.example.tables[call.table], call.table.num_embeddings - 1
+            for dtype in call.ids.history.casts:
+                # A floating-point type rounds a larger id to another that is out of range.
+                is_wide = dtype.is_floating_point or dtype in (torch.int32, torch.int64)
+                if not is_wide or not holds(dtype, (0, last + 1)):
+                    raise unsupported_module(
+                        f"the ids that reach {name} are cast to {dtype}, which changes some ids. "
+                        "Keep them as torch.int64"
+                    )
+                if dtype == torch.int32:
+                    wrapped.add(name)
+        if wrapped:
+            log.warning(
+                "warning: the module casts the ids of %s to int32. The server does not wrap an id "
+                "that is too large for that: it is unknown.",
+                ", ".join(sorted(wrapped)),
+            )
 
 
-def _is_plain(value: object) -> bool:
-    return value is None or isinstance(value, str | int | float)
+def _rows(output: object) -> int:
+    """Return how many rows the example has, or refuse an output that is not one number a row."""
+    if isinstance(output, Tensor) and output.ndim and 2 <= len(output) == output.numel():
+        return len(output)
+    gives = list(output.shape) if isinstance(output, Tensor) else type(output)
+    raise unsupported_module(
+        f"it returns {gives}. It must return one number a row, for an example of two rows or "
+        "more; wrap it in a module that does"
+    )
 
 
-def _marked(leaves: list[Any]) -> list[Any]:
-    """Replace each value that could be an id with a unique marker. Other leaves stay the same."""
+def _is_feature_of(call: LookupCall, jagged: object, numbers: Tensor) -> bool:
+    """Tell whether a lookup was given one feature of a KeyedJaggedTensor, unchanged."""
 
-    def may_be_ids(leaf: Any) -> bool:
-        return torch.is_tensor(leaf) and leaf.dtype != torch.bool and bool((leaf % 1 == 0).all())
+    def equals(given: Argument | None, method: str) -> bool:
+        expected = getattr(jagged, method)().long()
+        return given is not None and torch.equal(given.values.long(), expected)
 
-    total = sum(leaf.numel() for leaf in leaves if may_be_ids(leaf))
-    if total > len(_MARKERS) // 16:
-        raise InputError(f"the example has {total:,} values; a few rows are enough")
-    # Random, so that no arithmetic on one input's markers gives another's.
-    markers = iter(random.Random(0).sample(_MARKERS, total))
-
-    def marked(leaf: Tensor) -> Tensor:
-        wide = torch.float32 if leaf.is_floating_point() else torch.int64
-        dtype = leaf.dtype if leaf.element_size() >= 4 else wide
-        values = list(itertools.islice(markers, leaf.numel()))
-        return torch.tensor(values, dtype=dtype).reshape(leaf.shape)
-
-    return [marked(leaf) if may_be_ids(leaf) else leaf for leaf in leaves]
+    ids = call.ids
+    # An object that makes new tensors at each call gives ids that have no origin.
+    is_copy = torch.equal(ids.origins, numbers) or ids.source == CONSTANT
+    is_unchanged = is_copy and not ids.history.computed_by
+    return is_unchanged and equals(ids, "values") and equals(call.offsets, "offsets")
 
 
-def _collection_features(module: nn.Module) -> dict[Embedding, list[str]]:
-    """List the features of each bag in a TorchRec EmbeddingBagCollection.
-
-    A collection calls each of its bags once per feature, in this order.
-    """
-    collections: list[Any] = [m for m in module.modules() if hasattr(m, "embedding_bag_configs")]
-    return {
-        collection.embedding_bags[config.name]: list(config.feature_names or [config.name])
-        for collection in collections
-        for config in collection.embedding_bag_configs()
-        if hasattr(collection, "embedding_bags")
-    }
+def _read_in_python(how: str) -> InputError:
+    return unsupported_module(
+        f"its code reads the values of its ids, through {how}, and what it does with them cannot "
+        f"be traced. {_WAY_OUT}; write a check of the ids as `assert (ids >= 0).all()`"
+    )

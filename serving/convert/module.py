@@ -3,9 +3,10 @@
 import contextlib
 import inspect
 import io
+import logging
 import os
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,16 +20,21 @@ from torch import Tensor, nn
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.validation import checked
 from embedding_backend.formats.parts import TablePart, table_of
+from embedding_backend.formats.source import short_list
 from embedding_backend.store.schema import Feature, Pooling
 from serving.convert import pipeline
+from serving.convert.example import Embedding, Example, look_up, unsupported_module
 from serving.convert.graph import OPSET
-from serving.convert.lookups import Embedding, Example, FeatureRead, LookupTrace, unsupported_module
-from serving.convert.own_graph import OwnGraph, ends_in_sigmoid
+from serving.convert.lookups import FeatureRead, LookupTrace
+from serving.convert.operators import ends_in_sigmoid
+from serving.convert.own_graph import OwnGraph
 from serving.convert.source import Source
 from serving.convert.spec import GraphOutput, Spec
 from serving.convert.state_dict import stored_tensor
 from serving.protocol.packed import DENSE, EMBEDDINGS
 from serving.repository.layout import Transform
+
+log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-5
 # Rows in the batches that check an export: a size that the example is unlikely to have, then ones.
@@ -53,32 +59,38 @@ def convert_module(
     output: GraphOutput | None = None,
     transform: Transform = "none",
     dtype: str = "fp32",
+    allow_changed_inputs: bool = False,
 ) -> ConvertedModule:
     """Publish a module as the next version of REPO/NAME. The module is left as it was.
 
     `example` is a few rows of input: forward's one argument, or a tuple of its arguments.
     `output` is "logit" or "probability"; a module that ends in a sigmoid need not say.
     `transform` is applied to a request's dense values before they reach the module.
+    `allow_changed_inputs` publishes even if requests would mean something else than they do now.
     """
     checked(output, GraphOutput | None, "output")
     checked(transform, Transform, "transform")
     if not isinstance(module, nn.Module) or any(not p.is_cpu for p in module.parameters()):
         raise InputError("convert_module takes a torch.nn.Module on the CPU; call .cpu() first")
     arguments = example if type(example) is tuple else (example,)
-    with _evaluating(module), torch.no_grad():
-        dense_part = _DensePart(Example(module, arguments, _argument_names(module, len(arguments))))
-        dense_part.require_ids_unused()
+    # In inference mode, torch would hide the operators that the trace knows inside larger ones.
+    with _evaluating(module), torch.inference_mode(False), torch.no_grad():
+        trace = LookupTrace(Example(module, arguments, _argument_names(module, len(arguments))))
+        dense_part = _DensePart(trace)
+        dense_part.require_same_output()
         graph = _export(dense_part, type(module).__name__, output)
         _check_export(dense_part, graph)
     names = _table_names(dense_part)
+    _warn_of_shared_weights(names)
     tables = tuple(
         table_of(label, [TablePart(stored_tensor(Path(graph.name), label, table.weight))])
         for table, label in names.items()
     )
     settings = {
-        label: {"padding_id": table.padding_idx}
+        label: {"padding_id": table.padding_idx % table.num_embeddings}
         for table, label in names.items()
-        if isinstance(table, nn.EmbeddingBag)  # nn.Embedding reads its padding row like any other
+        # nn.Embedding reads its padding row like any other.
+        if isinstance(table, nn.EmbeddingBag) and table.padding_idx is not None
     }
     features = _features(dense_part.features, names)
     spec = Spec(
@@ -87,18 +99,21 @@ def convert_module(
         features=features,
         dense_columns=tuple(dense_part.dense_names),
     )
-    source = Source(graph.name, tables, graph=graph).with_dtype(dtype)
-    folder = pipeline.convert(source, spec, Path(repository), name).folder
+    tied = tuple(label for table, label in names.items() if table in trace.tied)
+    source = Source(graph.name, tables, graph=graph, tied=tied).with_dtype(dtype)
+    folder = pipeline.convert(
+        source, spec, Path(repository), name, allow_changed_inputs=allow_changed_inputs
+    ).folder
     return ConvertedModule(folder, spec.dense_columns, tuple(f.name for f in features))
 
 
 class _DensePart(nn.Module):
     """The module as a function of `dense` and `embeddings`: its lookups return parts of those."""
 
-    def __init__(self, example: Example) -> None:
+    def __init__(self, lookups: LookupTrace) -> None:
         super().__init__()
-        self.inner, self.example = example.module, example
-        self.lookups = lookups = LookupTrace(example)
+        example = lookups.example
+        self.inner, self.example, self.lookups = example.module, example, lookups
         reads = dict.fromkeys(read for call in lookups.reads for read in call)
         self.features = sorted(reads, key=lambda read: read.place)
         ends = np.cumsum([read.table.embedding_dim for read in self.features]).tolist()
@@ -106,72 +121,69 @@ class _DensePart(nn.Module):
         self._dense: dict[tuple[int, int], int] = {}  # (leaf, its column) to a column of `dense`
         for leaf, is_id in enumerate(lookups.is_id):
             if is_id is not None and lookups.is_batch(leaf):
-                for column in torch.where(~is_id.reshape(example.rows, -1).any(dim=0))[0].tolist():
+                for column in torch.where(~is_id.reshape(lookups.rows, -1).any(dim=0))[0].tolist():
                     self._dense[leaf, column] = len(self._dense)
             elif is_id is not None and not is_id.all():
                 raise unsupported_module(
                     f"the input {example.names[leaf]} {list(is_id.shape)} is neither ids nor "
-                    f"values for each of the {example.rows} rows"
+                    f"values for each of the {lookups.rows} rows"
                 )
         self.dense_names = [lookups.column_name(*place) for place in self._dense]
+        kinds = [example.leaves[leaf].dtype for leaf, _ in self._dense]
+        pairs = zip(self.dense_names, kinds, strict=True)
+        if integers := [name for name, kind in pairs if kind in (torch.int32, torch.int64)]:
+            log.warning(
+                "warning: no table reads %s, so requests give that in `dense`, whose float32 "
+                "rounds whole numbers above 16,777,216.",
+                short_list(integers),
+            )
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         """Return the example as `dense` and `embeddings`."""
-        rows, leaves = self.example.rows, self.example.leaves
+        rows, leaves = self.lookups.rows, self.example.leaves
         dense = torch.zeros(rows, len(self._dense))
         for (leaf, column), target in self._dense.items():
             dense[:, target] = leaves[leaf].reshape(rows, -1)[:, column]
         vectors = {
             read: call.output.reshape(rows, len(reads), -1)[:, position]
-            for call, reads in zip(self.example.calls, self.lookups.reads, strict=True)
+            for call, reads in zip(self.lookups.calls, self.lookups.reads, strict=True)
             for position, read in enumerate(reads)
         }
         return dense, torch.cat([vectors[read] for read in self.features], dim=1).float()
 
-    def forward(self, dense: Tensor, embeddings: Tensor, any_id: int | None = None) -> Tensor:
-        """Run the module on these values. With `any_id`, it sees that in place of every id."""
+    def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
+        calls = zip(self.lookups.calls, self.lookups.reads, strict=True)
 
-        def answer(number: int) -> Tensor | None:
-            if not (reads := self.lookups.reads[number]):
-                return None
-            call = self.example.calls[number]
-            width = call.table.embedding_dim
+        def lookup(table: Embedding, ids: Tensor, offsets: Tensor | None) -> Tensor:
+            call, reads = next(calls, (None, None))
+            if call is None or call.table is not table:
+                raise unsupported_module("which tables it reads depends on its input")
+            if not reads:
+                return look_up(table, ids, offsets)
+            width = table.embedding_dim
             parts = [embeddings[:, self._ends[r] - width : self._ends[r]] for r in reads]
             return torch.cat(parts, dim=1).reshape(-1, *call.output.shape[1:]).to(call.output.dtype)
 
-        leaves = [self._leaf(n, dense, embeddings, any_id) for n in range(len(self.example.leaves))]
-        output: Tensor = self.example.run(leaves, answer)[0]
+        leaves = [self._leaf(n, dense, embeddings) for n in range(len(self.example.leaves))]
+        output: Tensor = self.example.run(leaves, lookup)
         return output.reshape(-1, 1)
 
-    def require_ids_unused(self) -> None:
-        """Refuse a module whose output depends on its ids other than through their vectors.
+    def require_same_output(self) -> None:
+        """Refuse a module that gives the example another output on this run."""
+        output = self(*self.inputs()).flatten()
+        if not torch.allclose(output, self.lookups.output.flatten(), TOLERANCE, TOLERANCE):
+            raise unsupported_module(
+                "its output is random, or changes when its dense values are rounded to float32"
+            )
 
-        The dense part never sees ids, so a mask or a length made from them would be wrong.
-        """
-        tables = {read.table for read in self.features}
-        padding_ids = {0, 1, -1, *(table.padding_idx or 0 for table in tables)}  # likely ones
-        last_ids = {table.num_embeddings - 1 for table in tables}
-        for any_id in (None, *padding_ids, *last_ids):
-            try:
-                output = self(*self.inputs(), any_id).flatten()
-            except (AssertionError, IndexError, ValueError):  # the module checks its ids' range
-                continue
-            if not torch.allclose(output, self.example.output.flatten(), TOLERANCE, TOLERANCE):
-                raise unsupported_module(
-                    "its output depends on its ids other than through their vectors (as with a "
-                    "padding mask), or is random. Pool with nn.EmbeddingBag(padding_idx=...)"
-                )
-
-    def _leaf(self, leaf: int, dense: Tensor, embeddings: Tensor, any_id: int | None) -> Any:
+    def _leaf(self, leaf: int, dense: Tensor, embeddings: Tensor) -> Any:
         """Rebuild one of the module's inputs: values from `dense`, and ids from the example."""
         value, is_id = self.example.leaves[leaf], self.lookups.is_id[leaf]
         if is_id is None:
             return value
-        if any_id is not None:
-            value = torch.where(is_id, torch.tensor(any_id).to(value.dtype), value)
         if not self.lookups.is_batch(leaf):
             return value
-        first = value.reshape(self.example.rows, -1)[:1]
+        first = value.reshape(self.lookups.rows, -1)[:1]
         targets = [self._dense.get((leaf, column)) for column in range(first.shape[1])]
         if None not in targets:
             joined = dense[:, targets[0] : (targets[-1] or 0) + 1].to(value.dtype)
@@ -224,7 +236,7 @@ def _export(dense_part: _DensePart, name: str, output: str | None) -> OwnGraph:
         raise unsupported_module(
             f"it ignores {', '.join(dense_part.dense_names)}; leave that out of the example"
         )
-    if output is None and not ends_in_sigmoid(model.graph):
+    if output is None and not ends_in_sigmoid(model):
         raise InputError(f'say what {name} returns: output="logit" or output="probability"')
     return OwnGraph(model, name, output or "probability")
 
@@ -266,6 +278,20 @@ def _table_names(dense_part: _DensePart) -> dict[Embedding, str]:
     distinct = len(set(short.values())) == len(short)
     numbered = any(name.isdigit() for name in short.values())
     return short if distinct and not numbered else paths
+
+
+def _warn_of_shared_weights(names: dict[Embedding, str]) -> None:
+    """Say which tables are one weight in the module, since a delta changes each on its own."""
+    by_weight = defaultdict(list)
+    for table, name in names.items():
+        by_weight[table.weight.data_ptr()].append(name)
+    for sharing in by_weight.values():
+        if len(sharing) > 1:
+            log.warning(
+                "warning: the tables %s share their weights in the module, and are stored apart; "
+                "give `ctrserve update` the changed rows for each.",
+                " and ".join(sharing),
+            )
 
 
 def _features(reads: list[FeatureRead], tables: dict[Embedding, str]) -> tuple[Feature, ...]:

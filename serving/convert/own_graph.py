@@ -1,5 +1,8 @@
 """A dense part that the user exported: checked, then wrapped in the transform and the sigmoid."""
 
+import itertools
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +13,21 @@ from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.schema import Schema
 from serving.convert.graph import Builder, matrix
+from serving.convert.operators import dynamic_quantiser, ends_in_sigmoid, is_in_training_mode
 from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 from serving.scoring.onnx_edits import nested_graphs
 
+log = logging.getLogger(__name__)
+
 _MAX_BYTES = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the wrapping
 _PROBE_ROWS = 7
 _ROUNDING = 1e-4  # how far float rounding may move an output
-_SHAPE_OPERATORS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+# Relative differences of a probability. Another batch size may take other kernels, and so differ by
+# a step of float16; other rows in a batch of the same size should change nothing.
+_OTHER_SIZE, _OTHER_ROWS = 2e-3, 1e-5
+_SMALLEST_DIFFERENCE = 3e-7  # ONNX Runtime's Sigmoid is no more exact than this near 0
+_OUTLIER_SCALES = (0, 30, -30, 1000)
 
 
 class OwnGraph:
@@ -44,10 +54,6 @@ class OwnGraph:
                 f"say what {name} returns: a --spec file needs a [dense] section with "
                 'output = "logit" or output = "probability"'
             )
-        if self.gives_logit and ends_in_sigmoid(graph):
-            raise InputError(
-                f'{name} ends in a sigmoid, so its output is "probability", not "logit"'
-            )
         dense = self._columns(DENSE) if DENSE in self._inputs else 0
         if dense is None:
             raise InputError(f"{name}: `dense` needs a fixed number of columns")
@@ -58,6 +64,17 @@ class OwnGraph:
             self._session = open_session(model.SerializeToString(), 1, [CPU_PROVIDER])
         except FormatError as error:
             raise InputError(f"{name}: {error}") from error
+        if self.gives_logit and ends_in_sigmoid(model):
+            raise InputError(
+                f'{name} ends in a sigmoid or a softmax, so its output is "probability", not '
+                '"logit"'
+            )
+        if operator := dynamic_quantiser(model):
+            raise InputError(
+                f"{name} uses dynamic quantisation ({operator}), which takes its scale from the "
+                "whole batch, so a row's score would depend on other requests. Convert the float "
+                "graph, with --dense-dtype int8 --calibrate LOG for speed, or use quantize_static"
+            )
 
     def check_against(self, schema: Schema) -> None:
         """Refuse features that do not fit, and a graph in which rows affect each other."""
@@ -70,12 +87,61 @@ class OwnGraph:
         rng = np.random.default_rng(0)
         dense = rng.random((_PROBE_ROWS, self.dense_features), np.float32)
         embeddings = rng.random((_PROBE_ROWS, schema.width), np.float32) - np.float32(0.5)
+        self._require_independent_rows(dense, embeddings)
+        if self.gives_logit:
+            self._warn_of_probabilities(dense, embeddings)
+
+    def _require_independent_rows(self, dense: Floats, embeddings: Floats) -> None:
+        """Score rows alone, together, and beside outlying rows, and refuse any difference."""
         together = self._run(dense, embeddings)
-        alone = [self._run(dense[[row]], embeddings[[row]]) for row in range(_PROBE_ROWS)]
-        if not np.allclose(together, np.concatenate(alone), _ROUNDING, _ROUNDING):
+        if not self._agree(together, self._run(dense, embeddings), _OTHER_ROWS):
             raise InputError(
-                f"{self.name} scores a row differently alone and in a batch; export the model in "
-                "evaluation mode"
+                f"{self.name} gives the same rows different scores on each run; export the model "
+                "in evaluation mode, with no dropout or other random operator"
+            )
+        alone = [self._run(dense[[row]], embeddings[[row]]) for row in range(_PROBE_ROWS)]
+        outputs = self._beside_outliers(dense, embeddings)
+        if not self._agree(together, np.concatenate(alone), _OTHER_SIZE) or not all(
+            self._agree(together[kept], output[kept], _OTHER_ROWS) for kept, output in outputs
+        ):
+            cause = "it has a mean, maximum, softmax or other operator across the batch's rows"
+            if is_in_training_mode(self._model):
+                cause = "it normalises by the batch, so export the model in evaluation mode"
+            raise InputError(
+                f"{self.name} scores a row differently alone and in a batch, and the server joins "
+                f"requests into batches: {cause}"
+            )
+
+    def _beside_outliers(self, dense: Floats, embeddings: Floats) -> Iterator[tuple[Array, Array]]:
+        """Scale every other row of one input. Yield a mask of the rest, and all rows' outputs."""
+        for name, scale, parity in itertools.product(self._inputs, _OUTLIER_SCALES, (0, 1)):
+            kept = np.arange(_PROBE_ROWS) % 2 == parity
+            given = {DENSE: dense.copy(), EMBEDDINGS: embeddings.copy()}
+            given[name][~kept] *= scale
+            try:
+                output = self._raw_output(given[DENSE], given[EMBEDDINGS])
+            except InputError:  # A graph may refuse such rows, as an index out of range.
+                continue
+            yield kept, output
+
+    def _agree(self, one: Array, other: Array, relative: float) -> bool:
+        """Tell whether two outputs give the same probabilities, however small those are."""
+        one, other = one.astype(np.float64), other.astype(np.float64)
+        allowed = _ROUNDING * (1 + np.abs(one))
+        if self.gives_logit:  # A difference of logits is a relative one of small probabilities.
+            allowed = np.minimum(allowed, relative * (1 + np.abs(one)))
+        else:
+            allowed = np.minimum(allowed, relative * np.abs(one) + _SMALLEST_DIFFERENCE)
+        return bool((np.abs(one - other) <= allowed).all())
+
+    def _warn_of_probabilities(self, dense: Floats, embeddings: Floats) -> None:
+        """Warn of a "logit" that looks like a sigmoid written with other operators."""
+        outputs = [output for _, output in self._beside_outliers(dense, embeddings)]
+        if outputs and np.min(outputs) >= 0 and np.max(outputs) <= 1:
+            log.warning(
+                "warning: %s gives values from 0 to 1 even for extreme rows. If they are "
+                'probabilities, say output = "probability": a "logit" gets a sigmoid.',
+                self.name,
             )
 
     def scores(self, dense: Floats, embeddings: Floats) -> Array:
@@ -129,7 +195,7 @@ class OwnGraph:
             )
         return dims[1].dim_value if dims[1].HasField("dim_value") else None
 
-    def _run(self, dense: Floats, embeddings: Floats) -> Array:
+    def _raw_output(self, dense: Floats, embeddings: Floats) -> Array:
         given = {DENSE: dense, EMBEDDINGS: embeddings}
         rows = len(embeddings)
         try:
@@ -144,6 +210,11 @@ class OwnGraph:
                 f"{self.name} gives {output.dtype} {list(output.shape)} for {rows} rows; a dense "
                 "part gives one floating-point number a row"
             )
+        return output.reshape(rows, 1)
+
+    def _run(self, dense: Floats, embeddings: Floats) -> Array:
+        """Return the graph's output [B, 1], and refuse values that `output` cannot mean."""
+        output = self._raw_output(dense, embeddings)
         if not np.isfinite(output).all():
             raise InputError(f"{self.name} gives NaN or an infinity; check its weights")
         if not self.gives_logit and not (
@@ -153,7 +224,7 @@ class OwnGraph:
                 f"{self.name} gives values from {output.min():.3g} to {output.max():.3g}, so its "
                 'output is not a "probability"; is it a "logit"?'
             )
-        return output.reshape(rows, 1)
+        return output
 
 
 def read_graph(path: Path, output: str | None) -> OwnGraph:
@@ -165,17 +236,6 @@ def read_graph(path: Path, output: str | None) -> OwnGraph:
     except Exception as error:  # protobuf, the checker and external data each have their own
         raise InputError(f"{path} is truncated, or not an ONNX model: {error}") from error
     return OwnGraph(model, path.name, output)
-
-
-def ends_in_sigmoid(graph: onnx.GraphProto) -> bool:
-    """Tell whether the first output comes from a Sigmoid, with only changes of shape after it."""
-    name = graph.output[0].name
-    for node in reversed(graph.node):
-        if name in node.output:
-            if node.op_type not in _SHAPE_OPERATORS or not node.input:
-                return bool(node.op_type == "Sigmoid")
-            name = node.input[0]
-    return False
 
 
 def _rename(outer: onnx.GraphProto, old: str, new: str) -> None:

@@ -4,16 +4,18 @@
 so `read_source` and `convert` import what they need when called.
 """
 
-import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnx
 
-from embedding_backend.base.errors import FormatError, InputError
+from embedding_backend.base.errors import InputError
+from embedding_backend.formats.source import short_list
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
 from embedding_backend.store.writer import Chunk, RowError, seal, sync_and_describe, write_table
@@ -25,21 +27,22 @@ from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
 from serving.logs.columns import LogColumns, from_parameters
+from serving.repository.conversion_notes import ConversionNotes, write_notes
 from serving.repository.layout import (
     BACKEND_FILE,
     DENSE_GRAPH,
     SHARED_GRAPH,
     ModelInfo,
-    model_info,
     version_signature,
-    versions,
 )
+from serving.repository.tied_tables import copied_into_graph
 from serving.scoring.engine import Engine
 
 if TYPE_CHECKING:
     from serving.convert.quantise import Int8Report
     from serving.logs.criteo import Log
 
+log = logging.getLogger(__name__)
 
 BACKEND_SOURCE = "from serving.server.model import TritonPythonModel  # noqa: F401\n"
 
@@ -83,30 +86,42 @@ def convert(
     name: str,
     progress: Progress | None = None,
     calibration: Path | None = None,
+    *,
+    allow_changed_inputs: bool = False,
 ) -> Converted:
     """Publish the next version of REPO/NAME. On any failure the repository is left as it was.
 
-    With a `calibration` log, the dense part becomes int8.
+    With a `calibration` log, the dense part becomes int8. A version that would read callers'
+    requests in another way is refused, unless `allow_changed_inputs` is set.
     """
+    from serving.convert.meaning import Meaning, check_meaning
     from serving.repository.config import model_config
     from serving.repository.new_version import NewVersion
 
     schema, info = describe(source, spec)
-    _check_same_sharing(repository / name, info)
+    meaning = Meaning(schema, info, spec.dense_columns)
+    check = partial(check_meaning, repository / name, meaning, allow_changes=allow_changed_inputs)
     columns = LogColumns(tuple(feature.name for feature in schema.features), spec.dense_columns)
     # A config that names no columns means Criteo's, which is what `ctrserve train` reads.
     parameters = {} if source.transform and columns.are_criteo else columns.as_parameter()
-    log = None if calibration is None else _calibration_rows(calibration, parameters, info)
+    rows = None if calibration is None else _calibration_rows(calibration, parameters, info)
     config = model_config(version_signature(info, schema))
     with NewVersion(repository, name, config, parameters) as version:
-        checked = write_version(version.folder, source, schema, info, progress)
-        quantised = None if log is None else _quantise_version(version.folder, info, log)
+        for warning in check():
+            log.warning("%s", warning)
+        checked = write_version(version.folder, source, schema, info, progress, spec.dense_columns)
+        quantised = None if rows is None else _quantise_version(version.folder, info, rows)
         written = read_manifest(version.folder).schema
-        return Converted(version.publish(), written, checked, quantised)
+        return Converted(version.publish(check), written, checked, quantised)
 
 
 def write_version(
-    folder: Path, source: Source, schema: Schema, info: ModelInfo, progress: Progress | None = None
+    folder: Path,
+    source: Source,
+    schema: Schema,
+    info: ModelInfo,
+    progress: Progress | None = None,
+    dense_columns: tuple[str, ...] = (),
 ) -> CheckResult:
     """Fill a version folder, and check it."""
     report = progress or (lambda *_: None)
@@ -124,6 +139,7 @@ def write_version(
             written.append(write_table(folder, number, sample.table, chunks))
         except RowError as error:
             raise InputError(f"{item.origin or source.description}: {error}") from error
+    _note(folder, source, written, dense_columns)
     report("Syncing and checksumming", 0, None)
     seal(folder, written, schema.features, asdict(info))
     report("Checking", 0, None)
@@ -131,19 +147,23 @@ def write_version(
     return CheckResult(largest_error, max(sample.rounding for sample in samples))
 
 
-def _check_same_sharing(model: Path, info: ModelInfo) -> None:
-    """Refuse to change which features a model shares.
-
-    The tensors would not show the change, but callers' shared ids would go to other tables.
-    """
-    for folder in versions(model)[-1:]:
-        with contextlib.suppress(FormatError):  # a damaged version may be what is being replaced
-            before = list(model_info(folder, read_manifest(folder)).shared_features)
-            if before and before != list(info.shared_features):
-                raise InputError(
-                    f"{folder} shares {', '.join(before)}, and callers rely on that; to share "
-                    "other features, give another --name"
-                )
+def _note(folder: Path, source: Source, tables: list[Table], columns: tuple[str, ...]) -> None:
+    """Write a version's notes, and say which of its tables deltas cannot change."""
+    copied = copied_into_graph(folder, tables) if source.graph else ()
+    tied = tuple(table.name for table in tables if table.name in (*source.tied, *copied))
+    write_notes(folder, ConversionNotes(columns, tied, source.weighted))
+    if tied:
+        log.warning(
+            "Tied tables, whose weights also stay in the dense graph: %s. `ctrserve update` cannot "
+            "change them.",
+            short_list(tied, 30),
+        )
+    if source.weighted:
+        log.warning(
+            "The pooling weights (v_W_l) are multiplied into the rows of %s. `ctrserve update` "
+            "cannot set those rows.",
+            short_list(source.weighted, 30),
+        )
 
 
 def _write_graphs(
@@ -176,11 +196,11 @@ def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -
     return itertools.chain([next(chunks)], chunks)
 
 
-def _quantise_version(folder: Path, info: ModelInfo, log: Iterable["Log"]) -> "Int8Report":
+def _quantise_version(folder: Path, info: ModelInfo, rows: Iterable["Log"]) -> "Int8Report":
     """Replace the graphs of a written version with int8 ones, and update its manifest."""
     from serving.convert.quantise import quantise
 
-    graph, quantised = quantise(folder, folder / DENSE_GRAPH, log)
+    graph, quantised = quantise(folder, folder / DENSE_GRAPH, rows)
     manifest = read_manifest(folder)
     info = replace(info, dense_dtype="int8")
     names = _write_graphs(folder, graph, manifest.schema, info)

@@ -59,7 +59,14 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
         if unused := [name for name in tables if name not in spec.table_names]:
             log.info("Left out, as no feature reads them: %s", short_list(unused))
         tables = {name: tables[name] for name in spec.table_names}
-    return replace(source, tables=tuple(tables.values()))
+    if replaced := [name for name in source.weighted if name in elsewhere]:
+        log.warning(
+            "warning: the checkpoint's pooling weights are not applied to the rows that the spec "
+            "gives for %s.",
+            short_list(replaced),
+        )
+    weighted = tuple(name for name in source.weighted if name not in elsewhere)
+    return replace(source, tables=tuple(tables.values()), weighted=weighted)
 
 
 def _model_kind(path: Path) -> str | None:
@@ -99,13 +106,13 @@ def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
     if path.is_dir():
         state = dcp.load_folder(path)
         several_ranks = any(path.glob("__[1-9]*.distcp"))
-        ordered = torchrec.in_module_order(state) and not several_ranks
+        ordered = torchrec.tables_come_first(state) and not several_ranks
     elif path.suffix == ".safetensors":
         state = read_arrays(path)
         ordered = False
     else:
         state = load_state_dict(path)
-        ordered = True
+        ordered = not torchrec.may_be_sorted(state)
     found = _dlrm_kind(state)
     if found is None:
         raise unknown_model(state, path, "a TorchRec DLRM or DLRM_DCN, or a facebookresearch/dlrm")

@@ -22,6 +22,8 @@ class Source:
     transform: Transform | None = None
     graph: OwnGraph | None = None
     ordered: bool = True  # whether the tables come in the order that the model was trained with
+    tied: tuple[str, ...] = ()  # tables whose weights are known to be in `graph` too
+    weighted: tuple[str, ...] = ()  # tables whose rows are multiplied by their pooling weights
 
     @property
     def outputs(self) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from embedding_backend.formats.source import natural_key
 from serving.convert.source import Source
 from serving.convert.state_dict import State
 from serving.convert.tensors import Tensors
@@ -41,10 +42,16 @@ def read_torchrec(state: State, path: Path) -> Source:
     return Source(f"TorchRec {kind}", tables, DenseWeights(bottom, cross, top))
 
 
-def in_module_order(state: State) -> bool:
-    """Tell whether a state dict's keys are still in the module's order.
-
-    A module lists its tables first. Keys that were sorted have them last.
-    """
+def tables_come_first(state: State) -> bool:
+    """Tell whether a state dict lists its tables before its layers, as the module does."""
     first = next((key for key in state if key.endswith(FIRST_LAYER) or _TABLE.search(key)), "")
     return not first.endswith(FIRST_LAYER)
+
+
+def may_be_sorted(state: State) -> bool:
+    """Tell whether a state dict's keys look sorted, as DistributedModelParallel's are.
+
+    Sorting puts the tables last, and loses the order in which the model reads them.
+    """
+    keys = [key for key in state if _TABLE.search(key)]
+    return not tables_come_first(state) and keys in (sorted(keys), sorted(keys, key=natural_key))

@@ -19,6 +19,7 @@ DENSE_GRAPH = "dense.onnx"
 SHARED_GRAPH = "dense_shared.onnx"
 BACKEND_FILE = "model.py"
 PIN = "pinned"  # in a model's folder: the number of the version to serve instead of the newest
+FACEBOOK_DLRM = "facebookresearch/dlrm"  # in the description of a version converted from one
 
 Transform = Literal["none", "log1p", "log3p"]  # what the dense part applies to `dense` first
 

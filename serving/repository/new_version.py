@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -81,8 +81,11 @@ class NewVersion:
     ) -> None:
         self._cleanup.close()
 
-    def publish(self) -> Path:
-        """Make the folder the model's next version, and return it."""
+    def publish(self, check: Callable[[], object] = lambda: None) -> Path:
+        """Make the folder the model's next version, and return it.
+
+        `check` may raise to refuse it. No other conversion publishes between that and the rename.
+        """
         if not self._model.exists():
             self._write_config(self._staging)
             if _rename(self._staging, self._model):
@@ -90,14 +93,15 @@ class NewVersion:
         self._check_tensors()  # again: another run may have made the model meanwhile
         descriptor = _lock(self._model, wait=True)
         try:
+            check()
             self._write_config(self._model)
+            while True:
+                taken = versions(self._model)
+                target = self._model / str(int(taken[-1].name) + 1 if taken else 1)
+                if _rename(self.folder, target):
+                    return target
         finally:
             os.close(descriptor)
-        while True:
-            taken = versions(self._model)
-            target = self._model / str(int(taken[-1].name) + 1 if taken else 1)
-            if _rename(self.folder, target):
-                return target
 
     def _write_config(self, model: Path) -> None:
         path = model / CONFIG

@@ -1,6 +1,8 @@
 """Turning a user's tables and lists of ids into one delta's changes, checked against the model."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -9,8 +11,14 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable, short_list
 from embedding_backend.store import codecs
 from embedding_backend.store.delta_file import Changes
+from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.overlay import overlay_bytes
 from embedding_backend.store.schema import Schema, Table
+from serving.repository.conversion_notes import read_notes
+from serving.repository.layout import FACEBOOK_DLRM, model_info
+from serving.repository.tied_tables import tied_tables
+
+log = logging.getLogger(__name__)
 
 
 def table_number(schema: Schema, name: str | None) -> int:
@@ -84,6 +92,32 @@ def collect(
             delta[number] = Changes(ids, rows, deleted)
             limit -= overlay_bytes(table, len(ids), len(deleted))
     return delta
+
+
+def require_updatable(version: Path, delta: Mapping[int, Changes]) -> None:
+    """Refuse a delta for a table whose stored rows are not simply the model's weights."""
+    manifest, notes = read_manifest(version), read_notes(version)
+    tables = manifest.schema.tables
+    tied = tied_tables(version, tables)
+    for number, changes in delta.items():
+        name = tables[number].name
+        if name in tied:
+            raise InputError(
+                f"table {name!r} is tied: its weights are also in the dense graph, where a delta "
+                "would leave the old ones. Convert the model again to change them"
+            )
+        if notes is not None and name in notes.weighted_tables and len(changes.ids):
+            raise InputError(
+                f"the rows of table {name!r} are stored multiplied by their pooling weights "
+                "(v_W_l), which a delta's rows would lack. Convert the newer checkpoint instead"
+            )
+    may_be_weighted = notes is None and FACEBOOK_DLRM in model_info(version, manifest).description
+    if may_be_weighted and any(len(changes.ids) for changes in delta.values()):
+        log.warning(
+            "warning: %s does not record whether its checkpoint had pooling weights (v_W_l). If it "
+            "had, these rows are right only if multiplied by them; `ctrserve convert` does that.",
+            version,
+        )
 
 
 def _read(table: Table, source: SourceTable, limit: int) -> tuple[Int64s, Array]:

@@ -5,10 +5,13 @@ import pytest
 import safetensors.torch
 import torch
 from numpy.testing import assert_allclose
+from typer.testing import CliRunner
 
 from embedding_backend.base.errors import InputError
 from serving import Engine
+from serving.cli.main import app
 from tests.support.states import (
+    SIZES,
     TABLE,
     TOP,
     Payload,
@@ -65,6 +68,46 @@ def test_safetensors_sorts_its_keys_so_the_order_must_be_given(tmp_path, repo, r
         run(path, "--option", "tables=user,item")
     run(path, "--option", "tables=user,item,country")
     assert_scores(repo, state)
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_a_state_dict_with_sorted_keys_needs_its_order(tmp_path, repo, run, prefix):
+    state = torchrec_state()
+    path = saved(tmp_path, {prefix + key: state[key] for key in sorted(state)})
+    with pytest.raises(InputError, match=r"do not record the order.*--option tables="):
+        run(path)
+    run(path, "--option", "tables=user,item,country")
+    assert_scores(repo, state)
+
+
+def test_tables_that_come_last_but_unsorted_keep_their_order(tmp_path, repo, run):
+    state = torchrec_state()
+    run(saved(tmp_path, {key: state[key] for key in sorted(state, key=lambda k: "bags" in k)}))
+    assert_scores(repo, state)
+
+
+def test_tables_in_the_order_of_their_names_as_text_get_a_warning(tmp_path, run):
+    names = {
+        TABLE.format(old): TABLE.format(f"t_{n}") for old, n in zip(SIZES, (1, 10, 2), strict=True)
+    }
+    state = {names.get(key, key): tensor for key, tensor in torchrec_state().items()}
+    assert "names as text (t_1, t_10, t_2)" in run(saved(tmp_path, state))
+
+
+def test_the_summary_claims_no_parity_with_the_framework(tmp_path, run):
+    printed = run(saved(tmp_path, torchrec_state()))
+    assert "of torch's" not in printed
+    assert "does not test the features' order" in printed
+
+
+def test_a_real_distributed_model_parallel(reference_data, repo, run):
+    folder = reference_data / "awkward/dmp-table-order"
+    with pytest.raises(InputError, match="do not record the order"):
+        run(folder / "model.pt")
+    run(folder / "model.pt", "--option", "tables=t_user,t_item,t_shop")
+    flags = ("--log", folder / "rows.csv", "--scores", folder / "expected.csv")
+    result = CliRunner().invoke(app, list(map(str, ("verify", repo / "m", *flags))))
+    assert result.exit_code == 0, result.output
 
 
 @pytest.mark.parametrize(
