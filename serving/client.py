@@ -4,7 +4,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -130,11 +130,7 @@ class Client:
         too large for one request is sent as several, between which the model may be updated.
         """
         given = packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
-        per_row, shared = packed.to_wire(given)
-        (output,) = self._infer_in_parts(
-            per_row, shared, [packed.main_output(self._describe().signature)]
-        )
-        return output
+        return self.predict_with(given, ())[0]
 
     def predict_flagged(
         self,
@@ -151,14 +147,25 @@ class Client:
         An id is defaulted when the store cannot give its row, and only with --on-outage default.
         """
         given = packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
-        per_row, shared = packed.to_wire(given)
-        wanted = [packed.main_output(self._describe().signature)]
-        if packed.DEFAULTED in self._describe().signature.outputs:
-            wanted.append(packed.DEFAULTED)
-        scores, *defaulted = self._infer_in_parts(per_row, shared, wanted)
-        if defaulted:
-            return scores, defaulted[0]
-        return scores, np.zeros((len(scores), 1), np.int32)
+        scores, extras = self.predict_with(given, [packed.DEFAULTED])
+        return scores, extras.get(packed.DEFAULTED, np.zeros((len(scores), 1), np.int32))
+
+    def predict_with(
+        self, given: Mapping[str, ArrayLike], extras: Sequence[str]
+    ) -> tuple[Floats, _Tensors]:
+        """Return what `predict` does, and by name those outputs in `extras` that the model has.
+
+        This is internal, and `given` comes from `packed.by_name`.
+        """
+        signature = self._describe().signature
+        per_row, shared = packed.to_wire(given, signature)
+        declared = [name for name in extras if name in signature.outputs]
+        wanted = [packed.main_output(signature), *declared]
+        if all(array.shape[:1] == (0,) for array in per_row.values()):
+            outputs = self._infer_no_rows(per_row, shared, wanted)
+        else:
+            outputs = self._infer_in_parts(per_row, shared, wanted)
+        return outputs[0], dict(zip(declared, outputs[1:], strict=True))
 
     def max_rows(self) -> int:
         """Return the most rows that the model takes in one request."""
@@ -197,6 +204,13 @@ class Client:
             self._description = _Description(config, Signature.from_config(config))
         return self._description
 
+    def _infer_no_rows(
+        self, per_row: _Tensors, shared: _Tensors, outputs: Sequence[str]
+    ) -> list[Array]:
+        """Return empty outputs. Triton takes no empty batch, so it checks a row of zeros."""
+        zeros = {name: np.zeros((1, *a.shape[1:]), a.dtype) for name, a in per_row.items()}
+        return [output[:0] for output in self._infer(zeros, shared, outputs)]
+
     def _infer_in_parts(
         self, per_row: _Tensors, shared: _Tensors, outputs: Sequence[str]
     ) -> list[Array]:
@@ -226,14 +240,16 @@ class Client:
         ids = per_row[packed.IDS]
         rows = max(1, len(ids)) if ids.ndim else 1  # The server refuses the other shapes.
         padded = {name: packed.padded_to_rows(array, rows) for name, array in shared.items()}
-        counts = {packed.count_parameter(name): array.size for name, array in shared.items()}
+        parameters = {packed.count_parameter(name): array.size for name, array in shared.items()}
+        if packed.ID_COUNTS in outputs:
+            parameters[packed.COUNT_IDS] = True
         inputs = []
         for name, array in (per_row | padded).items():
             tensor = self._api.InferInput(name, list(array.shape), datatype_of(array))
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
         wanted = list(map(self._api.InferRequestedOutput, outputs))
-        reply = self._call("infer", inputs=inputs, outputs=wanted, parameters=counts or None)
+        reply = self._call("infer", inputs=inputs, outputs=wanted, parameters=parameters or None)
         return [np.array(reply.as_numpy(name)) for name in outputs]
 
     def _call(self, method: str, **arguments: Any) -> Any:

@@ -20,7 +20,7 @@ LENGTHS = "lengths"
 SHARED_DENSE = "shared_dense"
 SHARED_IDS = "shared_ids"
 SHARED_LENGTHS = "shared_lengths"
-OWN_LENGTHS = "own_lengths"  # takes the place of LENGTHS on the wire, in a shared call
+OWN_LENGTHS = "own_lengths"  # takes the place of LENGTHS on the wire, if features are shared
 SHARED_INPUTS = (SHARED_DENSE, SHARED_IDS, SHARED_LENGTHS)
 
 SCORE = "score"
@@ -28,6 +28,11 @@ EMBEDDINGS = "embeddings"  # takes the place of SCORE in a model with no dense p
 DELTA = "delta"
 DEFAULTED = "defaulted"  # only with on_outage=default
 COUNT_SPEC = TensorSpec("INT32", (1,))  # of DELTA and DEFAULTED
+# Each feature's numbers of known and of unknown ids. Counting takes a second lookup, and a request
+# that names no output asks for them all, so one that wants this also sets the parameter COUNT_IDS.
+ID_COUNTS = "id_counts"
+ID_COUNTS_SPEC = TensorSpec("INT32", (ANY_SIZE, 2))
+COUNT_IDS = "count_ids"
 
 _INPUT_DATATYPES = {
     DENSE: "FP32",
@@ -98,9 +103,19 @@ def example_row(signature: Signature) -> dict[str, Array]:
 
 
 def by_name(*arguments: ArrayLike | None) -> dict[str, ArrayLike]:
-    """Name the arguments of `predict`, which come in its order, and leave out those not given."""
-    pairs = zip(_ARGUMENTS, arguments, strict=False)
-    return {name: value for name, value in pairs if value is not None}
+    """Name the arguments of `predict`, which come in its order, and leave out those not given.
+
+    Dense values of no columns count as not given, since a model that takes none has no such input.
+    """
+    given = {}
+    for name, values in zip(_ARGUMENTS, arguments, strict=False):
+        if values is not None and name in (DENSE, SHARED_DENSE):
+            values = as_floats(values, name)
+            if values.shape[-1:] == (0,):
+                continue
+        if values is not None:
+            given[name] = values
+    return given
 
 
 def missing_input(name: str, signature: Signature) -> InputError:
@@ -109,7 +124,9 @@ def missing_input(name: str, signature: Signature) -> InputError:
     return InputError(f"{name}: missing{hint}")
 
 
-def to_wire(given: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str, Array]]:
+def to_wire(
+    given: Mapping[str, ArrayLike], signature: Signature
+) -> tuple[dict[str, Array], dict[str, Array]]:
     """Convert a caller's values to the tensors that Triton takes.
 
     Returns those that have a row for each row, and those that `padded_to_rows` must be applied to.
@@ -123,13 +140,12 @@ def to_wire(given: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str,
         if _INPUT_DATATYPES[name] == "INT32":
             # Saturated, not wrapped, so that the server refuses a length that int32 cannot hold.
             array = np.clip(array, -(1 << 31), (1 << 31) - 1).astype(np.int32)
-        if name in (DENSE, SHARED_DENSE) and array.shape[-1:] == (0,):
-            continue  # A model with no dense values has no such input.
         if name in SHARED_INPUTS:
             shared[name] = one_row(name, array)
         else:
             per_row[name] = array
-    if shared and LENGTHS in per_row:
+    # A model that shares only its dense values has no OWN_LENGTHS: every feature is a row's own.
+    if shared and LENGTHS in per_row and OWN_LENGTHS in signature.inputs:
         per_row[OWN_LENGTHS] = per_row.pop(LENGTHS)
     return per_row, shared
 
