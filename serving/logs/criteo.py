@@ -16,6 +16,9 @@ import pyarrow.compute as pc
 
 from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.base.errors import InputError
+from embedding_backend.base.validation import checked
+from serving.logs import empty_rows
+from serving.logs.ids import IdFormat, not_an_id, parse_id, report_format, warn_if_doubtful
 from serving.logs.layout import (
     DENSE_COLUMNS,
     ID_COLUMNS,
@@ -39,6 +42,7 @@ class Log:
     dense: Floats  # [n, 13] raw counts, NaN where missing
     ids: Int64s  # [n, 26] bit patterns, 0 where empty
     lengths: Int32s | None = None  # [n, features]; only in other models' logs, which have bags
+    features: tuple[str, ...] = ID_COLUMNS  # their names
 
     def batches(self, rows: int) -> "Iterator[Log]":
         """Yield the log in consecutive parts of at most `rows` rows."""
@@ -46,19 +50,22 @@ class Log:
             part = slice(start, start + rows)
             labels = None if self.labels is None else self.labels[part]
             lengths = None if self.lengths is None else self.lengths[part]
-            yield Log(labels, self.dense[part], self.ids[part], lengths)
+            yield Log(labels, self.dense[part], self.ids[part], lengths, self.features)
 
     def __len__(self) -> int:
         return len(self.ids)
 
 
-def read_chunks(path: Path) -> Iterator[Log]:
-    """Yield a log a few megabytes at a time. No chunk is empty, and a log of no rows is refused."""
+def read_chunks(path: Path, id_format: IdFormat | None = None) -> Iterator[Log]:
+    """Yield a log a few megabytes at a time. No chunk is empty, and a log of no rows is refused.
+
+    With no `id_format`, ids are hexadecimal, but for Parquet's numbers, which are decimal.
+    """
     parser = None
     rows = 0
-    for number, lines in _blocks(path):
+    for number, lines in _blocks(path, id_format):
         if parser is None:
-            parser = _Parser(path, find_layout(path, lines))
+            parser = _Parser(path, find_layout(path, lines), id_format)
             number += parser.layout.skip
             lines = lines[parser.layout.skip :]
         if chunk := parser.parse(number, lines):
@@ -68,21 +75,33 @@ def read_chunks(path: Path) -> Iterator[Log]:
         raise InputError(f"{path} has no rows")
 
 
-def _blocks(path: Path) -> Iterator[tuple[int, list[str]]]:
+def _blocks(path: Path, id_format: IdFormat | None) -> Iterator[tuple[int, list[str]]]:
     if not is_parquet(path):
         return read_blocks(path)
     from serving.logs.parquet import as_lines  # slow to import, and rarely needed
 
-    return as_lines(path)
+    return as_lines(path, id_format)
 
 
-def read_log(*paths: Path) -> Log:
-    """Read logs into memory, one after another. All of them have labels, or none."""
+def _holds_numeric_ids(path: Path, layout: LogLayout) -> bool:
+    if not is_parquet(path):
+        return False
+    from serving.logs.parquet import holds_numbers
+
+    return holds_numbers(path, layout.features[len(DENSE_COLUMNS) :])
+
+
+def read_log(*paths: Path, id_format: str | None = None) -> Log:
+    """Read logs into memory, one after another. All of them have labels, or none.
+
+    `id_format` is "hex" or "decimal", as for `--ids`.
+    """
+    chosen = checked(id_format, IdFormat | None, "id_format")
     if not paths:
         raise InputError("no click log was given")
     chunks: list[Log] = []
     for path in paths:
-        for chunk in read_chunks(path):
+        for chunk in read_chunks(path, chosen):
             if chunks and (chunk.labels is None) != (chunks[0].labels is None):
                 without, other = (path, paths[0]) if chunk.labels is None else (paths[0], path)
                 raise InputError(f"{without} has no label column, but {other} has one")
@@ -118,9 +137,13 @@ class _Cells:
         """Mark the cells that match a pattern in full, ignoring case."""
         return _mask(pc.match_substring_regex(self.text, f"^(?i:{pattern})$"))
 
+    def absent(self) -> Array:
+        """Mark the cells that are empty, or say that a value is missing."""
+        return _mask(pc.is_in(pc.ascii_lower(self.text), pa.array(MISSING)))
+
     def filled(self, pattern: str, missing: str, reason: str) -> pa.Array:
         """Return the text with `missing` for absent values. Other cells must match `pattern`."""
-        absent = _mask(pc.is_in(pc.ascii_lower(self.text), pa.array(MISSING)))
+        absent = self.absent()
         self.refuse(~(absent | self.matching(pattern)), reason)
         return pc.if_else(absent, missing, self.text)
 
@@ -128,9 +151,11 @@ class _Cells:
 class _Parser:
     """A parser of one file's blocks, which remembers how the file treats empty last fields."""
 
-    def __init__(self, path: Path, layout: LogLayout) -> None:
+    def __init__(self, path: Path, layout: LogLayout, id_format: IdFormat | None) -> None:
         self.path = path
         self.layout = layout
+        self._id_format = id_format
+        self._reported_id_format = False
         self._strips_empty_fields = False
         self._keeps_empty_fields = False
 
@@ -140,17 +165,19 @@ class _Parser:
         # Files joined with `cat` repeat their byte-order mark and their header.
         text = pc.utf8_trim(pa.array(lines, pa.string()), "\n\ufeff\x1a")
         skipped = _mask(pc.equal(pc.utf8_trim(text, f' "\t{layout.delimiter}'), ""))
-        if layout.width == len(layout.features):
-            # With no label or row number, a full line of empty fields may be a row of missing
-            # values, and dropping it would shift every later score.
-            full = pc.count_substring(text, layout.delimiter).to_numpy() >= layout.width - 1
-            if (empty := np.flatnonzero(skipped & full)).size:
-                logger.warning(
-                    "%s: %d row(s) from line %d on have only empty fields, read as missing values",
-                    self.path,
-                    empty.size,
-                    first_number + empty[0],
-                )
+        # With no label or row number, a full line of empty fields may be a row of missing values,
+        # and dropping it would shift every later score.
+        only_inputs = layout.width == len(layout.features)
+        full = pc.count_substring(text, layout.delimiter).to_numpy() >= layout.width - 1
+        if (empty := np.flatnonzero(skipped & full)).size:
+            logger.warning(
+                "warning: %s: %d row(s) from line %d on have only empty fields, and are %s",
+                self.path,
+                empty.size,
+                first_number + empty[0],
+                empty_rows.READ if only_inputs else empty_rows.SKIPPED,
+            )
+        if only_inputs:
             skipped &= ~full
         if layout.header is not None:
             skipped |= _mask(pc.equal(text, layout.header))
@@ -176,8 +203,32 @@ class _Parser:
         return Log(
             labels=None if layout.label is None else _labels(cells([layout.label], ["label"])),
             dense=_counts(cells(layout.features[:split], DENSE_COLUMNS), layout.delimiter),
-            ids=_ids(cells(layout.features[split:], ID_COLUMNS)),
+            ids=self._ids(cells(layout.features[split:], ID_COLUMNS)),
         )
+
+    def _ids(self, cells: _Cells) -> Int64s:
+        text = pc.if_else(cells.absent(), "0", pc.ascii_lower(cells.text))
+        if not self._reported_id_format:
+            self._reported_id_format = True
+            self._report_id_format(text)
+        plain_hex = _mask(pc.match_substring_regex(text, f"^[0-9a-f]{{1,{_ID_DIGITS}}}$"))
+        if self._id_format is None and not plain_hex.all():
+            cells.refuse(~plain_hex, not_an_id(text[plain_hex.argmin()].as_py(), IdFormat.HEX))
+        id_format = self._id_format or IdFormat.HEX
+        if id_format == IdFormat.HEX and plain_hex.all():
+            ids = _plain_hex_ids(text)
+        else:
+            ids = _any_ids(cells, text, id_format)
+        return ids.reshape(-1, len(ID_COLUMNS))
+
+    def _report_id_format(self, text: pa.Array) -> None:
+        if self._id_format is not None:
+            report_format(self.path, self._id_format)
+        elif _holds_numeric_ids(self.path, self.layout):
+            report_format(self.path, IdFormat.DECIMAL)
+        else:
+            report_format(self.path, IdFormat.HEX)
+            warn_if_doubtful(self.path, IdFormat.HEX, text.unique().to_pylist())
 
     def _check_widths(self, fields: pa.Array, offsets: Array, numbers: Int64s, ended: bool) -> None:
         """Refuse a row of the wrong width, though one may gain or lose empty fields at its end.
@@ -240,9 +291,22 @@ def _counts(cells: _Cells, delimiter: str) -> Floats:
     return values.reshape(-1, len(DENSE_COLUMNS))
 
 
-def _ids(cells: _Cells) -> Int64s:
-    reason = f"is not an id of up to {_ID_DIGITS} hexadecimal digits"
-    text = pc.ascii_lpad(cells.filled(f"[0-9a-f]{{1,{_ID_DIGITS}}}", "0", reason), _ID_DIGITS, "0")
+def _plain_hex_ids(text: pa.Array) -> Int64s:
     # Padded to one length, the strings lie back to back in the array's data buffer.
-    packed = binascii.unhexlify(text.buffers()[2][: len(text) * _ID_DIGITS])
-    return np.frombuffer(packed, ">i8").astype(np.int64).reshape(-1, len(ID_COLUMNS))
+    padded = pc.ascii_lpad(text, _ID_DIGITS, "0")
+    packed = binascii.unhexlify(padded.buffers()[2][: len(text) * _ID_DIGITS])
+    return np.frombuffer(packed, ">i8").astype(np.int64)
+
+
+def _any_ids(cells: _Cells, text: pa.Array, id_format: IdFormat) -> Int64s:
+    """Parse the lower-case `text` of some cells, each distinct id once."""
+    encoded = text.dictionary_encode()
+    places = encoded.indices.to_numpy()
+    values = []
+    for place, token in enumerate(encoded.dictionary.to_pylist()):
+        try:
+            values.append(parse_id(token, id_format))
+        except ValueError as error:
+            cells.refuse(places == place, str(error))
+    ids: Int64s = np.array(values, np.uint64).view(np.int64)[places]
+    return ids

@@ -7,7 +7,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,8 @@ from embedding_backend.formats.source import natural_key, short_list
 from serving.logs import layout
 from serving.logs.columns import LogColumns
 from serving.logs.criteo import Log, read_chunks
+from serving.logs.empty_rows import data_rows
+from serving.logs.ids import IdFormat, parse_id, report_format, warn_if_doubtful
 from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 from serving.logs.tabular import Row, TabularFile
 from serving.protocol.options import LOG_COLUMNS
@@ -24,8 +26,6 @@ from serving.protocol.options import LOG_COLUMNS
 log = logging.getLogger(__name__)
 
 CHUNK_ROWS = 4096
-_DECIMAL = re.compile(r"([-+]?[0-9]{1,20})([.,]00?)?")
-_LARGEST_EXACT_FLOAT = 1 << 53
 _LABELS = {"true": 1.0, "false": 0.0}
 
 
@@ -38,13 +38,16 @@ class _Positions:
     label: int | None
 
 
-def read_for_model(path: Path, candidates: Sequence[LogColumns], dense: int) -> Iterator[Log]:
+def read_for_model(
+    path: Path, candidates: Sequence[LogColumns], dense: int, id_format: IdFormat | None = None
+) -> Iterator[Log]:
     """Yield a log's chunks, for a model that takes `dense` dense values.
 
     `candidates` are the column names of the model's versions. With none, the log is Criteo's.
+    With no `id_format`, ids are decimal unless they are plainly Criteo's raw ones.
     """
     if not candidates:
-        yield from read_chunks(path)
+        yield from read_chunks(path, id_format)
         return
     file = TabularFile(
         path, lambda names: any(_are_named(columns, names) for columns in candidates)
@@ -52,12 +55,14 @@ def read_for_model(path: Path, candidates: Sequence[LogColumns], dense: int) -> 
     named = [columns for columns in candidates if _are_named(columns, file.header or [])]
     criteo_shaped = dense == len(DENSE_COLUMNS) and len(candidates[0].features) == len(ID_COLUMNS)
     may_be_criteo = criteo_shaped or any({*columns.features} <= {*ID_COLUMNS} for columns in named)
-    hexadecimal = may_be_criteo and _has_hexadecimal_ids(file, named)
+    if id_format is None:
+        raw_criteo = may_be_criteo and _has_hexadecimal_ids(file, named)
+    else:
+        raw_criteo = may_be_criteo and id_format == IdFormat.HEX
     only_criteo_names = all(columns.are_criteo and not columns.dense for columns in named)
-    if (
-        hexadecimal and criteo_shaped and only_criteo_names and path.is_file()
-    ):  # A pipe cannot be read again.
-        yield from read_chunks(path)
+    can_reread = path.is_file()  # A pipe cannot be read again.
+    if raw_criteo and criteo_shaped and only_criteo_names and can_reread:
+        yield from read_chunks(path, id_format)
         return
     if not named:
         raise _no_header(file, candidates)
@@ -72,11 +77,20 @@ def read_for_model(path: Path, candidates: Sequence[LogColumns], dense: int) -> 
     if dense and not named[0].dense:
         names = ", ".join(header[position] for position in positions.dense)
         log.info("The dense values have no names in the model; reading them from %s.", names)
-    rows = _data_rows(file, only_inputs=len(header) == len({*positions.features, *positions.dense}))
+    inputs = {*positions.features, *positions.dense}
+    rows = data_rows(file, inputs, labelled=positions.label is not None)
     if not (block := list(itertools.islice(rows, CHUNK_ROWS))):
         raise InputError(f"{path} has no rows")
+    used = id_format or (IdFormat.HEX if raw_criteo else IdFormat.DECIMAL)
+    report_format(path, used)
+    if id_format is None and not raw_criteo:
+        cells = (file.cells_of(row)[n] for row in block for n in positions.features)
+        warn_if_doubtful(path, used, (token for cell in cells for token in _tokens(cell)))
+    # In Criteo's own form an empty cell is the id 0; otherwise it is an empty bag.
+    empty_bag = [0] if raw_criteo else []
     while block:
-        yield _parse(file, positions, block, hexadecimal=hexadecimal)
+        chunk = _parse(file, positions, block, used, empty_bag)
+        yield replace(chunk, features=named[0].features)
         block = list(itertools.islice(rows, CHUNK_ROWS))
 
 
@@ -156,29 +170,21 @@ def _find_positions(file: TabularFile, columns: LogColumns, dense: int) -> _Posi
     )
 
 
-def _data_rows(file: TabularFile, only_inputs: bool) -> Iterator[Row]:
-    """Yield the rows that are not empty.
-
-    If every column is an input, a full line of empty fields is a row too, since dropping it would
-    shift every later score.
-    """
-    warned = False
-    for number, cells in file.rows():
-        if any(cells) or (only_inputs and len(cells) >= len(file.header or ())):
-            if not (warned or any(cells)):
-                warned = True
-                log.warning("%s: line %d is read as a row of missing values", file.path, number)
-            yield number, cells
-
-
-def _parse(file: TabularFile, positions: _Positions, rows: Sequence[Row], hexadecimal: bool) -> Log:
+def _parse(
+    file: TabularFile,
+    positions: _Positions,
+    rows: Sequence[Row],
+    id_format: IdFormat,
+    empty_bag: list[int],
+) -> Log:
     labels, dense, lengths, ids = [], [], [], []
     for row in rows:
         cells = file.cells_of(row)
         position = 0  # of the cell being parsed, for the error
         try:
             for position in positions.features:
-                bag = _bag(cells[position].lower(), hexadecimal)
+                cell = cells[position].lower()
+                bag = empty_bag if cell in layout.MISSING else _bag(cell, id_format)
                 lengths.append(len(bag))
                 ids += bag
             for position in positions.dense:
@@ -201,29 +207,18 @@ def _parse(file: TabularFile, positions: _Positions, rows: Sequence[Row], hexade
     return Log(np.array(labels, np.float32) if labels else None, values, padded, sizes)
 
 
-def _bag(cell: str, hexadecimal: bool) -> list[int]:
-    """Parse a cell into unsigned ids.
+def _bag(cell: str, id_format: IdFormat) -> list[int]:
+    """Parse a lower-case cell into unsigned ids."""
+    try:
+        return [parse_id(token, id_format) for token in _tokens(cell)]
+    except ValueError as error:
+        if re.search(r"[,;^:/]", cell):
+            raise ValueError(f"{error}; a bag's ids are separated by spaces or |") from error
+        raise
 
-    In Criteo's own form an empty cell is the id 0; otherwise it is an empty bag.
-    """
-    if cell in layout.MISSING:
-        return [0] if hexadecimal else []
-    if cell[0] + cell[-1] in ("[]", "()"):
+
+def _tokens(cell: str) -> list[str]:
+    """Split a cell into the text of each of its ids."""
+    if cell[:1] + cell[-1:] in ("[]", "()"):
         cell = cell[1:-1].replace(",", " ")
-    return [_id(token, hexadecimal) for token in re.split(r"[ |]", cell) if token]
-
-
-def _id(token: str, hexadecimal: bool) -> int:
-    if re.fullmatch(r"(0x)?[0-9a-f]{1,16}" if hexadecimal else r"0x[0-9a-f]{1,16}", token):
-        return int(token, 16)
-    if hexadecimal or not (match := _DECIMAL.fullmatch(token)):
-        form = (
-            "hexadecimal, as this log's are" if hexadecimal else "decimal, or hexadecimal after 0x"
-        )
-        raise ValueError(f"is not an id: ids are {form}, and a bag's are separated by spaces or |")
-    value = int(match[1])
-    if match[2] and abs(value) >= _LARGEST_EXACT_FLOAT:
-        raise ValueError("was saved as a floating-point number, which loses an id's last digits")
-    if not -(1 << 63) <= value < 1 << 64:
-        raise ValueError("does not fit in 64 bits")
-    return value % (1 << 64)
+    return [token for token in re.split(r"[ |]", cell) if token]

@@ -54,6 +54,8 @@ def find_layout(path: Path, lines: Sequence[str]) -> LogLayout:
         label, features = _by_name(f"{path}, line {start}", names)
         return LogLayout(delimiter, len(names), label, features, header, start)
 
+    if header is None and not any(map(any, rows[:start])):
+        start = 0  # Lines of only empty fields may be rows, and the parser decides that.
     body = [row for row in rows[start:] if any(row)]
     if not body:
         raise InputError(f"{path} has no rows")

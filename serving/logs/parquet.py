@@ -1,6 +1,7 @@
 """A Parquet click log as comma-separated lines, so that one parser checks every log."""
 
 import binascii
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.parquet import open_parquet
+from serving.logs.ids import IdFormat
 from serving.logs.layout import DENSE_COLUMNS, find_layout
 
 BATCH_ROWS = 16384
@@ -23,8 +26,17 @@ def batches(path: Path) -> Iterator[pa.RecordBatch]:
         yield from file.iter_batches(BATCH_ROWS, columns=names)
 
 
-def as_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield blocks as `read_blocks` does. The header is line 0, so that line n is row n."""
+def holds_numbers(path: Path, positions: Sequence[int]) -> bool:
+    """Tell whether any of the columns at these positions holds numbers rather than text."""
+    return any(_numeric(batch, positions) for batch in itertools.islice(batches(path), 1))
+
+
+def as_lines(path: Path, id_format: IdFormat | None) -> Iterator[tuple[int, list[str]]]:
+    """Yield blocks as `read_blocks` does. The header is line 0, so that line n is row n.
+
+    With an `id_format`, an id that is a number has the digits that it would have in a CSV file.
+    With none, its value is written in hexadecimal, since the parser then expects that.
+    """
     number = 0
     header = []
     ids: Sequence[int] = ()
@@ -33,8 +45,13 @@ def as_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
         if not number:
             header = [",".join(_text(pa.array(batch.schema.names)).to_pylist()) + "\n"]
             ids = find_layout(path, header + _lines(columns)).features[len(DENSE_COLUMNS) :]
-        for position in _numeric(path, batch, ids):
-            columns[position] = _hexadecimal(path, batch, position)
+        if any(position >= batch.num_columns for position in ids):
+            raise InputError(f"{path} has {batch.num_columns} columns, too few for Criteo's format")
+        if id_format is None:
+            _refuse_mixed_ids(path, batch, ids)
+        for position in _numeric(batch, ids):
+            values = _whole_numbers(path, batch, position)
+            columns[position] = _text(pa.array(values)) if id_format else _hexadecimal(values)
         lines = ([] if number else header) + _lines(columns)
         yield number, lines
         number += len(lines)
@@ -51,23 +68,29 @@ def _lines(columns: Sequence[pa.Array]) -> list[str]:
     return [line + "\n" for line in pc.binary_join_element_wise(*columns, ",").to_pylist()]
 
 
-def _numeric(path: Path, batch: pa.RecordBatch, ids: Sequence[int]) -> list[int]:
-    """Return the id columns that hold numbers, which are the ids' values and not their digits."""
-    if any(position >= batch.num_columns for position in ids):
-        raise InputError(f"{path} has {batch.num_columns} columns, too few for Criteo's format")
-    filled = {n: batch.column(n).type for n in ids if batch.column(n).null_count < len(batch)}
-    numeric = [n for n, t in filled.items() if pa.types.is_integer(t) or pa.types.is_floating(t)]
-    if 0 < len(numeric) < len(filled):
+def _filled(batch: pa.RecordBatch, positions: Sequence[int]) -> list[int]:
+    return [n for n in positions if batch.column(n).null_count < len(batch)]
+
+
+def _numeric(batch: pa.RecordBatch, positions: Sequence[int]) -> list[int]:
+    """Return those of the positions whose columns hold numbers."""
+    types = {n: batch.column(n).type for n in _filled(batch, positions)}
+    return [n for n, t in types.items() if pa.types.is_integer(t) or pa.types.is_floating(t)]
+
+
+def _refuse_mixed_ids(path: Path, batch: pa.RecordBatch, ids: Sequence[int]) -> None:
+    numeric = _numeric(batch, ids)
+    if 0 < len(numeric) < len(_filled(batch, ids)):
         raise InputError(
             f"{path}: column {batch.schema.names[numeric[0]]} holds numbers and other id columns "
-            "hold text, so its hexadecimal ids may have been read as decimal; save them as text"
+            "hold text, so its hexadecimal ids may have been read as decimal; save them as text, "
+            "or give --ids hex or --ids decimal"
         )
-    return numeric
 
 
-def _hexadecimal(path: Path, batch: pa.RecordBatch, position: int) -> pa.Array:
-    """Convert a column of numeric ids to 16 hexadecimal digits each."""
-    values = batch.column(position).fill_null(0).to_numpy()
+def _whole_numbers(path: Path, batch: pa.RecordBatch, position: int) -> Array:
+    """Return a column of numeric ids as integers, with 0 for a missing one."""
+    values: Array = batch.column(position).fill_null(0).to_numpy()
     if values.dtype.kind == "f":  # pandas widens integers that have gaps
         values = np.where(np.isnan(values), 0, values)
         exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
@@ -76,7 +99,13 @@ def _hexadecimal(path: Path, batch: pa.RecordBatch, position: int) -> pa.Array:
                 f"{path}: column {batch.schema.names[position]} holds floating-point numbers "
                 "that are not exact ids; save ids as integers or as hexadecimal text"
             )
-    elif values.dtype == np.int32:  # Criteo's 32-bit ids, as their bit patterns
+        return values.astype(np.int64)
+    return values
+
+
+def _hexadecimal(values: Array) -> pa.Array:
+    """Convert integers to 16 hexadecimal digits each."""
+    if values.dtype == np.int32:  # Criteo's 32-bit ids, as their bit patterns
         values = values.view(np.uint32)
     digits = binascii.hexlify(values.astype(np.int64).astype(">i8").tobytes())
     return pa.array(np.frombuffer(digits, "S16")).cast(pa.string())

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,8 @@ from serving.logs.layout import DELIMITERS, MISSING, TOTALS
 from serving.logs.text import is_parquet, read_blocks
 
 Row = tuple[int, list[str]]  # a line number, and the cells
+
+log = logging.getLogger(__name__)
 
 _HEAD_ROWS = 200
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -28,7 +31,8 @@ class TabularFile:
     def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:
         self.path = path
         self.delimiter = ","
-        if is_parquet(path):
+        self.is_parquet = is_parquet(path)
+        if self.is_parquet:
             rows = _parquet_rows(path)
         else:
             lines: Iterator[str] = (line for _, block in read_blocks(path) for line in block)
@@ -43,13 +47,36 @@ class TabularFile:
         self._header_at = next(found, -1)
         self.header = None if self._header_at < 0 else header_names(self.head[self._header_at][1])
 
+    @property
+    def has_one_column(self) -> bool:
+        """Whether the header is one name, with no delimiter after it."""
+        return self.header is not None and len(self.head[self._header_at][1]) == 1
+
     def rows(self) -> Iterator[Row]:
-        """Yield the rows after the header, without blank lines and repeats of the header."""
+        """Yield the rows after the header, but for its repeats. A blank line has no cells."""
+        warned = False
         for number, cells in itertools.chain(self.head[self._header_at + 1 :], self._rest):
-            if (len(cells) > 1 or any(cells)) and header_names(cells) != self.header:
-                if re.match(TOTALS, cells[0]):
+            if header_names(cells) != self.header:
+                if cells and re.match(TOTALS, cells[0]):
                     raise InputError(f"{self.path}, line {number}: remove this row of totals")
+                if not warned and (lines := self._joined_rows(cells)):
+                    warned = True
+                    log.warning(
+                        "warning: %s: a quoted cell makes one row of lines %d to %d; if they are "
+                        "several rows, remove the quote",
+                        self.path,
+                        number - lines + 1,
+                        number,
+                    )
                 yield number, cells
+
+    def _joined_rows(self, cells: list[str]) -> int:
+        """Count a row's lines if each is as wide as a row, as after a stray quote, or return 0."""
+        if self.is_parquet or not self.header or "\n" not in "".join(cells):
+            return 0
+        lines = self.delimiter.join(cells).split("\n")
+        widths = (line.count(self.delimiter) + 1 for line in lines if line)
+        return len(lines) if min(widths) >= len(self.header) else 0
 
     def cells_of(self, row: Row) -> list[str]:
         """Return a row's cells, as many as the header has names. Only empty ones may be extra."""
@@ -98,6 +125,8 @@ def _delimiter_rank(
 def _text_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     # Files joined with `cat` repeat their byte-order mark.
     cleaned = (line.strip("\ufeff\x1a") for line in lines)
+    # A line of spaces is a blank one, and not an empty cell.
+    cleaned = (line if line.strip(" \n") else "\n" for line in cleaned)
     reader = csv.reader(cleaned, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
