@@ -13,6 +13,7 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.store.reader import LocalStore, MappedTable
 from loadtests.generator.workload import Workload
 from serving.logs.criteo import read_chunks
+from serving.logs.ids import IdFormat
 from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 from serving.protocol import packed
 from serving.protocol.signature import Signature
@@ -44,7 +45,8 @@ def open_traffic(workload: Workload, signature: Signature, worker: int, workers:
     """Open one worker's traffic. All workers agree on which ids are hot."""
     features = packed.feature_count(signature)
     if workload.log:
-        return _Replay(Path(workload.log), signature, worker / workers)
+        id_format = IdFormat(workload.id_format) if workload.id_format else None
+        return _Replay(Path(workload.log), id_format, signature, worker / workers)
     rng = np.random.default_rng([workload.seed, worker])
     if not workload.repository:
         columns = [_Ids(workload.ids or MADE_UP_IDS, None)] * features
@@ -69,7 +71,9 @@ def open_traffic(workload: Workload, signature: Signature, worker: int, workers:
 class _Replay:
     """`Traffic` that gives a log's rows in order, over and over."""
 
-    def __init__(self, path: Path, signature: Signature, start_share: float) -> None:
+    def __init__(
+        self, path: Path, id_format: IdFormat | None, signature: Signature, start_share: float
+    ) -> None:
         dense, features = packed.dense_features(signature), packed.feature_count(signature)
         if dense != len(DENSE_COLUMNS) or features > len(ID_COLUMNS):
             raise InputError(
@@ -78,7 +82,7 @@ class _Replay:
             )
         chunks = []
         self._rows = 0
-        for chunk in read_chunks(path):
+        for chunk in read_chunks(path, id_format):
             chunks.append(chunk)
             self._rows += len(chunk)
             if self._rows >= LOG_ROWS:

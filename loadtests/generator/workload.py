@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 from embedding_backend.base.errors import InputError
 from loadtests.fixtures.traces import ZIPF
+from serving.logs.ids import IdFormat
 
 Number = TypeVar("Number", int, float)
 
@@ -28,6 +29,7 @@ class Workload:
     drift: float = 0.0
     unknown: float = 0.0
     seed: int = 0
+    id_format: str = ""  # of the log: an `IdFormat`, or empty for its default
 
     def __post_init__(self) -> None:
         host, _, port = self.url.rpartition(":")
@@ -39,12 +41,17 @@ class Workload:
         if not well_formed or not 1 <= self.row_range[0] <= self.row_range[1]:
             raise InputError(f"--rows must be like 1 or 100-700, not {self.rows!r}")
         if self.log and (self.ids or self.drift or self.unknown or self.skew != ZIPF):
-            raise InputError("--log is sent as it is: drop --ids, --skew, --drift and --unknown")
+            raise InputError("--log is sent as it is: drop --ids N, --skew, --drift and --unknown")
+        if self.id_format and not self.log:
+            raise InputError(f"--ids {self.id_format} says how a log writes its ids: give --log")
 
     @classmethod
     def from_options(cls, url: str, options: argparse.Namespace) -> Self:
         """Make a workload from a URL and the options that `add_workload_options` adds."""
-        given = {field.name: getattr(options, field.name) for field in fields(cls)[1:]}
+        names = [field.name for field in fields(cls) if field.name not in ("url", "id_format")]
+        given = {name: getattr(options, name) for name in names}
+        if isinstance(options.ids, str):
+            given |= {"ids": 0, "id_format": options.ids}
         return cls(url.removeprefix("http://").rstrip("/"), **given)
 
     @property
@@ -77,6 +84,11 @@ def between(low: Number, high: float = math.inf) -> Callable[[str], Number]:
     return number
 
 
+def count_or_format(text: str) -> int | str:
+    """Parse --ids, which is a number of ids to draw from, or the format of a log's."""
+    return text if text in list(IdFormat) else between(0, 1 << 48)(text)
+
+
 def add_option(
     parser: argparse.ArgumentParser,
     flag: str,
@@ -103,7 +115,7 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
         ("--rows", "N|LEAST-MOST", str, "rows in a request"),
         ("--repository", "PATH", str, "draw from the model's own ids, in this repository"),
         ("--log", "FILE", str, "replay this click log instead"),
-        ("--ids", "N", between(0, 1 << 48), "draw from at most N ids of each table"),
+        ("--ids", "N|hex|decimal", count_or_format, "the most ids a table; or the log's format"),
         ("--skew", "S", between(0.0, 5), "the Zipf exponent; 0 is uniform"),
         ("--drift", "SHARE", between(0.0, 600), "the share of ranks that change id each minute"),
         ("--unknown", "SHARE", between(0.0, 1), "the share of ids that no table has"),

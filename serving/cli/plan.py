@@ -13,6 +13,8 @@ from embedding_backend.cache.size import Size, parse_size
 from embedding_backend.remote.client.url import STORE, parse_url
 from serving.cli import store_options
 from serving.cli.console import out, print_table, progress_bar
+from serving.cli.log_options import Ids
+from serving.logs.ids import IdFormat
 
 if TYPE_CHECKING:
     from serving.tools.store_sizing import ExpectedTraffic
@@ -44,16 +46,19 @@ def plan(
     node_memory: store_options.NodeMemory = None,
     replicate: store_options.Replicate = None,
     host_cache: store_options.HostCache = "0",
+    ids: Ids = None,
 ) -> None:
     """Size a cache by replaying a log; or, with --nodes or --store, place the tables on nodes."""
     from serving.repository.layout import find_version
 
+    if ids and log is None:
+        raise InputError("--ids says how a log writes its ids: give a LOG")
     if log is None and nodes is None:  # with a log alone, it is about the cache
         store = store or os.environ.get(STORE) or None
     if nodes is None and store is None:
         if log is None or node_memory or replicate or host_cache != "0":
             raise InputError("give a LOG to size a cache, or --nodes or --store to place shards")
-        _size_cache(find_version(model), log, cache, batch, eviction, plot)
+        _size_cache(find_version(model), log, ids, cache, batch, eviction, plot)
     elif nodes is not None and store is not None:
         raise InputError("give --nodes or --store, not both")
     elif cache or eviction:
@@ -62,7 +67,7 @@ def plan(
         memory = store_options.node_bytes(node_memory)
         from serving.tools.store_sizing import ExpectedTraffic
 
-        traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size())
+        traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size(), ids)
         replicated = parse_size(replicate, "--replicate")
         _plan_shards(find_version(model), nodes or store or "", memory, traffic, replicated)
 
@@ -101,7 +106,13 @@ def _plan_shards(
 
 
 def _size_cache(
-    folder: Path, log: Path, cache: list[str] | None, batch: int, eviction: str | None, plot: Path
+    folder: Path,
+    log: Path,
+    ids: IdFormat | None,
+    cache: list[str] | None,
+    batch: int,
+    eviction: str | None,
+    plot: Path,
 ) -> None:
     """Print and plot the hit rate at each cache size."""
     from serving.tools.cache_sizing import SIZES, draw, size_cache
@@ -111,7 +122,7 @@ def _size_cache(
     sizes = cache or SIZES
     with progress_bar() as bar:
         task = bar.add_task("Replaying", total=len(sizes))
-        sizing = size_cache(folder, log, sizes, batch, eviction, lambda: bar.advance(task))
+        sizing = size_cache(folder, log, sizes, batch, eviction, lambda: bar.advance(task), ids)
     out.print(
         f"Replayed {sizing.replayed_rows:,} rows in batches of {batch}, and measured the last "
         f"{sizing.measured_rows:,}. {sizing.unknown_share:.1%} of their ids are unknown."

@@ -12,6 +12,7 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import atomic_write
 from serving.cli.console import err, progress_bar
 from serving.cli.console import out as console
+from serving.cli.log_options import Ids
 
 
 def predict(
@@ -24,6 +25,7 @@ def predict(
         Path | None,
         typer.Option(metavar="SCORES.csv", help="The file to write. [default: standard output]"),
     ] = None,
+    ids: Ids = None,
 ) -> None:
     """Score each row of a click log, in the log's order."""
     import numpy as np
@@ -33,16 +35,18 @@ def predict(
     from serving.logs.for_model import read_for_model
     from serving.quality import auc, log_loss
     from serving.tools.score_log import score_log
+    from serving.tools.unknown_ids import UnknownIds
 
     if out is not None and out.exists() and log.exists() and out.samefile(log):
         raise InputError(f"--out {out} is the log, which it would overwrite")
     rows = 0
+    unknown = UnknownIds()
     labels, labelled_scores = [], []
     with Client(url, model, "http") as client, _output(out) as file, progress_bar() as bar:
         task = bar.add_task("Scoring", total=None, visible=out is not None)
         columns = from_parameters(client.parameters())
-        for chunk in read_for_model(log, columns, client.dense_features()):
-            scores = score_log(client, chunk, first_row=rows)
+        for chunk in read_for_model(log, columns, client.dense_features(), ids):
+            scores = score_log(client, chunk, first_row=rows, unknown=unknown)
             if not rows:
                 file.write("score\n")
             np.savetxt(file, scores, fmt="%.9g")
@@ -57,6 +61,11 @@ def predict(
         summary += f": AUC {auc(truth, scores):.4f}, log loss {log_loss(truth, scores):.4f}"
     report = console if out else err  # Without --out, standard output holds the scores.
     report.print(summary + ".")
+    if unknown.looked_up:
+        report.print(f"{unknown}.")
+        unknown.warn_if_high(model)
+    else:
+        report.print("This server does not count unknown ids; `ctrserve verify --log` does.")
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import typer
 from embedding_backend.base.errors import InputError
 from serving.cli.console import out as console
 from serving.cli.console import progress_bar
+from serving.cli.log_options import Ids
 from serving.training.defaults import MIN_COUNT
 
 if TYPE_CHECKING:
@@ -29,13 +30,14 @@ def train(
     seed: Annotated[
         int, typer.Option(min=0, metavar="S", help="Fixes the shuffle and the first weights.")
     ] = 0,
+    ids: Ids = None,
 ) -> None:
     """Train a small DLRM on click logs."""
     from serving.logs.criteo import read_log
 
     with progress_bar() as bar:
         bar.add_task("Reading", total=None)
-        log = read_log(*logs)
+        log = read_log(*logs, id_format=ids)
     if log.labels is None:
         raise InputError(
             f"{logs[0]} has no label column; training needs a 0 or 1 before each row's counts, "
@@ -58,6 +60,8 @@ def train(
         f"AUC {auc}, log loss {trained.log_loss:.4f} on the last {trained.measured_rows:,} "
         "training rows, each scored before it was trained on."
     )
+    if ids:
+        console.print(f"Give --ids {ids} to `predict`, `verify` and `plan` too.")
     console.print(f"Wrote {out}. Next:")
     console.print(f"  ctrserve convert {shlex.quote(str(out))} --out REPO --name NAME")
 

@@ -11,6 +11,8 @@ from rich.progress import Progress, TaskID
 from embedding_backend.base.errors import Error, InputError
 from serving.cli.console import out, print_table, progress_bar
 from serving.cli.inspect import models_at
+from serving.cli.log_options import Ids
+from serving.logs.ids import IdFormat
 
 TOLERANCE = 1e-5
 
@@ -34,6 +36,7 @@ def verify(
         float | None,
         typer.Option(metavar="X", help=f"The largest error that passes. [default: {TOLERANCE:g}]"),
     ] = None,
+    ids: Ids = None,
 ) -> None:
     """Check every version's checksums and, given a log, the model's scores."""
     from embedding_backend.store.manifest import check_files
@@ -44,6 +47,8 @@ def verify(
         raise InputError("give --scores or --against, not both")
     if (scores or against) and log is None:
         raise InputError("comparing scores needs the rows to score: give --log LOG")
+    if ids and log is None:
+        raise InputError("--ids says how a log writes its ids: give --log LOG")
     if tolerance is not None and not (tolerance >= 0 and (scores or against)):
         raise InputError("--tolerance takes a number from 0 up, and needs --scores or --against")
     if log is None:
@@ -60,7 +65,8 @@ def verify(
         deltas = f", and {count:,} deltas" if count else ""
         out.print(f"{folder}: every file matches its checksum ({decimal(size)}{deltas}).")
     if log is not None:
-        _compare(folders[0], log, scores, against, TOLERANCE if tolerance is None else tolerance)
+        tolerance = TOLERANCE if tolerance is None else tolerance
+        _compare(folders[0], log, ids, scores, against, tolerance)
 
 
 def _show(bar: Progress, task: TaskID, done: int, total: int) -> None:
@@ -68,7 +74,12 @@ def _show(bar: Progress, task: TaskID, done: int, total: int) -> None:
 
 
 def _compare(
-    folder: Path, log: Path, scores: Path | None, against: Path | None, tolerance: float
+    folder: Path,
+    log: Path,
+    ids: IdFormat | None,
+    scores: Path | None,
+    against: Path | None,
+    tolerance: float,
 ) -> None:
     """Score a log and print the figures. Raise if a score is too far from its reference."""
     import numpy as np
@@ -83,14 +94,19 @@ def _compare(
     reference = read_scores(scores) if scores else None
     with progress_bar() as bar:
         bar.add_task("Scoring", total=None)
-        own = score(folder, log)
+        own = score(folder, log, ids)
         if other:
-            reference = score(other, log).scores
+            compared = score(other, log, ids)
+            reference = compared.scores
     rows = len(own.scores)
     name = other or scores
     if reference is not None and len(reference) != rows:
         raise InputError(f"{name} has {len(reference):,} scores, but {log} has {rows:,} rows")
     out.print(f"Scored {rows:,} rows of {log}.")
+    out.print(f"{own.unknown}.")
+    own.unknown.warn_if_high(folder)
+    if other:
+        compared.unknown.warn_if_high(other)
     if (labels := own.labels) is not None:
         results = [(str(folder), own.scores)]
         if reference is not None:

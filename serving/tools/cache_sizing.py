@@ -20,6 +20,7 @@ from embedding_backend.cache.strategies import Strategy
 from embedding_backend.options import TableOptions
 from embedding_backend.tiers import open_tiers
 from serving.logs.for_version import read_bags
+from serving.logs.ids import IdFormat
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ def size_cache(
     batch: int,
     eviction: str | None,
     progress: Callable[[], None],
+    id_format: IdFormat | None = None,
 ) -> CacheSizing:
     """Replay the log at `path` through a cache of each size, calling `progress` after each.
 
@@ -64,7 +66,7 @@ def size_cache(
     tiers = open_tiers(
         folder, TableOptions(eviction=checked(eviction, Strategy | None, "eviction"))
     )
-    batches = read_bags(path, folder, batch)
+    batches = read_bags(path, folder, batch, id_format)
     warming = len(batches) // 3
     measured = sum(bags.rows for bags in batches[warming:])
     points = []
@@ -84,7 +86,9 @@ def size_cache(
         hits, misses, unknown = cache.totals.sum(axis=0)[[HITS, MISSES, UNKNOWNS]].tolist()
         known = hits + misses
         if not known:
-            raise InputError(f"the model has a row for none of the ids measured in {path}")
+            raise InputError(
+                f"the model has a row for none of the ids measured in {path}; check --ids"
+            )
         points.append(Point(label, geometry.rows, geometry.bytes, hits / known, misses / measured))
         progress()
     if not points:

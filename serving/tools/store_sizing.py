@@ -23,6 +23,7 @@ from embedding_backend.remote.layout.sidecars import sidecar_bytes
 from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
 from embedding_backend.store.reader import LocalStore
 from serving.logs.for_version import read_bags
+from serving.logs.ids import IdFormat
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class ExpectedTraffic:
     log: Path | None
     batch: int
     cache: Size  # in front of the store
+    id_format: IdFormat | None = None  # of the log
 
     def basis(self, store: LocalStore) -> str:
         """Say what the loads are estimated from, for the heading of a printed plan."""
@@ -61,7 +63,7 @@ class ExpectedTraffic:
         if self.log is None:
             loads = expected_loads(store, partition_counts, cache, self.batch)
         else:
-            batches = read_bags(self.log, store.folder, self.batch)
+            batches = read_bags(self.log, store.folder, self.batch, self.id_format)
             loads = replayed_loads(store, partition_counts, cache, batches)
         sizes = map(partition_bytes, store.schema.tables, partition_counts)
         return list(map(Demand, loads, sizes))

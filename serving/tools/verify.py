@@ -6,11 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.base.arrays import Array, Floats
+from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.errors import InputError
+from embedding_backend.cache.counters import UNKNOWNS
+from embedding_backend.tables import Tables
+from serving.logs.criteo import Log
 from serving.logs.for_version import read_for_version
+from serving.logs.ids import IdFormat
 from serving.logs.tabular import TabularFile
 from serving.scoring.engine import Engine
+from serving.tools.unknown_ids import UnknownIds
 
 SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
 _OUT_OF_RANGE = "is not a probability from 0 to 1 (a logit needs a sigmoid first)"
@@ -19,13 +24,14 @@ _BATCH_ROWS = 1024
 
 @dataclass(frozen=True)
 class Scored:
-    """A log's scores, and its labels if it has any."""
+    """A log's scores, its labels if it has any, and the count of its unknown ids."""
 
     scores: Floats  # [n]
     labels: Floats | None  # [n]
+    unknown: UnknownIds
 
 
-def score(folder: Path, log: Path) -> Scored:
+def score(folder: Path, log: Path, id_format: IdFormat | None = None) -> Scored:
     """Score a log with a version, in this process and on the CPU."""
     engine = Engine.load(folder, device="cpu", cache=0)
     if not engine.info.has_dense_part:
@@ -33,7 +39,8 @@ def score(folder: Path, log: Path) -> Scored:
     scores: list[Floats] = []
     labels = []
     rows = 0
-    for chunk in read_for_version(log, folder):
+    unknown = UnknownIds()
+    for chunk in read_for_version(log, folder, id_format):
         for part in chunk.batches(_BATCH_ROWS):
             try:
                 scores.append(engine.predict(part.dense, part.ids, part.lengths)[:, 0])
@@ -42,9 +49,24 @@ def score(folder: Path, log: Path) -> Scored:
                     f"{log}: {error} (row 0 here is the log's data row {rows + 1})"
                 ) from error
             rows += len(part)
+        unknown.add(engine.tables.layout.names, _id_counts(engine.tables, chunk))
         if chunk.labels is not None:
             labels.append(chunk.labels)
-    return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None)
+    return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None, unknown)
+
+
+def _id_counts(tables: Tables, log: Log) -> Int64s:
+    """Count each feature's known and unknown ids, [F, 2]. The tables count only by table."""
+    bags, features = tables.layout.bags(log.ids, log.lengths), tables.schema.features
+    feature_of_id = np.tile(np.arange(len(features)), bags.rows).repeat(np.diff(bags.offsets))
+    counts = []
+    for number, feature in enumerate(features):
+        ids = bags.ids[feature_of_id == number]
+        before = tables.counters()[:, UNKNOWNS].sum()
+        tables.rows(feature.table, ids)
+        unknown = tables.counters()[:, UNKNOWNS].sum() - before
+        counts.append((len(ids) - unknown, unknown))
+    return np.array(counts)
 
 
 def read_scores(path: Path) -> Array:

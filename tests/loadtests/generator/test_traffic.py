@@ -1,5 +1,7 @@
 """What the generator sends, and when."""
 
+import argparse
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from embedding_backend.base.errors import InputError
 from loadtests.generator.replies import InferenceReply, WrongReply, check_reply
 from loadtests.generator.schedule import Schedule, arrivals
 from loadtests.generator.traffic import checked_signature, open_traffic
-from loadtests.generator.workload import Workload
+from loadtests.generator.workload import Workload, add_workload_options
 from serving.logs.criteo import read_log
 from serving.protocol.signature import Signature
 from serving.training.synthetic import write_synthetic_log
@@ -80,6 +82,19 @@ def test_small_requests_are_not_repeated():
     assert len({source(3, 0)["dense"].tobytes() for _ in range(300)}) == 300
 
 
+@pytest.mark.parametrize(
+    ("flags", "key"), [([], 0x1230), (["--ids", "hex"], 0x1230), (["--ids", "decimal"], 1230)]
+)
+def test_ids_says_how_a_log_is_read(tmp_path, flags, key):
+    (tmp_path / "log").write_text(",".join(["1"] * 14 + ["1230"] * 26))
+    parser = argparse.ArgumentParser()
+    add_workload_options(parser)
+    options = parser.parse_args(["--model", "m", "--log", str(tmp_path / "log"), *flags])
+    workload = Workload.from_options("127.0.0.1:1", options)
+    source = open_traffic(workload, checked_signature(CRITEO, workload), 0, 1)
+    assert source(1, 0)["ids"].tolist() == [[key] * 26]
+
+
 def test_a_log_is_replayed_in_order_from_each_workers_place(tmp_path):
     write_synthetic_log(tmp_path / "log", 10, seed=0)
     log, source = read_log(tmp_path / "log"), traffic(CRITEO, 1, log=str(tmp_path / "log"))
@@ -95,6 +110,7 @@ def test_a_log_is_replayed_in_order_from_each_workers_place(tmp_path):
         *(({"rows": rows}, "--rows must be like") for rows in ("0", "7-3", "x", "1-", "-1")),
         ({"rows": "1-9000"}, "at most 8192 rows"),
         ({"log": "log", "unknown": 0.1}, "--log is sent as it is"),
+        ({"id_format": "hex"}, "--ids hex says how a log writes its ids"),
         ({"log": "log"}, "the model takes 3 values"),
     ],
 )

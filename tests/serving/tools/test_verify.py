@@ -77,6 +77,39 @@ def test_one_wrong_score_fails_and_is_located(verify):
         verify("repo/m/1 --log log.csv --scores off.npy")
 
 
+@pytest.mark.parametrize(
+    ("row", "share", "warning"),
+    [
+        ("1,5,6 7 8,1 2", "0 of 70 ids are unknown (0.0%)", None),
+        ("1,5,6 7 2000,1 12", "20 of 70 ids are unknown (28.6%)", None),
+        # `item` shares its table with `history`, whose ids are known.
+        ("1,2000,6 7 8,", "10 of 50 ids are unknown (20.0%)", "nearly all the ids of item (100%)"),
+        ("2,-5,6 -7 -8,1", "40 of 60 ids are unknown (66.7%)", "most of the log's ids"),
+    ],
+)
+def test_unknown_ids_are_counted(verify, tmp_path, caplog, row, share, warning):
+    (tmp_path / "u.csv").write_text("x0,x1,x2,user,item,history,tags\n" + f"0,0,0,{row}\n" * 10)
+    assert share in verify("repo/m --log u.csv")
+    assert f"{warning} are unknown" in caplog.text if warning else "warning" not in caplog.text
+
+
+def test_raw_ids_in_direct_tables_are_all_unknown(verify, reference_data, caplog):
+    case = reference_data / "awkward/raw-ids-all-unknown"
+    CliRunner().invoke(app, ["convert", str(case / "model.pt"), "--out", "repo", "--name", "raw"])
+    assert "156 of 156 ids are unknown" in verify(f"repo/raw --log {case}/clicks.tsv")
+    assert "most of the log's ids are unknown" in caplog.text
+
+
+def test_bare_hexadecimal_ids(verify, reference_data, tmp_path):
+    shutil.copytree(reference_data / "awkward/bare-hex-ids", tmp_path, dirs_exist_ok=True)
+    CliRunner().invoke(
+        app, "convert site.npz --out repo --name s --dense dense.onnx --spec spec.toml"
+    )
+    assert "Every score is within" in verify(
+        "repo/s --log rows.csv --scores expected.csv --ids hex"
+    )
+
+
 def test_another_version_under_a_tolerance(verify):
     with pytest.raises(Error, match="differ by more than --tolerance 1e-05"):
         verify("repo/m --log log.csv --against repo/m/1")
@@ -90,6 +123,7 @@ def test_another_version_under_a_tolerance(verify):
         ("repo/m --scores torch.csv", "give --log"),
         ("repo/m --log log.csv --scores torch.csv --against repo/m/1", "not both"),
         ("repo/m --log log.csv --scores torch.csv --tolerance nan", "from 0 up"),
+        ("repo/m --ids hex", "give --log"),
         ("repo/m --log log.csv --tolerance 1", "needs --scores or --against"),
         ("repo/m --log log.csv --against repo/m", "name another version"),
         ("repo/m --log log.csv --scores short.npy", "has 59 scores, but log.csv has 60 rows"),
