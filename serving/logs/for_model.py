@@ -26,6 +26,7 @@ from serving.protocol.options import LOG_COLUMNS
 log = logging.getLogger(__name__)
 
 CHUNK_ROWS = 4096
+_BRACKETED = re.compile(r"\([0-9]+\)")
 _LABELS = {"true": 1.0, "false": 0.0}
 
 
@@ -178,6 +179,7 @@ def _parse(
     empty_bag: list[int],
 ) -> Log:
     labels, dense, lengths, ids = [], [], [], []
+    bracketed = []
     for row in rows:
         cells = file.cells_of(row)
         position = 0  # of the cell being parsed, for the error
@@ -185,6 +187,8 @@ def _parse(
             for position in positions.features:
                 cell = cells[position].lower()
                 bag = empty_bag if cell in layout.MISSING else _bag(cell, id_format)
+                if _BRACKETED.fullmatch(cell):
+                    bracketed.append((row[0], cell))
                 lengths.append(len(bag))
                 ids += bag
             for position in positions.dense:
@@ -198,6 +202,13 @@ def _parse(
         except ValueError as error:
             name = (file.header or [])[position]
             raise file.refusal(row[0], name, cells[position], error) from error
+    if bracketed:
+        log.warning(
+            "warning: %s, line %d: %s is read as a bag of one id; if it is a spreadsheet's "
+            "negative number, write it with a minus sign",
+            file.path,
+            *bracketed[0],
+        )
     sizes = np.array(lengths, np.int32).reshape(len(rows), -1)
     totals = sizes.sum(axis=1)
     padded = np.zeros((len(rows), max(1, totals.max())), np.int64)

@@ -140,6 +140,12 @@ def test_a_bad_log_is_refused_with_its_line(read, content, cause):
         read(content)
 
 
+def test_a_number_in_brackets_may_be_a_negative_one(read, caplog):
+    (log,) = read('user\n"(5,)"\n(7)\n', LogColumns(("user",)), dense=0)
+    assert log.ids.tolist() == [[5], [7]]
+    assert "line 3: (7) is read as a bag of one id" in caplog.text
+
+
 def test_unnamed_dense_values_are_the_columns_left_over(read):
     columns = LogColumns(("user",))
     assert read("id,x10,user,x9\n0,1,2,3\n", columns)[0].dense.tolist() == [[3, 1]]
