@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend.bags import Bags, Compute, FeatureLayout
-from embedding_backend.base.arrays import Floats, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.base.devices import choose_device
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_ids
@@ -20,7 +20,7 @@ from embedding_backend.cache import counters
 from embedding_backend.cache.warm import HotSet, save_hot_set
 from embedding_backend.cpu.pool import pool
 from embedding_backend.options import TableOptions
-from embedding_backend.store.base import BaseStore, FetchTotals
+from embedding_backend.store.base import UNKNOWN, BaseStore, FetchTotals
 from embedding_backend.store.delta_poller import DeltaPoller
 from embedding_backend.store.losses import LostRows, tolerated
 from embedding_backend.store.overlay import Overlay
@@ -170,7 +170,7 @@ class Tables:
             if default_lost_rows:
                 with tolerated() as losses:
                     finish = self._look_up(batch, consumer, dry_run)
-                lost_ids = self._count_lost(batch, losses)
+                lost_ids = self._count_lost(batch, losses, dry_run)
             else:
                 finish = self._look_up(batch, consumer, dry_run)
         output = finish()
@@ -182,6 +182,19 @@ class Tables:
         """Compute the vectors that a lookup must give, on the CPU and past every cache."""
         overlay = self._overlay  # This keeps it alive, since the locations point into it.
         return pool(bags, overlay.locate(bags.tables, bags.ids, self.store.locate))
+
+    def id_counts(self, bags: Bags) -> Int32s:
+        """Count each bag's known and unknown ids, as [rows, F, 2], past every cache and counter.
+
+        An id whose row is lost counts as known.
+        """
+        with self._lock, tolerated() as losses:
+            unknown = self._overlay.locate(bags.tables, bags.ids, self.store.locate) == UNKNOWN
+        for loss in losses:
+            unknown &= ~loss.among(bags.tables, bags.ids)
+        in_bag = np.diff(np.concatenate([[0], unknown.cumsum()])[bags.offsets])
+        counts: Array = np.stack([np.diff(bags.offsets) - in_bag, in_bag], axis=1)
+        return counts.astype(np.int32).reshape(bags.rows, len(bags.layout.names), 2)
 
     def sample_request(self, rows: int, seed: int, *, ragged: bool) -> tuple[Int64s, Int32s | None]:
         """Make up the `ids` and `lengths` of a request, mostly from ids that have rows."""
@@ -235,13 +248,16 @@ class Tables:
         vectors = self.lookup.pool(bags, dry_run=dry_run)
         return lambda: vectors
 
-    def _count_lost(self, batch: Sequence[Bags], losses: Sequence[LostRows]) -> Int32s:
+    def _count_lost(
+        self, batch: Sequence[Bags], losses: Sequence[LostRows], dry_run: bool
+    ) -> Int32s:
         """Add the ids whose rows were lost to `defaulted`, and return how many each row has."""
         (bags,) = batch
         lost = np.zeros(len(bags.ids), bool)
         for loss in losses:
             lost |= loss.among(bags.tables, bags.ids)
-        self.defaulted += np.bincount(bags.tables[lost], minlength=len(self.defaulted))
+        if not dry_run:
+            self.defaulted += np.bincount(bags.tables[lost], minlength=len(self.defaulted))
         return bags.per_row(lost)
 
     def _apply(self, overlay: Overlay, delta: int) -> None:

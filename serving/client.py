@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from tritonclient.utils import InferenceServerException
 from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.errors import Error, InputError
 from serving.protocol import access, packed
+from serving.protocol.options import reply_rows
+from serving.protocol.settings import config_parameters
 from serving.protocol.signature import Signature, datatype_of
 
 TIMEOUT_SECONDS = 60.0
@@ -27,6 +30,8 @@ REQUEST_BYTES = 48 << 20  # newer Tritons refuse an HTTP request of 64 MiB
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 _HTTP_STATUSES = {"400": "INVALID_ARGUMENT", "404": "NOT_FOUND", "503": "UNAVAILABLE"}
 _NO_KEY = "is restricted, expecting header"  # over gRPC, Triton gives this a retryable status
+# Triton says this when a backend has died, and while its model is loaded again.
+_MODEL_DOWN = re.compile(r"Stub process .* is not healthy|has no available versions")
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -57,8 +62,8 @@ class Client:
     """A connection to one model on the server at HOST:PORT. Over HTTP, use one client per thread.
 
     Each attempt may take `timeout` seconds. Only UNAVAILABLE, which an overloaded or restarting
-    server gives, is tried again: `retries` times, after growing random pauses. `api_key` and
-    `tls_ca` default to CTRSERVE_API_KEY and CTRSERVE_TLS_CA; the latter turns on TLS for gRPC.
+    server or model gives, is tried again: `retries` times, after growing random pauses. `api_key`
+    and `tls_ca` default to CTRSERVE_API_KEY and CTRSERVE_TLS_CA; the latter turns on TLS for gRPC.
     """
 
     def __init__(
@@ -155,7 +160,8 @@ class Client:
     ) -> tuple[Floats, _Tensors]:
         """Return what `predict` does, and by name those outputs in `extras` that the model has.
 
-        This is internal, and `given` comes from `packed.by_name`.
+        This is internal. `given` comes from `packed.by_name`, and DELTA comes with the counts that
+        `packed.COUNT_IDS` describes.
         """
         signature = self._describe().signature
         per_row, shared = packed.to_wire(given, signature)
@@ -169,7 +175,9 @@ class Client:
 
     def max_rows(self) -> int:
         """Return the most rows that the model takes in one request."""
-        return int(self._describe().config["max_batch_size"])
+        config, signature = self._describe().config, self._describe().signature
+        output = signature.outputs[packed.main_output(signature)]
+        return min(int(config["max_batch_size"]), reply_rows(output, self.parameters()))
 
     def dense_features(self) -> int:
         """Return how many dense values a row has."""
@@ -177,8 +185,7 @@ class Client:
 
     def parameters(self) -> dict[str, str]:
         """Return the parameters in the model's config."""
-        listed = self._describe().config.get("parameters", {})
-        return {key: value.get("string_value", "") for key, value in listed.items()}
+        return config_parameters(self._describe().config)
 
     def close(self) -> None:
         self._client.close()
@@ -241,7 +248,7 @@ class Client:
         rows = max(1, len(ids)) if ids.ndim else 1  # The server refuses the other shapes.
         padded = {name: packed.padded_to_rows(array, rows) for name, array in shared.items()}
         parameters = {packed.count_parameter(name): array.size for name, array in shared.items()}
-        if packed.ID_COUNTS in outputs:
+        if packed.DELTA in outputs:
             parameters[packed.COUNT_IDS] = True
         inputs = []
         for name, array in (per_row | padded).items():
@@ -281,6 +288,8 @@ class Client:
             status = str(error.status()).removeprefix("StatusCode.")
             if status.isdigit():
                 status = _HTTP_STATUSES.get(status, "INTERNAL")
+            if _MODEL_DOWN.search(error.message()):
+                status = "UNAVAILABLE"
             raise ServerError(f"{self._url}: {error.message()}", status) from error
         except TimeoutError as error:
             raise ServerError(f"{self._url}: no reply in time", "DEADLINE_EXCEEDED") from error

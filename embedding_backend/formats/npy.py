@@ -25,6 +25,7 @@ from embedding_backend.formats.stored import (
     from_array,
     from_spans,
 )
+from embedding_backend.native.mapped_file import map_file
 
 _DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 
@@ -97,7 +98,8 @@ def _file_array(path: Path) -> StoredArray:
         start = file.tell()
     stored = from_spans(path, header.dtype, header.shape, [Span(start, size - start)])
     if header.by_column and size > start:
-        return from_array(path, np.memmap(path, header.dtype, "r", start, header.shape, order="F"))
+        values = np.frombuffer(map_file(path).data, header.dtype, offset=start)
+        return from_array(path, values.reshape(header.shape, order="F"))
     return stored
 
 

@@ -107,6 +107,42 @@ groups:
           summary: "{{ $labels.model }} refuses {{ $value | humanizePercentage }} of its requests as invalid"
           description: "Each reply names the input, the row and the cause."
 
+      - alert: CtrserveModelDown
+        expr: min by (namespace, job, model) (ctrserve_model_up) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "A replica does not serve {{ $labels.model }}"
+          description: "Its other models are unaffected. The server's log gives the cause."
+
+      - alert: CtrserveModelFaults
+        expr: max by (namespace, job, model) (increase(ctrserve_model_faults_total[15m])) > 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A backend of {{ $labels.model }} keeps dying or hanging"
+          description: "The model is down for some seconds each time. The server's log gives the cause."
+
+      - alert: CtrserveVersionPassedOver
+        expr: max by (namespace, job, model) (ctrserve_version_passed_over) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A version of {{ $labels.model }} cannot be served"
+          description: "An older one is served instead, if there is one. The server's log gives the cause."
+
+      - alert: CtrserveOutOfMemory
+        expr: sum by (namespace, job, model) (rate(ctrserve_out_of_memory_batches_total[5m])) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Batches of {{ $labels.model }} run out of memory"
+          description: "Their requests fail with UNAVAILABLE."
+
       - alert: CtrserveDeltaFault
         expr: max by (namespace, job, model) (ctrserve_delta_fault) > 0
         for: 5m

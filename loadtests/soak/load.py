@@ -29,10 +29,10 @@ class TimedReply:
 class CheckedLoad:
     """A gRPC client that compares each reply with the scores of the state that the reply names."""
 
-    def __init__(self, url: str, model: SoakModel) -> None:
+    def __init__(self, url: str, model: SoakModel, name: str = NAME) -> None:
         self.replies: list[TimedReply] = []
         self.first_seen: dict[ModelState, float] = {}
-        self._model = model
+        self.url, self._model, self._name = url, model, name
         self._client = triton.InferenceServerClient(url)
         key = access.read_key(access.API_KEY)
         self._headers = access.key_headers(access.API_HEADER, key, "grpc")
@@ -64,7 +64,7 @@ class CheckedLoad:
 
     def _send(self, number: int, due: float) -> None:
         self._client.async_infer(
-            NAME,
+            self._name,
             self._inputs[number],
             functools.partial(self._receive, number, due),
             client_timeout=TIMEOUT_SECONDS,

@@ -14,6 +14,7 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.kinds import TABLE_FORMATS
 from serving.cli.console import out as console
 from serving.cli.console import progress_bar
+from serving.cli.log_options import Ids
 from serving.convert.kinds import MODELS
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def convert(
     calibrate: Annotated[
         Path | None, typer.Option(metavar="LOG", help="Typical rows, which fix int8's scales.")
     ] = None,
+    ids: Ids = None,
     min_count: Annotated[
         int | None,
         typer.Option(min=0, metavar="N", help="Drop the ids that training saw fewer times."),
@@ -84,6 +86,8 @@ def convert(
         raise InputError(f"--dense-dtype must be fp32 or int8, not {dense_dtype!r}")
     if (dense_dtype == "int8") != (calibrate is not None):
         raise InputError("--dense-dtype int8 and --calibrate LOG go together")
+    if ids is not None and calibrate is None:
+        raise InputError("--ids is for the log of --calibrate")
     parsed_spec = Spec() if spec is None else read_spec(spec)
     options = parse_options(option or [])
 
@@ -116,6 +120,7 @@ def convert(
             name,
             show,
             calibrate,
+            calibration_ids=ids,
             allow_changed_inputs=allow_changed_inputs,
         )
     _report(loaded, converted)

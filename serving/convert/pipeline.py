@@ -41,6 +41,7 @@ from serving.scoring.engine import Engine
 if TYPE_CHECKING:
     from serving.convert.quantise import Int8Report
     from serving.logs.criteo import Log
+    from serving.logs.ids import IdFormat
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +88,7 @@ def convert(
     progress: Progress | None = None,
     calibration: Path | None = None,
     *,
+    calibration_ids: "IdFormat | None" = None,
     allow_changed_inputs: bool = False,
 ) -> Converted:
     """Publish the next version of REPO/NAME. On any failure the repository is left as it was.
@@ -104,7 +106,9 @@ def convert(
     columns = LogColumns(tuple(feature.name for feature in schema.features), spec.dense_columns)
     # A config that names no columns means Criteo's, which is what `ctrserve train` reads.
     parameters = {} if source.transform and columns.are_criteo else columns.as_parameter()
-    rows = None if calibration is None else _calibration_rows(calibration, parameters, info)
+    rows = None
+    if calibration is not None:
+        rows = _calibration_rows(calibration, calibration_ids, parameters, info)
     config = model_config(version_signature(info, schema))
     with NewVersion(repository, name, config, parameters) as version:
         for warning in check():
@@ -183,7 +187,9 @@ def _write_graphs(
     return list(graphs)
 
 
-def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -> Iterator["Log"]:
+def _calibration_rows(
+    path: Path, ids: "IdFormat | None", parameters: dict[str, str], info: ModelInfo
+) -> Iterator["Log"]:
     """Open the calibration log.
 
     The first chunk is read now, so that a bad log fails before the tables are written.
@@ -192,7 +198,7 @@ def _calibration_rows(path: Path, parameters: dict[str, str], info: ModelInfo) -
 
     if not info.has_dense_part:
         raise InputError("--dense-dtype needs a dense part, and this source has only tables")
-    chunks = read_for_model(path, from_parameters(parameters), info.dense_features)
+    chunks = read_for_model(path, from_parameters(parameters), info.dense_features, ids)
     return itertools.chain([next(chunks)], chunks)
 
 

@@ -45,9 +45,11 @@ class ModelOptions(EngineOptions):
     on_outage: Literal["fail", "default"] = "fail"
     hot_sets: str | None = None  # a folder, with a file for each model
 
-    def reply_rows(self, output: TensorSpec) -> int:
-        """Return how many rows of an output fit in one reply."""
-        return (self.max_reply_mib << 20) // output.row_bytes
+
+def reply_rows(output: TensorSpec, parameters: Mapping[str, str]) -> int:
+    """Return how many rows of an output fit in one reply, under a config's parameters."""
+    own = {key: text for key, text in parameters.items() if key == "max_reply_mib"}
+    return max(1, (parse_parameters(own).max_reply_mib << 20) // output.row_bytes)
 
 
 def parse_parameters(given: Mapping[str, str], **defaults: Any) -> ModelOptions:

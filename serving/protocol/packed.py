@@ -28,10 +28,8 @@ EMBEDDINGS = "embeddings"  # takes the place of SCORE in a model with no dense p
 DELTA = "delta"
 DEFAULTED = "defaulted"  # only with on_outage=default
 COUNT_SPEC = TensorSpec("INT32", (1,))  # of DELTA and DEFAULTED
-# Each feature's numbers of known and of unknown ids. Counting takes a second lookup, and a request
-# that names no output asks for them all, so one that wants this also sets the parameter COUNT_IDS.
-ID_COUNTS = "id_counts"
-ID_COUNTS_SPEC = TensorSpec("INT32", (ANY_SIZE, 2))
+# An internal request parameter. With it, each row of DELTA goes on with every feature's numbers of
+# known and of unknown ids. An output of their own would have to be in every model's signature.
 COUNT_IDS = "count_ids"
 
 _INPUT_DATATYPES = {

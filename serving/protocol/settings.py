@@ -9,6 +9,12 @@ MAX_ROWS = 8192  # in a request, and in a joined batch
 LOG_PREFIX = "ctrserve: "  # tells the backend's lines from Triton's
 
 
+def config_parameters(config: dict[str, Any]) -> dict[str, str]:
+    """Return the parameters in a Triton config, which is given as JSON."""
+    listed = config.get("parameters", {})
+    return {key: value.get("string_value", "") for key, value in listed.items()}
+
+
 def instance_count(config: dict[str, Any]) -> int:
     """Count the instances that serve a model, from the config that Triton gives its backend."""
     groups = config["instance_group"]

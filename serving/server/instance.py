@@ -11,7 +11,7 @@ from typing import Any
 from embedding_backend.base.resources import cpu_limit
 from embedding_backend.remote.client.url import STORE
 from serving.protocol.options import ModelOptions, parse_parameters
-from serving.protocol.settings import instance_count
+from serving.protocol.settings import config_parameters, instance_count
 from serving.scoring.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -22,10 +22,9 @@ DELTA_SECONDS = 0.2  # between polls for a new delta
 
 def model_options(name: str, config: dict[str, Any]) -> ModelOptions:
     """Make a model's options from the config that Triton gives its backend."""
-    parameters = {key: item["string_value"] for key, item in config.get("parameters", {}).items()}
     instances = instance_count(config)
     options = parse_parameters(
-        parameters,
+        config_parameters(config),
         instances=instances,
         threads=max(1, cpu_limit() // instances),
         store=os.environ.get(STORE) or None,

@@ -15,8 +15,9 @@ import triton_python_backend_utils as pb_utils
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error, InputError, StoreError
 from serving.protocol.heartbeat import Heartbeat
-from serving.protocol.packed import COUNT_SPEC, DEFAULTED, DELTA
-from serving.protocol.settings import LOG_PREFIX
+from serving.protocol.options import reply_rows
+from serving.protocol.packed import COUNT_IDS, COUNT_SPEC, DEFAULTED, DELTA
+from serving.protocol.settings import LOG_PREFIX, config_parameters
 from serving.protocol.signature import Signature
 from serving.protocol.status import reporting_load_failure, status_folder
 from serving.scoring.dense import is_out_of_memory
@@ -67,7 +68,7 @@ class TritonPythonModel:
         self._engine = self._instance.engine
         self._reshaped = [tensor["name"] for tensor in config["input"] if tensor.get("reshape")]
         self._output = self._engine.inputs.signature.outputs[self._engine.info.output]
-        self._reply_rows = self._options.reply_rows(self._output)
+        self._reply_rows = reply_rows(self._output, config_parameters(config))
         self._metrics = Metrics(self._engine, args)
         self._abandoned = AbandonedRequests(args)
         self._shedder = open_shedder(args, config)
@@ -103,7 +104,9 @@ class TritonPythonModel:
             if isinstance(result, Error):
                 responses[place] = _refusal(result)
             else:
-                responses[place] = self._reply(requests[place], result, delta, lost_ids)
+                responses[place] = self._reply(
+                    requests[place], accepted[place], result, delta, lost_ids
+                )
         self._metrics.record(
             batch, len(requests), validated - started, time.perf_counter() - scored
         )
@@ -136,11 +139,18 @@ class TritonPythonModel:
             )
         return checked
 
-    def _reply(self, request: Any, output: Array, delta: int, lost_ids: Array | None) -> Any:
+    def _reply(
+        self, request: Any, checked: Request, output: Array, delta: int, lost_ids: Array | None
+    ) -> Any:
         tensors = [pb_utils.Tensor(self._engine.info.output, output)]
         wanted = request.requested_output_names()
         if DELTA in wanted:
-            tensors.append(pb_utils.Tensor(DELTA, np.full((len(output), 1), delta, np.int32)))
+            columns = np.full((len(output), 1), delta, np.int32)
+            # Parsing the parameters of every request would slow the smallest ones.
+            if f'"{COUNT_IDS}":true' in request.parameters():
+                id_counts = self._engine.tables.id_counts(self._engine.inputs.join([checked]).bags)
+                columns = np.hstack([columns, id_counts.reshape(len(output), -1)])
+            tensors.append(pb_utils.Tensor(DELTA, columns))
         if DEFAULTED in wanted:
             counts = np.zeros(len(output), np.int32) if lost_ids is None else lost_ids
             tensors.append(pb_utils.Tensor(DEFAULTED, counts.reshape(-1, 1)))

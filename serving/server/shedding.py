@@ -53,12 +53,14 @@ class Shedder:
             "shed_requests_total", "Requests refused for overload", [instance_labels(args)]
         )
         # The batches write these.
-        self._shed_total = 0
+        self._received = self._shed_total = 0  # requests
         self._scored = (0, 0.0)  # requests so far, and the seconds that they took
         self._last_refusal = -math.inf
-        # The thread writes these, and a batch counts the backlog down.
+        # The thread writes these.
         self._turn: int | None = None  # the requests that a batch may score, while shedding
-        self._backlog = 0  # old requests that are to be refused whatever their batch
+        self._backlog_end = (
+            0  # Requests are refused, whatever their batch, until so many have come.
+        )
         self._was_long = False  # whether the queue was too long at the last check
         self._overload_began = self._shedding_ends = -math.inf
         self._closing = threading.Event()
@@ -69,6 +71,7 @@ class Shedder:
         """Return a batch's responses: refusals for its oldest requests, if due, then `answer`'s."""
         turn = self._turn
         responses = [] if turn is None else self._refuse_oldest(len(requests), turn)
+        self._received += len(requests)
         if kept := requests[len(responses) :]:
             started = time.monotonic()
             responses += answer(kept)
@@ -82,9 +85,8 @@ class Shedder:
         self._series.close()
 
     def _refuse_oldest(self, requests: int, turn: int) -> list[Any]:
-        count = max(0, requests - turn, min(self._backlog, requests))
+        count = max(0, requests - turn, min(self._backlog_end - self._received, requests))
         if count:
-            self._backlog -= count
             self._shed_total += count
             self._series.update([self._shed_total])
             self._last_refusal = time.monotonic()
@@ -94,43 +96,45 @@ class Shedder:
         before, last_check = self._scored, time.monotonic()
         while not self._closing.wait(CHECK_SECONDS):
             scored, now = self._scored, time.monotonic()
-            if self._turn and (
-                now > self._shedding_ends or now > self._last_refusal + CALM_SECONDS
-            ):
-                self._turn, self._shedding_ends = None, now
-            if scored == before:  # Either nothing came, or a long batch is still running.
+            if scored != before:  # Otherwise nothing came, or a long batch is still running.
+                self._judge_load(scored[0] - before[0], scored[1] - before[1], now - last_check)
+                before, last_check = scored, now
+            if self._turn is None:
                 continue
-            requests, seconds = scored[0] - before[0], scored[1] - before[1]
-            elapsed = now - last_check
-            before, last_check = scored, now
-            queued = (
-                self._queue_length() / self._instances if seconds > _BUSY_SHARE * elapsed else 0
-            )
-            is_long = queued > QUEUE_SECONDS * requests / elapsed
-            # Twice in a row, since one slow batch understates the rate, and a burst passes.
-            if self._turn or (is_long and self._was_long):
-                self._shed(now, queued, max(1, round(TURN_SECONDS * requests / seconds)))
-            self._was_long = is_long
+            if now > min(self._shedding_ends, self._last_refusal + CALM_SECONDS):
+                self._turn, self._shedding_ends = None, now
+            else:
+                self._backlog_end = self._received + self._queue_share() - 2 * self._turn
 
-    def _shed(self, now: float, queued: float, turn: int) -> None:
-        """Start shedding or go on with it, given this instance's share of the queue."""
+    def _judge_load(self, requests: int, scoring_seconds: float, elapsed: float) -> None:
+        """Start shedding if it is due, given what was scored since the last check."""
         if self._turn is None:
-            if now > self._shedding_ends + SAME_OVERLOAD_SECONDS:
-                self._overload_began = now
-            lasted = max(SHORTEST_SHEDDING_SECONDS, now - self._overload_began)
-            self._shedding_ends = now + min(lasted, LONGEST_SHEDDING_SECONDS)
-            self._last_refusal = now
-        self._backlog, self._turn = int(queued) - 2 * turn, turn
+            is_busy = scoring_seconds > _BUSY_SHARE * elapsed
+            is_long = is_busy and self._queue_share() > QUEUE_SECONDS * requests / elapsed
+            # Twice in a row, since one slow batch understates the rate, and a burst passes.
+            is_due, self._was_long = is_long and self._was_long, is_long
+            if not is_due:
+                return
+            self._begin_shedding()
+        self._turn = max(1, round(TURN_SECONDS * requests / scoring_seconds))
 
-    def _queue_length(self) -> float:
-        """The number of requests behind the batch in hand, or 0 if the page cannot be read."""
+    def _begin_shedding(self) -> None:
+        now = time.monotonic()
+        if now > self._shedding_ends + SAME_OVERLOAD_SECONDS:
+            self._overload_began = now
+        lasted = max(SHORTEST_SHEDDING_SECONDS, now - self._overload_began)
+        self._shedding_ends = now + min(lasted, LONGEST_SHEDDING_SECONDS)
+        self._last_refusal, self._was_long = now, False
+
+    def _queue_share(self) -> int:
+        """This instance's share of the requests that wait, or 0 if the page cannot be read."""
         with (
             contextlib.suppress(Error, ValueError),  # The parser raises the latter.
             contextlib.closing(Scraper(self._metrics_address, timeout=1)) as scraper,
         ):
             for sample in scraper.samples(_QUEUE_LENGTH):
                 if self._queue_labels.items() <= sample.labels.items():
-                    return sample.value
+                    return int(sample.value) // self._instances
         return 0
 
 

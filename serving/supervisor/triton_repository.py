@@ -7,13 +7,9 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
-
-from serving.protocol.packed import COUNT_SPEC, DEFAULTED
 from serving.protocol.settings import Settings
-from serving.repository.config import parse_config
 from serving.repository.layout import CONFIG
+from serving.supervisor.overrides import with_overrides
 from serving.supervisor.version_choice import VersionChoice, VersionFolder
 
 
@@ -37,7 +33,7 @@ class TritonRepository:
             return
         target.mkdir(exist_ok=True)
         numbers = [version.number for version in choice.versions]
-        config = _with_overrides(choice.config, numbers, self._settings, gpu=self._gpu)
+        config = with_overrides(choice.config, numbers, self._settings, gpu=self._gpu)
         (target / CONFIG).write_text(config, encoding="utf-8")
         for version in set(choice.versions) - set(loaded):
             # A folder of links rather than a link, so that Python's __pycache__ lands here.
@@ -62,27 +58,6 @@ class TritonRepository:
     def clear(self) -> None:
         for entry in self.folder.iterdir():
             _remove(entry)
-
-
-def _with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: bool) -> str:
-    """Apply the supervisor's choices to a config. On GPUs, `settings.instances` is per GPU."""
-    config = parse_config(text)
-    config.version_policy.specific.versions[:] = sorted(versions)
-    for key, value in settings.parameters.items():
-        config.parameters[key].string_value = value
-    outage = config.parameters.get("on_outage")
-    may_default = outage is not None and outage.string_value == "default"
-    if may_default and all(output.name != DEFAULTED for output in config.output):
-        text_format.Merge(f"output {COUNT_SPEC.config_entry(DEFAULTED)}", config)
-    kinds = model_config_pb2.ModelInstanceGroup
-    if settings.instances is not None:
-        del config.instance_group[1:]
-    for group in config.instance_group or [config.instance_group.add()]:
-        group.kind = kinds.KIND_GPU if gpu else kinds.KIND_CPU
-        group.count = settings.instances or group.count or 1
-        if not gpu:
-            del group.gpus[:]
-    return text_format.MessageToString(config)
 
 
 def _remove(path: Path) -> None:

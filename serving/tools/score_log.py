@@ -22,7 +22,7 @@ def score_log(
     `first_row` is where `log` starts within a longer one, so that messages name the right row.
     If the server counts unknown ids, its counts are added to `unknown`.
     """
-    extras = [packed.DEFAULTED] if unknown is None else [packed.DEFAULTED, packed.ID_COUNTS]
+    extras = [packed.DEFAULTED] if unknown is None else [packed.DEFAULTED, packed.DELTA]
     parts: list[Floats] = []
     for batch in log.batches(REQUEST_ROWS):
         row = first_row + len(parts) * REQUEST_ROWS + 1
@@ -35,8 +35,10 @@ def score_log(
             raise InputError(
                 f"{error} (this request's row 0 is the log's data row {row})"
             ) from error
-        if unknown is not None and packed.ID_COUNTS in extra:
-            counts = extra[packed.ID_COUNTS].sum(axis=0)
+        if unknown is not None and packed.DELTA in extra:
+            counts = (
+                extra[packed.DELTA][:, 1:].sum(axis=0).reshape(-1, 2)
+            )  # An old server has none.
             # A config that names no columns is taken for Criteo's, whatever its features are.
             numbers = [f"feature {n + 1}" for n in range(len(counts))]
             unknown.add(log.features if len(log.features) == len(counts) else numbers, counts)

@@ -6,11 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import InputError
-from embedding_backend.cache.counters import UNKNOWNS
-from embedding_backend.tables import Tables
-from serving.logs.criteo import Log
 from serving.logs.for_version import read_for_version
 from serving.logs.ids import IdFormat
 from serving.logs.tabular import TabularFile
@@ -49,24 +46,11 @@ def score(folder: Path, log: Path, id_format: IdFormat | None = None) -> Scored:
                     f"{log}: {error} (row 0 here is the log's data row {rows + 1})"
                 ) from error
             rows += len(part)
-        unknown.add(engine.tables.layout.names, _id_counts(engine.tables, chunk))
+        bags = engine.tables.layout.bags(chunk.ids, chunk.lengths)
+        unknown.add(bags.layout.names, engine.tables.id_counts(bags).sum(axis=0))
         if chunk.labels is not None:
             labels.append(chunk.labels)
     return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None, unknown)
-
-
-def _id_counts(tables: Tables, log: Log) -> Int64s:
-    """Count each feature's known and unknown ids, [F, 2]. The tables count only by table."""
-    bags, features = tables.layout.bags(log.ids, log.lengths), tables.schema.features
-    feature_of_id = np.tile(np.arange(len(features)), bags.rows).repeat(np.diff(bags.offsets))
-    counts = []
-    for number, feature in enumerate(features):
-        ids = bags.ids[feature_of_id == number]
-        before = tables.counters()[:, UNKNOWNS].sum()
-        tables.rows(feature.table, ids)
-        unknown = tables.counters()[:, UNKNOWNS].sum() - before
-        counts.append((len(ids) - unknown, unknown))
-    return np.array(counts)
 
 
 def read_scores(path: Path) -> Array:

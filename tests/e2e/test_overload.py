@@ -79,6 +79,20 @@ def over_http(server, route, body=None, headers=None):
         return reply.status, reply.read()
 
 
+def test_requests_whose_callers_have_left_are_not_scored(server, plain, gate):
+    before = server.metric("abandoned_requests_total", "ads")
+    with fault(gate, "shut"):
+        held = send_many(plain, "ads", 1)
+        eventually((gate / "reached").exists)
+        left = send_many(plain, "ads", 20, client_timeout=0.5)
+        waiting = send_many(plain, "ads", 3)
+        statuses = {left.get(timeout=60).status() for _ in range(20)}
+        assert statuses == {"StatusCode.DEADLINE_EXCEEDED"}
+        plain.is_server_live()  # This follows the cancellations down the same connection.
+    assert [replies.get(timeout=60) for replies in (held, *[waiting] * 3)] == [None] * 4
+    assert server.metric("abandoned_requests_total", "ads") == before + 20
+
+
 def test_a_burst_is_answered_and_lasting_overload_is_shed(server, plain, gate):
     """Triton's own limits would delay bursts, so the default must set none."""
     batching = plain.get_model_config("ads").config.dynamic_batching
@@ -97,20 +111,6 @@ def test_a_burst_is_answered_and_lasting_overload_is_shed(server, plain, gate):
     assert int(shed) == sum(map(bool, errors))
     with Client(server.grpc, "ads", retries=0) as client:
         np.testing.assert_allclose(client.predict(*REQUEST), SCORES, atol=1e-5)
-
-
-def test_requests_whose_callers_have_left_are_not_scored(server, plain, gate):
-    before = server.metric("abandoned_requests_total", "ads")
-    with fault(gate, "shut"):
-        held = send_many(plain, "ads", 1)
-        eventually((gate / "reached").exists)
-        left = send_many(plain, "ads", 20, client_timeout=0.5)
-        waiting = send_many(plain, "ads", 3)
-        statuses = {left.get(timeout=60).status() for _ in range(20)}
-        assert statuses == {"StatusCode.DEADLINE_EXCEEDED"}
-        plain.is_server_live()  # This follows the cancellations down the same connection.
-    assert [replies.get(timeout=60) for replies in (held, *[waiting] * 3)] == [None] * 4
-    assert server.metric("abandoned_requests_total", "ads") == before + 20
 
 
 def test_a_lack_of_memory_fails_its_batch_and_is_no_fault(server, gate):

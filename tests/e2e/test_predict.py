@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.schema import Feature
+from serving import Client
 from serving.cli.main import app
 from serving.convert.graph import Builder, matrix
 from serving.convert.own_graph import OwnGraph
@@ -20,6 +21,7 @@ from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 from tests.support.models import random_table
+from tests.support.plain import plain_infer
 from tests.support.servers import ctrserve, serve
 
 ITEMS = random_table("item", 10, 1, padding_id=0)
@@ -53,9 +55,14 @@ def work(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def predict(work):
-    with serve(work / "repo", "--device", "cpu", "--threads", "1") as server:
-        yield lambda *words: ctrserve("predict", *words, "--url", server.http, cwd=work)
+def server(work):
+    with serve(work / "repo", "--device", "cpu", "--threads", "1") as running:
+        yield running
+
+
+@pytest.fixture
+def predict(work, server):
+    return lambda *words: ctrserve("predict", *words, "--url", server.http, cwd=work)
 
 
 @pytest.mark.parametrize("log", ["log.csv", "log.parquet"])
@@ -78,6 +85,8 @@ def test_predict_scores_csv_and_parquet_alike(predict):
     parquet = predict("log.parquet", "--model", "hex", "--ids", "hex")
     assert "as hexadecimal (--ids hex)" in parquet.stderr
     assert "AUC 1.0000" in parquet.stderr
+    assert "\n0 of 5,200 ids are unknown" in parquet.stderr
+    assert "warning" not in parquet.stderr
     assert parquet.stdout == text.stdout
     assert len(np.array(text.stdout.split()[1:], float)) == 200
 
@@ -89,3 +98,28 @@ def test_predict_gives_an_empty_bag_its_score(predict, work):
     logits = np.array([ITEMS.rows[1, 0], 0, ITEMS.rows[3, 0]])
     assert header == "score"
     np.testing.assert_allclose(np.array(scores, float), 1 / (1 + np.exp(-logits)), atol=1e-6)
+
+
+@pytest.mark.server
+def test_predict_warns_of_unknown_ids_and_keeps_its_scores_apart(predict, work):
+    done = predict("log.parquet", "--model", "hex")
+    assert "5,200 of 5,200 ids are unknown (100.0%)" in done.stderr
+    assert "warning: most of the log's ids are unknown to hex" in done.stderr
+    assert len(np.array(done.stdout.split()[1:], float)) == 200
+    table = pq.read_table(work / "log.parquet").drop_columns("C7").append_column("C7", [[5] * 200])
+    pq.write_table(table, work / "one.parquet")
+    assert "ids of C7 (100%) are unknown" in predict("one.parquet", "--model", "decimal").stderr
+    (work / "padded.csv").write_text("item\n1 0 0\n10 11 0\n")  # 0 is padding, and not counted
+    assert "2 of 3 ids are unknown" in predict("padded.csv", "--model", "items").stderr
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_ids_are_counted_only_for_a_request_that_asks(server, protocol):
+    ids = np.array([[1], [10]])
+    reply = plain_infer(server, protocol, "items", ids=ids)
+    assert reply.as_numpy("score").shape == (2, 1)
+    assert reply.as_numpy("delta").shape == (2, 1)
+    with Client(server.url(protocol), "items", protocol) as client:
+        _, extras = client.predict_with({"ids": ids}, ["delta"])
+    assert extras["delta"].tolist() == [[0, 1, 0], [0, 0, 1]]

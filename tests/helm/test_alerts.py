@@ -27,8 +27,14 @@ ROWS, FETCHES, FETCH_SECONDS, UNAVAILABLE, DEFAULTED = (
     for name in ("rows", "fetches", "seconds", "failed_requests", "defaulted_ids")
 )
 BREAKERS = f'{STORE}open_breakers{{pid="1"'
+NO_MEMORY = 'ctrserve_out_of_memory_batches_total{pid="1"'
+UP, MODEL_FAULTS, PASSED_OVER = (
+    f'ctrserve_{name}{{pod="p"'
+    for name in ("model_up", "model_faults_total", "version_passed_over")
+)
 
-# What each series gains in a minute. A third of the ids are always unknown, which is no surge.
+# What each series gains in a minute, but for UP its value. A third of the ids are always unknown,
+# which is no surge.
 HEALTHY = {
     HITS: 900,
     MISSES: 100,
@@ -52,6 +58,10 @@ HEALTHY = {
     UNAVAILABLE: 1,
     DEFAULTED: 0.5,
     BREAKERS: 0,
+    NO_MEMORY: 0,
+    UP: 1,
+    MODEL_FAULTS: 0,
+    PASSED_OVER: 0,
 }
 # The gains during a fault, and the summary that it should give.
 FAULTS = {
@@ -62,6 +72,10 @@ FAULTS = {
     "CtrserveErrors": ({FAILURE: 200}, "25% of the requests to m fail"),
     "CtrserveOverloaded": ({SHED: 601}, "m sheds 50% of its requests"),
     "CtrserveBadRequests": ({REFUSED: 150}, "m refuses 20% of its requests as invalid"),
+    "CtrserveModelDown": ({UP: 0}, "A replica does not serve m"),
+    "CtrserveModelFaults": ({MODEL_FAULTS: 1}, "A backend of m keeps dying or hanging"),
+    "CtrserveVersionPassedOver": ({PASSED_OVER: 1}, "A version of m cannot be served"),
+    "CtrserveOutOfMemory": ({NO_MEMORY: 1}, "Batches of m run out of memory"),
     "CtrserveDeltaFault": ({BROKEN: 1}, "A delta of m is damaged, missing or cannot be applied"),
     "CtrserveDeltaLag": ({OTHER_DELTA: 0}, "An instance of m is 15 deltas behind another"),
     "CtrserveStoreFailures": (
@@ -86,12 +100,16 @@ FAULTS = {
 def case(name, fault, *, before=HEALTHY, minutes=20, firing=None):
     """Make a test of an hour of `before` and then the fault, in which only `firing` may fire."""
     labels = ",".join(f'{key}="{value}"' for key, value in MODEL.items())
+
+    def values(key, usual):
+        changed = fault.get(key, usual)
+        return (
+            f"{usual}x59 {changed}x30" if key == UP else f"0+{usual}x59 {60 * usual}+{changed}x30"
+        )
+
     series = [
-        {
-            "series": f"{key},{labels}}}",
-            "values": f"0+{gain}x59 {60 * gain}+{fault.get(key, gain)}x30",
-        }
-        for key, gain in before.items()
+        {"series": f"{key},{labels}}}", "values": values(key, usual)}
+        for key, usual in before.items()
     ]
     checks = [{"eval_time": f"{60 + minutes}m", "alertname": alert} for alert in RULES]
     for check in checks:
@@ -122,7 +140,7 @@ def test_promtool_passes_the_rules(tmp_path):
         case("healthy", {}),
         case("no cache", {}, before=HEALTHY | {HITS: 0}),
         case("no store", {}, before=local),
-        case("traffic stops", dict.fromkeys(HEALTHY, 0)),
+        case("traffic stops", dict.fromkeys(HEALTHY, 0) | {UP: 1}),
         case("a trickle", {ANSWERED: 5, REFUSED: 0, HITS: 0, MISSES: 5, UNKNOWN: 50} | quiet),
         case("a blip", everything, minutes=4),
         case("another backend's model", everything, before=foreign),

@@ -24,6 +24,9 @@ STORE = "ctrserve_store_"  # begins the metrics that only a model with a remote 
 
 _UNPACKED = ROOT / ".tools/prometheus"
 
+# The supervisor adds these to Triton's page.
+SUPERVISORS = ("ctrserve_model_up", "ctrserve_model_faults_total", "ctrserve_version_passed_over")
+
 
 def documented_metrics(*, store):
     """Return the metrics that the docs list: either the remote store's, or all the others."""

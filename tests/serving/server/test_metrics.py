@@ -21,7 +21,15 @@ from serving.supervisor.binary import find_triton
 from serving.supervisor.ports import free_ports
 from tests.support.dlrm import Dlrm
 from tests.support.models import Twin
-from tests.support.prometheus import ALERTS, DASHBOARD, DOCS, STORE, documented_metrics, scraping
+from tests.support.prometheus import (
+    ALERTS,
+    DASHBOARD,
+    DOCS,
+    STORE,
+    SUPERVISORS,
+    documented_metrics,
+    scraping,
+)
 from tests.support.servers import eventually, port_flags
 
 pytestmark = pytest.mark.server
@@ -189,6 +197,8 @@ def test_prometheus_answers_every_dashboard_and_alert_query(triton, tmp_path):
         for query in (*panels, *variables, *alerts):
             selectors = SELECTOR.findall(query)
             assert selectors, query
+            if selectors[0] in SUPERVISORS:  # test_containment.py reads those
+                continue
             remote = {s for s in selectors if s.startswith(STORE)}
             assert {s.partition("{")[0] for s in remote} <= documented_metrics(store=True), query
             found = [result(selector) for selector in selectors if selector not in remote]
