@@ -68,7 +68,7 @@ sharedMemory: 1Gi # the most that /dev/shm may hold; what it does hold counts as
 
 probes:
   startupSeconds: 1800 # to load and warm every model
-  stallSeconds: 30 # a longer batch is a hang, and Triton is restarted
+  stallSeconds: 30 # a longer batch is a hang, and its model is loaded again
 
 # A Service balances connections, not requests, and a gRPC client keeps one connection, so it would
 # never reach a new replica. The server therefore asks clients to reconnect after this long.

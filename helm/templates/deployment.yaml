@@ -103,7 +103,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: {{ add $stall 10 }}
             failureThreshold: 1
-          {{- /* The supervisor restarts Triton by itself, and this passes meanwhile. */}}
+          {{- /* The supervisor mends faults by itself, and this passes meanwhile. */}}
           livenessProbe:
             exec:
               command: [python3, -m, serving.deploy.probe, live, "--http=127.0.0.1:8000", --stall-seconds={{ $stall }}]

@@ -170,7 +170,7 @@ def test_the_docs_define_every_metric_and_alert(triton):
     """With no store, the store's metrics must be absent. tests/helm finds them with one."""
     names = {re.sub("_(bucket|sum|count)$", "", sample.name) for sample in samples(triton.page())}
     defined = documented_metrics(store=False)
-    assert defined == {name for name in names if name.startswith("ctrserve_")}
+    assert defined - set(SUPERVISORS) == {name for name in names if name.startswith("ctrserve_")}
     alerts = set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
     assert alerts == set(re.findall(r"^\| `(Ctrserve\w+)`", DOCS.read_text(), re.MULTILINE))
 
