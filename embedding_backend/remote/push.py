@@ -10,12 +10,13 @@ from functools import partial
 import numpy as np
 
 from embedding_backend.base.arrays import Int64s
-from embedding_backend.base.errors import FormatError, StoreError
+from embedding_backend.base.errors import FormatError, InputError, StoreError
 from embedding_backend.cache.host_kernels import copy_rows
 from embedding_backend.remote.client.cluster import Cluster
 from embedding_backend.remote.client.keys import SENTINEL
 from embedding_backend.remote.layout import catalog
 from embedding_backend.remote.layout.blobs import Blobs
+from embedding_backend.remote.layout.compaction import dropped_updates
 from embedding_backend.remote.layout.deltas import push_deltas
 from embedding_backend.remote.layout.partitions import partition_ids, partition_routes
 from embedding_backend.remote.layout.placement import sentinel_value
@@ -23,6 +24,7 @@ from embedding_backend.remote.layout.replication import wait_for_replicas
 from embedding_backend.remote.layout.sidecars import sidecars
 from embedding_backend.store.manifest import check_files
 from embedding_backend.store.reader import LocalStore
+from embedding_backend.store.updates import named_runs
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +49,17 @@ def push(
     record: catalog.Record,
     *,
     quick: bool = False,
+    force: bool = False,
     report: OnProgress = lambda *_: None,
 ) -> PushResult:
     """Carry out a record's plan, or that of an earlier push, and then mark the version complete.
 
     Every row is read back, unless `quick` is set and its partition belongs to a complete version.
+    Without `force`, a compacted version is refused if servers would lose a delta by changing to it.
     """
+    refusing = not (force or record.complete)  # Servers may have a complete version already.
+    if refusing and (dropped := _dropped(store, cluster, record)):
+        raise _refusal(dropped)
     trusting = quick and record.complete
     blobs = Blobs(cluster, record.version)
     partitions = _PartitionWriter(store, cluster, record, report)
@@ -63,7 +70,7 @@ def push(
         check_files(store.folder, partial(report, "Checking the files"))
     claimed = catalog.claim(cluster, record)
     if claimed.placement != record.placement:
-        return push(store, cluster, claimed, report=report)
+        return push(store, cluster, claimed, force=force, report=report)
     partitions.push(np.arange(len(record.placement.hash_slots)) if wanted is None else wanted)
     files = record.files
     if not has_files:
@@ -75,9 +82,27 @@ def push(
     if len(partitions.absent()) or not all(blobs.present(list(files.values()))):
         cause = "it lost keys during the push, by eviction or a failover; run the push again"
         raise StoreError(cluster.describe(cause))
+    if dropped := _dropped(store, cluster, record):  # A delta may have come during the push.
+        if refusing:
+            raise _refusal(dropped)
+        log.warning("warning: %s", dropped)
     catalog.write_record(cluster, replace(record, complete=True, files=files))
     wait_for_replicas(cluster, record.version)
     return PushResult(partitions.written, partitions.rows - partitions.written, deltas)
+
+
+def _dropped(store: LocalStore, cluster: Cluster, record: catalog.Record) -> str | None:
+    """Say which of the store's deltas a compacted version lacks, if any."""
+    updates = dropped_updates(cluster, store.folder, store.schema)
+    names = " and ".join(name for name, _ in named_runs(updates))
+    return f"{record.version} lacks {names}, published to {cluster.url}" if names else None
+
+
+def _refusal(dropped: str) -> InputError:
+    return InputError(
+        f"{dropped}, so servers would go back to older rows. Compact the copy that has every "
+        "delta, or run those updates again on this version; --force gives them up"
+    )
 
 
 class _PartitionWriter:

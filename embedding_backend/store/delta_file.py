@@ -124,6 +124,11 @@ def read_summary(file: IO[bytes], name: str, number: int, base: bytes, schema: S
     return Summary(Mark(number, file.read()), previous, sizes)
 
 
+def changes_digest(data: Array) -> bytes:
+    """Return a digest of what a delta's bytes change, whatever its version and its number."""
+    return hashlib.sha256(data[_HEADER.size : -CHECKSUM_BYTES].data).digest()
+
+
 def read_changes(data: Array, name: str, summary: Summary, schema: Schema) -> dict[int, Changes]:
     """Check a delta's bytes, given as uint8, and return its changes by table number."""
     if hashlib.sha256(data[:-CHECKSUM_BYTES].data).digest() != summary.mark.checksum:

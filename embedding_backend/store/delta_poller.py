@@ -30,7 +30,7 @@ class DeltaPoller:
     def poll(self, apply: Callable[[Overlay, int], None]) -> None:
         """Call `apply(overlay, delta)` if there is a new good state, and update `fault`.
 
-        Unless something has changed, this costs three `stat` calls, and one call to a remote store.
+        Unless something has changed, this costs a few `stat` calls, and one call to a remote store.
         """
         number = self._mark.number
         fault = None

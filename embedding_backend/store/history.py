@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import re
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,27 +20,34 @@ from embedding_backend.store.delta_file import (
     read_summary,
     write_delta,
 )
+from embedding_backend.store.delta_folder import (
+    DELTAS,
+    delta_name,
+    delta_numbers,
+    find_deltas,
+    inherit,
+    is_dangling,
+)
 from embedding_backend.store.manifest import MANIFEST
 from embedding_backend.store.schema import Schema
 
-DELTAS = "deltas"
-
-_NAME = re.compile(r"([1-9][0-9]{0,8})\.delta")
+__all__ = ["DELTAS", "History"]
 
 
 class History:
-    """The deltas in one version's folder. `start` is the mark before the first of them."""
+    """One version's deltas. `start` is the mark before the first of them.
+
+    `folder` is where `poll` or `summaries` last found them, since links may move them.
+    """
 
     def __init__(self, version: Path, schema: Schema) -> None:
-        # A server sees a folder of links, made before there may have been any delta.
-        manifest = (version / MANIFEST).resolve()
-        linked = (version / MANIFEST).is_symlink() and manifest.name == MANIFEST
-        self.folder = (manifest.parent if linked else version.absolute()) / DELTAS
-        self.start = Mark(0, hashlib.sha256(manifest.read_bytes()).digest())
+        self._version = version.absolute()
+        self.folder = find_deltas(self._version)
+        self.start = Mark(0, hashlib.sha256((version / MANIFEST).read_bytes()).digest())
         self._schema = schema
 
     def path(self, number: int) -> Path:
-        return self.folder / f"{number}.delta"
+        return self.folder / delta_name(number)
 
     def name(self, number: int) -> str:
         """Return what messages call a delta."""
@@ -52,6 +58,7 @@ class History:
 
         It raises a FormatError on reaching one that is missing, damaged or out of sequence.
         """
+        self.folder = find_deltas(self._version)
         mark = after or self.start
         numbers = self._numbers()
         last = max(mark.number, max(numbers, default=0))
@@ -66,6 +73,10 @@ class History:
             mark = summary.mark
         for number in set(range(1, last + 1)) - numbers:
             self.summary(number)  # a listing may skip a file that appeared while it was made
+        if is_dangling(self.folder):
+            raise FormatError(
+                f"{self.folder} is a link to {self.folder.readlink()}, which is missing"
+            )
 
     def summary(self, number: int) -> Summary:
         """Read one delta's summary, without checking its checksum."""
@@ -89,7 +100,9 @@ class History:
 
         It is cheap, and reads no delta.
         """
-        return tuple(map(_file_state, (self.folder, self.path(number), self.path(number + 1))))
+        self.folder = find_deltas(self._version)
+        paths = (self.folder, self.path(number), self.path(number + 1))
+        return self.folder.is_symlink(), *map(_file_state, paths)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,20 +110,26 @@ class History:
 
         Where folders cannot be locked, `append` still never overwrites a delta.
         """
-        descriptor = os.open(self.folder.parent, os.O_RDONLY)
+        descriptor = os.open(self._version, os.O_RDONLY)
         try:
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-                for left_by_a_killed_run in self.folder.glob(".*.partial"):
-                    left_by_a_killed_run.unlink()
+                if self.folder == self._version / DELTAS:  # An original has a lock of its own.
+                    for left_by_a_killed_run in self.folder.glob(".*.partial"):
+                        left_by_a_killed_run.unlink()
             yield
         finally:
             os.close(descriptor)
 
     def append(self, after: Mark, tables: Mapping[int, Changes]) -> Mark:
         """Publish the delta that follows `after`; FileExistsError if there is one already."""
+        own = self._version / DELTAS
+        if self.folder != own:
+            inherit(self._version, self.folder, after.number)
+            sync(own)
+            self.folder = own
         self.folder.mkdir(exist_ok=True)
-        sync(self.folder.parent)
+        sync(self._version)
         temporary = self.folder / f".{secrets.token_hex(6)}.partial"
         try:
             mark = write_delta(temporary, self.start.checksum, after, tables)
@@ -122,11 +141,7 @@ class History:
         return mark
 
     def _numbers(self) -> set[int]:
-        try:
-            names = [entry.name for entry in self.folder.iterdir()]
-        except FileNotFoundError:
-            return set()
-        return {int(match[1]) for match in map(_NAME.fullmatch, names) if match}
+        return delta_numbers(self.folder)
 
 
 def _file_state(path: Path) -> tuple[int, ...] | None:

@@ -33,6 +33,12 @@ def push(
     quick: Annotated[
         bool, typer.Option("--quick", help="Of a complete version, only replace what is missing.")
     ] = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force", help="Even if it was compacted without some of the store's deltas."
+        ),
+    ] = False,
 ) -> None:
     """Load a version into a store, and verify it. Run it again to resume, or to mend."""
     from embedding_backend.remote.client.cluster import Cluster
@@ -62,7 +68,7 @@ def push(
             state = "is there already" if record.complete else "was begun"
             out.print(f"{version} {state}, and keeps its plan.")
         with _progress() as report:
-            done = push_version(tables, cluster, record, quick=quick, report=report)
+            done = push_version(tables, cluster, record, quick=quick, force=force, report=report)
         ending = f"; it is at delta {done.deltas}." if done.deltas else "."
         out.print(
             f"{version} is complete in {cluster.url}: {done.written:,} rows written and verified, "

@@ -15,6 +15,13 @@ def pushed(store: Annotated[str, STORE_OPTION]) -> None:
     """List the versions in a store."""
     from embedding_backend.remote.client.cluster import Cluster
     from embedding_backend.remote.layout import catalog
+    from embedding_backend.remote.layout.delta_log import DeltaLog
+
+    def state(record: catalog.Record) -> str:
+        if not record.complete:
+            return "unfinished"
+        lost = DeltaLog(cluster, record.version).lost_delta()
+        return f"lost delta {lost}" if lost else "complete"
 
     cluster = Cluster(parse_url(store))
     records, readers = catalog.records(cluster), catalog.readers(cluster)
@@ -26,7 +33,7 @@ def pushed(store: Annotated[str, STORE_OPTION]) -> None:
             record.version.id,
             f"{record.rows:,}",
             decimal(record.bytes),
-            "complete" if record.complete else "unfinished",
+            state(record),
             "?" if readers is None else str(readers[record.version.id]),
         )
         for record in records

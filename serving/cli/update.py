@@ -52,6 +52,8 @@ def update(
 
     if source is None and not delete:
         raise InputError("there is nothing to publish; give a SOURCE, --delete, or both")
+    if source is None and (kind is not None or option):
+        err.print("warning: --from and --option describe a SOURCE, and do not apply to --delete.")
     size = parse_size(limit, "--limit")
     if size is None or not size.bytes:
         raise InputError(f"--limit must be a size such as 4GiB, not {limit!r}")
@@ -67,7 +69,7 @@ def update(
     if not delta:
         out.print("There is no row and no deletion, so nothing was published.")
         return
-    done = publish(model, target.version, delta, size.bytes)
+    done = publish(model, target.version, delta, size.bytes, target.real)
     out.print(f"Published delta {done.number} of {done.version}:")
     for number, changes in delta.items():
         counts = f"{len(changes.ids):,} set, {len(changes.deleted):,} deleted"
@@ -81,6 +83,10 @@ def update(
         out.print(f"It is in {publisher.url}, from where the servers take it.")
     if newer := newer_version(done.version):
         err.print(f"warning: the newest version, {newer}, may not have this update.")
+    elif publisher and (stored := publisher.newer_version(done.version)):
+        err.print(
+            f"warning: the store has a newer version, {stored}, which may not have this update."
+        )
 
 
 def _parse_deletion(text: str, table: str | None) -> "DeletionFile":

@@ -10,6 +10,7 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from embedding_backend.store.history import DELTAS
 from serving.protocol.packed import COUNT_SPEC, DEFAULTED
 from serving.protocol.settings import Settings
 from serving.repository.config import parse_config
@@ -41,11 +42,12 @@ class TritonRepository:
         (target / CONFIG).write_text(config, encoding="utf-8")
         for version in set(choice.versions) - set(loaded):
             # A folder of links rather than a link, so that Python's __pycache__ lands here.
+            # The deltas are found through the manifest's link, since they may come later.
             links = target / str(version.number)
             _remove(links)
             links.mkdir()
             for entry in version.folder.iterdir():
-                if entry.name != "__pycache__":
+                if entry.name not in ("__pycache__", DELTAS):
                     (links / entry.name).symlink_to(entry.absolute())
 
     def prune(self, name: str, kept: Collection[VersionFolder]) -> None:

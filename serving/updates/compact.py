@@ -20,6 +20,7 @@ from embedding_backend.cpu.pool import pool
 from embedding_backend.store.delta_file import Mark
 from embedding_backend.store.fold import fold_table
 from embedding_backend.store.history import History
+from embedding_backend.store.lineage import LINEAGE, Lineage, write_lineage
 from embedding_backend.store.manifest import check_files, table_file
 from embedding_backend.store.overlay import Overlay
 from embedding_backend.store.reader import LocalStore
@@ -29,7 +30,7 @@ from embedding_backend.store.writer import seal
 from serving.repository.config import read_config
 from serving.repository.layout import CONFIG, find_version, pinned_version, versions
 from serving.repository.new_version import NewVersion
-from serving.updates.lineage import LINEAGE, write_lineage
+from serving.updates.paths import numbered
 
 _CHECKED_IDS = 256  # for each changed table: this many from its deltas, and from its files
 
@@ -50,27 +51,31 @@ def compact(path: Path, report: Callable[[str], None] = lambda _: None) -> Compa
 
     On any failure the repository is left as it was.
     """
-    base = find_version(path).absolute()
-    model = base.parent
+    named = numbered(find_version(path))
+    model = named.parent.resolve()  # A link may be repointed while this runs.
+    base = model / named.name
     if pinned := pinned_version(model):  # updates would go on to it, and miss the new version
         raise InputError(f"{pinned} is pinned; run `ctrserve rollback --release` first")
     if versions(model)[-1:] != [base] or not (model / CONFIG).is_file():
         raise InputError(f"{base} is not the newest version of a model; only that can be compacted")
-    store = LocalStore(base)
-    history = History(base, store.schema)
+    store = LocalStore(base.resolve())
+    history = History(store.folder, store.schema)
     summaries = list(history.summaries())
     if not summaries:
         return None
     overlay = Overlay(store.schema).updated([history.changes(each) for each in summaries])
     report("Checking the files")
-    check_files(base)  # new checksums would otherwise vouch for old damage
-    real = model.resolve()
-    with NewVersion(real.parent, real.name, read_config(model / CONFIG)) as version:
-        write_lineage(version.folder, base, history.start.checksum, len(summaries))
+    check_files(store.folder)  # new checksums would otherwise vouch for old damage
+    upto = summaries[-1].mark
+    lineage = Lineage(
+        int(base.name), history.start.checksum.hex(), upto.number, upto.checksum.hex()
+    )
+    with NewVersion(model.parent, model.name, read_config(model / CONFIG)) as version:
+        write_lineage(version.folder, lineage)
         folded = _write(version.folder, store, overlay, report)
         _check(store, overlay, folded)
         with history.locked():
-            last = _carry(history, summaries[-1].mark, History(version.folder, folded.schema))
+            last = _carry(history, upto, History(version.folder, folded.schema))
             target = _take_next_number(version.folder, base)
             if any(history.summaries(last)):  # only where folders cannot be locked
                 raise Error(

@@ -12,11 +12,11 @@ from pathlib import Path
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.delta_file import ChangeCounts, Changes, Summary
 from embedding_backend.store.history import History
+from embedding_backend.store.lineage import read_lineage
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.overlay import overlay_bytes
 from embedding_backend.store.schema import Schema
 from serving.repository.layout import find_version, versions
-from serving.updates.lineage import compacted_from
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,23 @@ class Published:
     overlay_bytes: int  # the most that the version's deltas now take in memory
 
 
-def publish(target: Path, version: Path, delta: Mapping[int, Changes], limit: int) -> Published:
-    """Add a delta that was made for `version`, which is what `target` named at the time."""
+def publish(
+    target: Path, version: Path, delta: Mapping[int, Changes], limit: int, real: Path | None = None
+) -> Published:
+    """Add a delta that was made for `version`, which is what `target` named at the time.
+
+    `real` is where the links in `version` led then. No other folder gets the delta in its place.
+    """
+    real = real or version.resolve()
     while True:
-        schema = read_manifest(version).schema
-        history = History(version, schema)
+        schema = read_manifest(real).schema
+        history = History(real, schema)
         with history.locked(), contextlib.suppress(FileExistsError):  # its number was taken
+            if version.resolve() != real:
+                raise _overtaken(real, version.resolve())
             if find_version(target) != version:
                 version = _successor(version, history)
+                real = version.resolve()
                 continue
             earlier = _intact_summaries(history)
             sizes = {
@@ -51,8 +60,8 @@ def publish(target: Path, version: Path, delta: Mapping[int, Changes], limit: in
                     f"memory, over the limit of {limit:,}; run `ctrserve compact`, or raise --limit"
                 )
             number = history.append(earlier[-1].mark if earlier else history.start, delta).number
-            if find_version(target) != version:
-                raise _overtaken(version, find_version(target))
+            if (named := find_version(target).resolve()) != real:
+                raise _overtaken(real, named)
             return Published(history.path(number), version, number, total)
 
 
@@ -86,7 +95,8 @@ def _successor(version: Path, history: History) -> Path:
     Rows belong with the dense weights that they were trained with, so no other version will do.
     """
     later = [other for other in versions(version.parent) if int(other.name) > int(version.name)]
-    if later and compacted_from(later[0]) == history.start.checksum:
+    lineage = read_lineage(later[0]) if later else None
+    if lineage and lineage.manifest_sha256 == history.start.checksum.hex():
         return later[0]
     raise _overtaken(version, find_version(version.parent))
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from embedding_backend.base.errors import StoreError
 from embedding_backend.remote.client.cluster import Cluster
+from embedding_backend.remote.client.keys import StoredVersion, version_of
 from embedding_backend.remote.client.url import parse_url
-from embedding_backend.remote.layout.catalog import complete_record
+from embedding_backend.remote.layout.catalog import complete_record, complete_versions
 from embedding_backend.remote.layout.deltas import check_follows, push_deltas
 from embedding_backend.store.manifest import read_manifest
 
@@ -32,9 +33,16 @@ class StorePublisher:
         """
         try:
             complete_record(self._cluster, version)
-            push_deltas(self._cluster, version, read_manifest(version).schema, verify=False)
+            schema = read_manifest(version).schema
+            push_deltas(self._cluster, version, schema, verify=False, published=number)
         except StoreError as error:
             raise StoreError(
                 f"{error}. Delta {number} is in {version} but may not be in the store: do not "
                 "repeat the update, but run `ctrserve push --quick`"
             ) from error
+
+    def newer_version(self, version: Path) -> StoredVersion | None:
+        """Return the model's newest version in the store, if its number is after this one's."""
+        own = version_of(version)
+        newest = max([own, *complete_versions(self._cluster, own.name)], key=lambda v: v.order)
+        return None if newest is own else newest

@@ -11,11 +11,11 @@ from embedding_backend.base.arrays import Int64s
 from embedding_backend.base.errors import FormatError
 from embedding_backend.formats.registry import read_tables
 from embedding_backend.store.delta_file import Changes
-from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.schema import Schema
-from serving.repository.layout import check_complete, find_version, versions
+from serving.repository.layout import BACKEND_FILE, check_graphs, find_version, versions
 from serving.updates.changes import collect, match_tables, table_number
 from serving.updates.id_list import read_ids
+from serving.updates.paths import numbered
 
 if TYPE_CHECKING:
     from serving.updates.to_store import StorePublisher
@@ -26,6 +26,7 @@ class UpdateTarget:
     """The version that an update is for, once it is known to be able to take one."""
 
     version: Path
+    real: Path  # where its links led when it was checked
     schema: Schema
     table: str | None  # the table to change; None matches the source's tables by name
     store_publisher: "StorePublisher | None"
@@ -42,14 +43,16 @@ class DeletionFile:
 def open_target(model: Path, table: str | None, store: str | None) -> UpdateTarget:
     """Check the version that `model` names, the store and the table, before any row is read."""
     version = find_version(model)
+    real = version.resolve()
     try:
-        check_complete(version)
+        schema = check_graphs(version).schema
+        if not (version / BACKEND_FILE).is_file():
+            raise FormatError(f"{version / BACKEND_FILE} is missing")
     except FormatError as error:
         raise FormatError(
             f"{error}. No server can be running this version: mend it, or pin the one that is "
             "served with `ctrserve rollback`"
         ) from error
-    schema = read_manifest(version).schema
     store_publisher = None
     if store is not None:
         from serving.updates.to_store import StorePublisher  # Only an update to a store needs it.
@@ -57,7 +60,7 @@ def open_target(model: Path, table: str | None, store: str | None) -> UpdateTarg
         store_publisher = StorePublisher(store, version)
     if table is not None:
         table_number(schema, table)  # This raises if the model has no such table.
-    return UpdateTarget(version, schema, table, store_publisher)
+    return UpdateTarget(version, real, schema, table, store_publisher)
 
 
 def read_delta(
@@ -83,7 +86,7 @@ def read_delta(
 
 def newer_version(version: Path) -> Path | None:
     """Return the model's newest version, unless that is `version` itself."""
-    found = versions(version.parent)
+    found = versions(numbered(version).parent)
     if found and not found[-1].samefile(version):
         return found[-1]
     return None

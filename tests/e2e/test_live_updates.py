@@ -11,6 +11,7 @@ from tritonclient.utils import np_to_triton_dtype
 from serving.protocol.metrics_page import samples
 from serving.updates.compact import compact
 from tests.support.deltas import Model
+from tests.support.links import copy_of, repoint
 from tests.support.servers import eventually, serve
 
 pytestmark = pytest.mark.server
@@ -98,3 +99,47 @@ def test_50_deltas_and_5_version_swaps_give_no_failed_request_and_no_wrong_score
             np.testing.assert_allclose(scores, expected[state], atol=TOLERANCE, rtol=0)
     for (version, delta), scores in expected.items():  # or a stale reply would have passed
         assert not delta or np.abs(scores - expected[version, delta - 1]).max() > 10 * TOLERANCE
+
+
+def test_a_server_follows_the_deltas_wherever_links_lead(model, tmp_path):
+    ids, lengths = model.request()
+    request = (model.rng.random((len(ids), 3), np.float32), ids, lengths)
+    (model.path / "1/manifest.json").rename(tmp_path / "blob")
+    (model.path / "1/manifest.json").symlink_to(tmp_path / "blob")
+    model.update()
+    forked = copy_of(model, tmp_path / "forked", "cp -rs")
+    fewer = copy_of(model, tmp_path / "fewer", "cp -al")
+    (link := tmp_path / "cur").symlink_to(model.path.parent)
+
+    def expect(source, delta, fault=0):
+        def holds():
+            state, scores = ask(client, request)
+            faults = [s.value for s in samples(server.scrape()) if s.name == "ctrserve_delta_fault"]
+            right = np.allclose(scores, source.dlrm.scores(*request), atol=TOLERANCE, rtol=0)
+            return (state, faults) == ((1, delta), [fault]) and right
+
+        eventually(holds)
+
+    with serve(link, "--threads=1") as server, triton.InferenceServerClient(server.grpc) as client:
+        forked.update()
+        model.update()
+        expect(model, 2)
+        repoint(link, forked.path.parent)
+        expect(forked, 2)
+        forked.path = link / "m"
+        forked.update()
+        expect(forked, 3)
+
+        repoint(link, fewer.path.parent)
+        expect(forked, 3, fault=1)
+        fewer.update()
+        fewer.update()
+        expect(fewer, 3)
+
+        (deltas := fewer.path / "1/deltas").rename(tmp_path / "unmounted")
+        deltas.symlink_to(tmp_path / "volume")
+        expect(fewer, 3, fault=1)
+        (tmp_path / "unmounted").rename(tmp_path / "volume")
+        fewer.update()
+        expect(fewer, 4)
+    model.check()

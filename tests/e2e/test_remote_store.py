@@ -18,10 +18,11 @@ from serving import Client, Engine
 from serving.client import ServerError
 from serving.deploy import smoke
 from serving.protocol.metrics_page import samples
+from serving.supervisor.ports import free_ports
 from tests.support import valkey
 from tests.support.dlrm import WIDTH, Dlrm
-from tests.support.servers import ctrserve, eventually, serve
-from tests.support.stores import held_by, push, without_rows
+from tests.support.servers import ctrserve, eventually, port_flags, serve
+from tests.support.stores import PATIENT, held_by, push, without_rows
 from tests.support.valkey_fixtures import PASSWORD
 
 pytestmark = pytest.mark.server
@@ -208,6 +209,29 @@ def test_a_restart_in_an_outage_waits_and_never_goes_back_to_older_weights(fleet
         running.wait_for("serving again")
         assert ask(running, request)[0] == 2
         assert "version 1 is warm" not in running.log.read_text()
+
+
+def test_no_server_starts_behind_one_that_has_a_delta_which_the_store_lost(server, model, tmp_path):
+    folder = model.path / "1"
+    model.update()
+    push(folder, server.url)
+    server("SAVE")
+    model.update()
+    push(folder, server.url, quick=True)
+    replica = without_rows(model.path.parent, tmp_path / "replica")
+    with serve(replica, "--store", server.url, "--threads=1") as running:
+        server.kill()
+        server.start()
+        running.wait_for("has lost delta 2 of m/1")
+        second = ctrserve(
+            "serve", replica, "--store", server.url, *port_flags(free_ports(3)), check=False
+        )
+        assert second.returncode == 1
+        assert "has lost delta 2 of m/1; run `ctrserve push`" in second.stderr
+        repair = ctrserve("push", folder, "--store", server.url, "--quick")
+        assert "it lacked delta 2 of m/1" in repair.stderr
+        eventually(lambda: b"ctrserve-lost" not in server("CLIENT", "LIST"))
+        model.check(Engine.load(replica / "m", store=server.url, **PATIENT).tables)
 
 
 def test_no_password_is_in_any_output(fleet):

@@ -11,6 +11,7 @@ import math
 import random
 import threading
 import time
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -65,6 +66,7 @@ class Cluster:
         self._failed_at: dict[int, float] = {}
         self._single = False
         self._per_thread = threading.local()  # its connections, by node
+        self._opened: weakref.WeakSet[Any] = weakref.WeakSet()  # every thread's connections
         self._numbering = threading.Lock()
         self.refresh()
 
@@ -190,11 +192,17 @@ class Cluster:
         }
         kind: Any = valkey.Connection if url.tls is None else valkey.SSLConnection
         connection = kind(**settings, **(url.tls or {}))
+        self._opened.add(connection)
         with self._as_store_errors(node):
             connection.send_command("CLIENT", "SETNAME", self._name)
             with contextlib.suppress(valkey.ResponseError):  # a user may be denied that
                 connection.read_response()
         return connection
+
+    def close(self) -> None:
+        """End every connection now, rather than when it is collected. None may be in use."""
+        for connection in list(self._opened):
+            connection.disconnect()
 
     def _call_with_redirects(self, hash_slot: int, command: Command) -> Any:
         node = int(self.slot_nodes[hash_slot])

@@ -36,6 +36,11 @@ class StoredVersion:
     def __str__(self) -> str:
         return f"{self.name}/{self.number}"
 
+    @property
+    def order(self) -> tuple[str, str]:
+        """What sorts versions by name, and then oldest first."""
+        return self.name, self.number.zfill(20)
+
     def lost(self, what: str) -> str:
         """Say that the store has lost `what` of this version, as a cause for `Cluster.describe`."""
         return f"it has lost {what} of {self}; run `ctrserve push`"

@@ -66,7 +66,12 @@ def records(cluster: Cluster) -> list[Record]:
         for text in filter(None, cluster.call_each([("GET", key) for key in unlisted])):
             record = _parse(cluster, text)
             found[record.version.id] = record
-    return sorted(found.values(), key=lambda r: (r.version.name, r.version.number.zfill(20)))
+    return sorted(found.values(), key=lambda record: record.version.order)
+
+
+def complete_versions(cluster: Cluster, name: str) -> list[StoredVersion]:
+    """Return the versions of one model that servers can use."""
+    return [r.version for r in _recorded(cluster) if r.complete and r.version.name == name]
 
 
 def earlier_plan(cluster: Cluster, version: StoredVersion) -> Record | None:

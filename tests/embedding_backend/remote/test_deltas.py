@@ -166,6 +166,23 @@ def test_a_commit_lost_in_a_failover_is_noticed_and_may_be_replaced(setting, tmp
     setting.expect(2)
 
 
+def test_a_cluster_that_forgot_a_delta_everywhere_is_told_by_an_instance(cluster, tmp_path):
+    setting = Setting(tmp_path, cluster)
+    setting.update()
+    saved = [(n, key, n("DUMP", key)) for n in cluster.primaries for key in n.client.scan_iter()]
+    setting.update()
+    setting.expect(2)
+    for node, key, dump in saved:
+        if dump:
+            node("RESTORE", key, 0, dump, "REPLACE")
+    setting.tables.refresh()
+    with pytest.raises(StoreError, match="has lost delta 2"):
+        setting.open()
+    setting.send()
+    setting.expect(2)
+    setting.expect(2, setting.open())
+
+
 def test_a_copy_that_is_behind_may_mend_rows_but_never_turns_the_deltas_back(setting, tmp_path):
     behind, url = shutil.copytree(setting.folder, tmp_path / "behind/m/1"), setting.server.url
     setting.update(2)

@@ -3,6 +3,9 @@ import shutil
 import pytest
 
 from tests.support.deltas import Model, varied
+from tests.support.valkey_fixtures import server
+
+__all__ = ["server"]
 
 
 @pytest.fixture(scope="session")

@@ -86,6 +86,15 @@ def test_a_bad_update_is_named_and_publishes_nothing(
     assert not (model.path / "1/deltas").exists()
 
 
+@pytest.mark.parametrize("flag", [{"kind": "npy"}, {"option": ["tables=item"]}])
+def test_settings_for_a_source_get_a_warning_without_one(model, tmp_path, capsys, flag):
+    (gone := tmp_path / "gone").write_text("3")
+    update(model.path, delete=[f"item={gone}"], **flag)
+    assert "--from and --option describe a SOURCE" in capsys.readouterr().err
+    model.next_delta({"item": edit([], ROWS[:0], [3])})
+    model.check()
+
+
 def test_the_limit_counts_every_delta_and_bounds_the_overlay(model, tmp_path):
     np.savez(tmp_path / "a.npz", item=ROWS, ids=np.arange(80))
     np.savez(tmp_path / "b.npz", item=ROWS, ids=np.arange(80, 160))
