@@ -13,6 +13,7 @@ from embedding_backend.remote.client.url import parse_url
 from serving.cli import store_options
 from serving.cli.console import err, out, progress_bar
 from serving.cli.inspect import models_at
+from serving.cli.log_options import Ids
 
 _LINE_SECONDS = 5  # between lines of progress, where there is no terminal to draw on
 
@@ -39,6 +40,7 @@ def push(
             "--force", help="Even if it was compacted without some of the store's deltas."
         ),
     ] = False,
+    ids: Ids = None,
 ) -> None:
     """Load a version into a store, and verify it. Run it again to resume, or to mend."""
     from embedding_backend.remote.client.cluster import Cluster
@@ -52,7 +54,7 @@ def push(
 
     memory = store_options.node_bytes(node_memory)
     replicated = parse_size(replicate, "--replicate")
-    traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size())
+    traffic = ExpectedTraffic(log, batch, parse_size(host_cache, "--host-cache") or Size(), ids)
     folders = [find_version(model) for model in models_at(path)]
     cluster = Cluster(parse_url(store))
     for folder in folders:

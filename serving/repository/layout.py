@@ -82,11 +82,12 @@ def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:
     return manifest
 
 
-def check_complete(folder: Path, *, tables: bool = True) -> None:
+def check_complete(folder: Path, *, tables: bool = True) -> Manifest:
     """Refuse a version of ours that is incomplete, at less cost than a load."""
-    check_graphs(folder, tables=tables)
+    manifest = check_graphs(folder, tables=tables)
     if not (folder / BACKEND_FILE).is_file():
         raise FormatError(f"{folder / BACKEND_FILE} is missing")
+    return manifest
 
 
 def versions(model: Path) -> list[Path]:

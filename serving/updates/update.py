@@ -12,8 +12,12 @@ from embedding_backend.base.errors import FormatError
 from embedding_backend.formats.registry import read_tables
 from embedding_backend.store.delta_file import Changes
 from embedding_backend.store.schema import Schema
-from serving.repository.layout import BACKEND_FILE, check_graphs, find_version, versions
-from serving.updates.changes import collect, match_tables, table_number
+from serving.repository.layout import (
+    check_complete,
+    find_version,
+    versions,
+)
+from serving.updates.changes import collect, match_tables, require_updatable, table_number
 from serving.updates.id_list import read_ids
 from serving.updates.paths import numbered
 
@@ -45,9 +49,7 @@ def open_target(model: Path, table: str | None, store: str | None) -> UpdateTarg
     version = find_version(model)
     real = version.resolve()
     try:
-        schema = check_graphs(version).schema
-        if not (version / BACKEND_FILE).is_file():
-            raise FormatError(f"{version / BACKEND_FILE} is missing")
+        schema = check_complete(version).schema
     except FormatError as error:
         raise FormatError(
             f"{error}. No server can be running this version: mend it, or pin the one that is "
@@ -81,7 +83,9 @@ def read_delta(
     if source is not None:
         found = read_tables(source, kind, options, also=[table.name for table in schema.tables])
         sources = match_tables(schema, found, target.table)
-    return collect(schema, sources, _read_deletions(schema, deletions), limit)
+    delta = collect(schema, sources, _read_deletions(schema, deletions), limit)
+    require_updatable(target.version, delta)
+    return delta
 
 
 def newer_version(version: Path) -> Path | None:
