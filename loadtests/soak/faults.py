@@ -44,10 +44,8 @@ def faults(folder: Path) -> bool:
             stop.set()
             for sender in senders:
                 sender.join()
-    print(
-        f"After each of {KILLS} kills, the model served again in {statistics.median(outages):.1f} s "
-        f"at the median, and {max(outages):.1f} s at most"
-    )
+    median, longest = statistics.median(outages), max(outages)
+    print(f"It served again after {median:.1f} s at the median, and {longest:.1f} s at most")
     lost = sum(reply.outcome != "right" for reply in other.replies)
     print(f"The other model: {summary(other.replies)}; {lost} failed or wrong")
     wrong = any(reply.outcome == "wrong" for reply in victim.replies)
