@@ -43,7 +43,7 @@ class Bags:
     def per_row(self, marked: Array) -> Int32s:
         """Count the marked ids in each row, given bool [N]."""
         before = np.concatenate([[0], marked.cumsum()])
-        features = (len(self.offsets) - 1) // self.rows
+        features = len(self.layout.names)
         return np.diff(before[self.offsets[::features]]).astype(np.int32)
 
 

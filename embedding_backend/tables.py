@@ -49,6 +49,9 @@ class Lookup(Protocol):
     def pool(self, bags: Bags, *, dry_run: bool = False) -> Floats:
         """Return the pooled vectors on the host, as float32 [rows, width]."""
 
+    def pool_many(self, batch: Sequence[Bags], *, dry_run: bool = False) -> list[Floats]:
+        """Return the pooled vectors of each of `batch` on the host."""
+
     def feed(
         self, batch: Sequence[Bags], compute: Compute, *, dry_run: bool = False
     ) -> Callable[[], Floats]:
@@ -78,6 +81,15 @@ class BatchResult:
     # A GPU runs behind the host, so there this includes the wait for the lookup.
     compute_seconds: float
     lost_ids: Int32s | None = None  # for each row; only from a run that defaults lost rows
+
+
+@dataclass(slots=True)
+class PooledBatch:
+    """The vectors of several `Bags`, which were looked up together."""
+
+    vectors: list[Floats]
+    delta: int  # the last live update that they saw
+    lost_ids: list[Int32s] | None = None  # for each row of each; only if lost rows were defaulted
 
 
 class Tables:
@@ -177,6 +189,18 @@ class Tables:
         ended = time.perf_counter()
         pooled = pooled or ended
         return BatchResult(output, delta, pooled - started, ended - pooled, lost_ids)
+
+    def pool_many(
+        self, batch: Sequence[Bags], *, dry_run: bool = False, default_lost_rows: bool = False
+    ) -> PooledBatch:
+        """Look up all of `batch` under one delta, with the options of `run`."""
+        with self._lock:
+            if not default_lost_rows:
+                return PooledBatch(self.lookup.pool_many(batch, dry_run=dry_run), self.delta)
+            with tolerated() as losses:
+                vectors = self.lookup.pool_many(batch, dry_run=dry_run)
+            lost_ids = [self._count_lost([bags], losses, dry_run) for bags in batch]
+            return PooledBatch(vectors, self.delta, lost_ids)
 
     def reference(self, bags: Bags) -> Floats:
         """Compute the vectors that a lookup must give, on the CPU and past every cache."""

@@ -14,7 +14,7 @@ def as_ids(ids: ArrayLike) -> Int64s:
 
 def as_integers(values: ArrayLike, name: str) -> Int64s:
     """Return integers as contiguous, writable int64. `name` is the input's, for messages."""
-    array = _as_array(values, name)
+    array = as_array(values, name)
     # Writable too, because numba would compile each kernel again for a read-only array.
     if array.dtype == np.int64 and array.flags.carray:
         return array
@@ -28,7 +28,7 @@ def as_integers(values: ArrayLike, name: str) -> Int64s:
 
 def as_floats(values: ArrayLike, name: str) -> Floats:
     """Return numbers as contiguous float32. One that is too large for that becomes infinite."""
-    array = _as_array(values, name)
+    array = as_array(values, name)
     if array.dtype == np.float32 and array.flags.c_contiguous:
         return array
     if array.dtype.kind not in "biuf":
@@ -37,7 +37,8 @@ def as_floats(values: ArrayLike, name: str) -> Floats:
         return array.astype(np.float32, order="C")
 
 
-def _as_array(values: ArrayLike, name: str) -> Array:
+def as_array(values: ArrayLike, name: str) -> Array:
+    """Return values as an array of whatever type they have."""
     try:
         return np.asarray(values)
     except ValueError as error:

@@ -35,19 +35,24 @@ class CpuLookup:
         self._overlay: Overlay | None = None
 
     def pool(self, bags: Bags, *, dry_run: bool = False) -> Floats:
-        probed = None
-        if self._overlay is None:
-            locations = self.source.locate(bags.tables, bags.ids)
-        else:
-            probed = self._overlay.probe(bags.tables, bags.ids)
-            locations = complete(probed, bags.tables, bags.ids, self.source.locate)
+        locations, probed = self._locate(bags.tables, bags.ids)
         pooled = pool(bags, locations)
         if not dry_run:
-            self.source.commit()
-            if self._cache is None:
-                _count_uncached(bags.tables, locations, self._totals)
-            elif probed is not None:
-                _count_overlaid(bags.tables, probed, self._totals)
+            self._learn(bags.tables, locations, probed)
+        return pooled
+
+    def pool_many(self, batch: Sequence[Bags], *, dry_run: bool = False) -> list[Floats]:
+        if len(batch) == 1:
+            return [self.pool(batch[0], dry_run=dry_run)]
+        # All the ids are located at once, so that a remote store is asked only once.
+        tables = np.concatenate([bags.tables for bags in batch])
+        locations, probed = self._locate(tables, np.concatenate([bags.ids for bags in batch]))
+        pooled, start = [], 0
+        for bags in batch:
+            pooled.append(pool(bags, locations[start : start + len(bags.ids)]))
+            start += len(bags.ids)
+        if not dry_run:
+            self._learn(tables, locations, probed)
         return pooled
 
     def feed(
@@ -71,6 +76,21 @@ class CpuLookup:
 
     def hot_set(self) -> HotSet | None:
         return self._cache.hot_set() if self._cache else None
+
+    def _locate(self, tables: Int32s, ids: Int64s) -> tuple[Int64s, Int64s | None]:
+        """Return each id's location, and what the overlay said of it if there is one."""
+        if self._overlay is None:
+            return self.source.locate(tables, ids), None
+        probed = self._overlay.probe(tables, ids)
+        return complete(probed, tables, ids, self.source.locate), probed
+
+    def _learn(self, tables: Int32s, locations: Int64s, probed: Int64s | None) -> None:
+        """Let the caches admit the batch's rows, and count its ids."""
+        self.source.commit()
+        if self._cache is None:
+            _count_uncached(tables, locations, self._totals)
+        elif probed is not None:
+            _count_overlaid(tables, probed, self._totals)
 
 
 @kernel

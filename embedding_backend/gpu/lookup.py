@@ -69,6 +69,9 @@ class GpuLookup:
         with self.pooled(bags, dry_run=dry_run) as pooled:
             return torch.empty(bags.rows, bags.layout.width).copy_(pooled[: bags.rows]).numpy()
 
+    def pool_many(self, batch: Sequence[Bags], *, dry_run: bool = False) -> list[Floats]:
+        return [self.pool(bags, dry_run=dry_run) for bags in batch]
+
     def feed(
         self, batch: Sequence[Bags], compute: Compute, *, dry_run: bool = False
     ) -> Callable[[], Floats]:

@@ -14,7 +14,8 @@ from embedding_backend.base.files import atomic_write
 from embedding_backend.base.validation import Section, parse_keys, parse_record
 from embedding_backend.store.schema import Feature, Schema, Table
 
-FORMAT_VERSION = 1
+# Format 2 differs only in the `model` section. A version is written in the oldest that holds it.
+FORMAT_VERSIONS = (1, 2)
 MANIFEST = "manifest.json"
 TABLES = "tables/"
 # The kinds of table file that hold a uint32 for each row. Each is also its files' extension.
@@ -39,6 +40,7 @@ class Manifest:
     schema: Schema
     files: dict[str, FileEntry]  # by path within the folder
     model: dict[str, Any]  # kept for the layer above, and not interpreted here
+    format_version: int = 1
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def table_file(number: int, kind: str) -> str:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = {
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "model": manifest.model,
         **asdict(manifest.schema),
         "files": {name: asdict(entry) for name, entry in manifest.files.items()},
@@ -83,7 +85,7 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
-        manifest = _parse(content) if version == FORMAT_VERSION else None
+        manifest = _parse(content) if version in FORMAT_VERSIONS else None
     except KeyError as error:
         raise FormatError(f"{path} is damaged: it lacks {error}") from error
     except InputError as error:
@@ -92,8 +94,8 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
         raise FormatError(f"{path} is damaged or truncated: {error}") from error
     if manifest is None:
         raise FormatError(
-            f"{path} has format version {version!r}, and this ctrserve reads version "
-            f"{FORMAT_VERSION}; a folder from a newer release needs that release"
+            f"{path} has format version {version!r}, and this ctrserve reads up to version "
+            f"{FORMAT_VERSIONS[-1]}; a folder from a newer release needs that release"
         )
     if tables and not (folder / TABLES).exists():
         raise FormatError(f"{folder / TABLES} is missing; only a server with --store does without")
@@ -157,4 +159,6 @@ def _parse(given: dict[str, Any]) -> Manifest:
         name: parse_record(FileEntry, entry, f"the entry of {name}")
         for name, entry in content.files.items()
     }
-    return Manifest(Schema(tuple(tables), tuple(features)), files, content.model)
+    return Manifest(
+        Schema(tuple(tables), tuple(features)), files, content.model, content.format_version
+    )

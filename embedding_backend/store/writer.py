@@ -88,7 +88,11 @@ def write_table(folder: Path, number: int, table: Table, chunks: Iterable[Chunk]
 
 
 def seal(
-    folder: Path, tables: Sequence[Table], features: Sequence[Feature], model: dict[str, Any]
+    folder: Path,
+    tables: Sequence[Table],
+    features: Sequence[Feature],
+    model: dict[str, Any],
+    format_version: int = 1,
 ) -> None:
     """Sync every file in the folder, then write the manifest that lists them."""
     files = {}
@@ -97,7 +101,9 @@ def seal(
             files[path.relative_to(folder).as_posix()] = sync_and_describe(path)
         else:
             sync(path)
-    write_manifest(folder, Manifest(Schema(tuple(tables), tuple(features)), files, model))
+    write_manifest(
+        folder, Manifest(Schema(tuple(tables), tuple(features)), files, model, format_version)
+    )
 
 
 def sync_and_describe(path: Path) -> FileEntry:

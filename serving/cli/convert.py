@@ -1,8 +1,11 @@
 """`ctrserve convert`: turn a checkpoint into the next version of a model."""
 
+import contextlib
 import math
 import shlex
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,20 +18,21 @@ from embedding_backend.formats.kinds import TABLE_FORMATS
 from serving.cli.console import out as console
 from serving.cli.console import progress_bar
 from serving.cli.log_options import Ids
-from serving.convert.kinds import MODELS
+from serving.convert.kinds import GRAPH, MODELS
 
 if TYPE_CHECKING:
+    from embedding_backend.formats.source import SourceTable
     from serving.convert.pipeline import Converted
     from serving.convert.source import Source
+    from serving.convert.writing import Progress
 
-_FORMATS = (
-    f"A whole model: {', '.join(MODELS)}. Tables: {', '.join(TABLE_FORMATS)}. [default: detected]"
-)
+_FORMATS = f"A whole model: {', '.join([GRAPH, *MODELS])}. Tables: {', '.join(TABLE_FORMATS)}. [default: detected]"
 
 
 def convert(
     source: Annotated[
-        Path, typer.Argument(metavar="SOURCE", help="A checkpoint, or embedding tables.")
+        Path,
+        typer.Argument(metavar="SOURCE", help="An ONNX model, a checkpoint, or embedding tables."),
     ],
     out: Annotated[Path, typer.Option(metavar="REPO", help="The Triton model repository.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The model's name.")],
@@ -40,6 +44,13 @@ def convert(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="A setting of the format; may be repeated."),
     ] = None,
+    example: Annotated[
+        Path | None,
+        typer.Option(metavar="ROWS.npz", help="Inputs to try an ONNX model on. [default: made up]"),
+    ] = None,
+    unbatched: Annotated[
+        bool, typer.Option("--unbatched", help="Never join an ONNX model's requests.")
+    ] = False,
     dense: Annotated[
         Path | None,
         typer.Option(
@@ -48,8 +59,12 @@ def convert(
         ),
     ] = None,
     dtype: Annotated[
-        str, typer.Option(metavar="fp32|fp16|int8", help="How the rows are stored.")
-    ] = "fp32",
+        str | None,
+        typer.Option(
+            metavar="fp32|fp16|int8",
+            help="How the rows are stored. [default: fp32, or fp16 for an ONNX model's float16]",
+        ),
+    ] = None,
     dense_dtype: Annotated[
         str, typer.Option(metavar="fp32|int8", help="The dense part's products; int8 is for CPUs.")
     ] = "fp32",
@@ -76,7 +91,7 @@ def convert(
         ),
     ] = False,
 ) -> None:
-    """Turn a checkpoint, or trained tables, into the next version of a model."""
+    """Turn an ONNX model, a checkpoint or trained tables into the next version of a model."""
     from serving.convert.spec import Spec, read_spec
     from serving.repository.layout import PIN
     from serving.repository.new_version import check_name
@@ -91,40 +106,59 @@ def convert(
     parsed_spec = Spec() if spec is None else read_spec(spec)
     options = parse_options(option or [])
 
-    from serving.convert import pipeline
-    from serving.convert.own_graph import read_graph
-    from serving.convert.priorities import load_function, with_priorities
+    from embedding_backend.base.validation import checked
+    from embedding_backend.store.codecs import RowType
+    from serving.convert.named.graph_file import is_graph_file
 
-    loaded = pipeline.read_source(source, kind, options, parsed_spec).with_dtype(dtype)
-    if dense is not None:
-        loaded = loaded.with_graph(read_graph(dense, parsed_spec.output))
-    if min_count:
-        loaded = loaded.with_min_count(min_count)
-    if score is not None:
-        loaded = with_priorities(loaded, load_function(score))
-    with progress_bar() as bar:
-        steps: dict[str, TaskID] = {}
+    row_type = checked(dtype, RowType | None, "--dtype")
+    prepare = _preparation(min_count, score)
+    if kind == GRAPH or (kind is None and is_graph_file(source)):
+        if dense or calibrate or options:
+            raise InputError("--dense, --dense-dtype and --option are not for a whole ONNX model")
+        from serving.convert.named.pipeline import convert_graph, read_graph_source
+        from serving.convert.named.summary import summary
 
-        def show(step: str, done: int, total: int | None) -> None:
-            if step not in steps:  # a task cannot go back to having no total
-                for finished in bar.task_ids:
-                    bar.remove_task(finished)
-                steps[step] = bar.add_task(step, total=total)
-            rows = f": {done:,} rows" if done else ""
-            bar.update(steps[step], description=step + rows, completed=done)
+        graph = read_graph_source(source, parsed_spec, example)
+        with _progress() as show:
+            named = convert_graph(
+                graph,
+                parsed_spec,
+                out,
+                name,
+                show,
+                dtype=row_type,
+                unbatched=unbatched,
+                prepare=prepare,
+            )
+        _report_admission(named.sources)
+        for line in summary(named):
+            console.print(line)
+    else:
+        if example or unbatched:
+            raise InputError("--example and --unbatched are for a whole ONNX model")
+        from serving.convert import pipeline
+        from serving.convert.own_graph import read_graph
 
-        converted = pipeline.convert(
-            loaded,
-            parsed_spec,
-            out,
-            name,
-            show,
-            calibrate,
-            calibration_ids=ids,
-            allow_changed_inputs=allow_changed_inputs,
+        loaded = pipeline.read_source(source, kind, options, parsed_spec).with_dtype(
+            row_type or "fp32"
         )
-    _report(loaded, converted)
-    if (converted.folder.parent / PIN).exists():
+        if dense is not None:
+            loaded = loaded.with_graph(read_graph(dense, parsed_spec.output))
+        loaded = replace(loaded, tables=tuple(map(prepare, loaded.tables)))
+        with _progress() as show:
+            converted = pipeline.convert(
+                loaded,
+                parsed_spec,
+                out,
+                name,
+                show,
+                calibrate,
+                calibration_ids=ids,
+                allow_changed_inputs=allow_changed_inputs,
+            )
+        _report_admission(loaded.tables)
+        _report(loaded, converted)
+    if (out / name / PIN).exists():
         console.print("The model is pinned: servers take this version after `rollback --release`.")
     console.print(f"Next:\n  ctrserve serve {shlex.quote(str(out))}")
 
@@ -141,14 +175,49 @@ def parse_options(pairs: list[str]) -> dict[str, str]:
     return options
 
 
-def _report(source: "Source", converted: "Converted") -> None:
+def _preparation(
+    min_count: int | None, score: str | None
+) -> Callable[["SourceTable"], "SourceTable"]:
+    """Return the function that applies --min-count and --score to a table's rows."""
+    from embedding_backend.formats.admission import with_min_count
+    from serving.convert.priorities import load_function, with_priorities
+
+    function = None if score is None else load_function(score)
+
+    def prepare(table: "SourceTable") -> "SourceTable":
+        table = with_min_count(table, min_count) if min_count else table
+        return table if function is None else with_priorities(table, function)
+
+    return prepare
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator["Progress"]:
+    with progress_bar() as bar:
+        steps: dict[str, TaskID] = {}
+
+        def show(step: str, done: int, total: int | None) -> None:
+            if step not in steps:  # a task cannot go back to having no total
+                for finished in bar.task_ids:
+                    bar.remove_task(finished)
+                steps[step] = bar.add_task(step, total=total)
+            rows = f": {done:,} rows" if done else ""
+            bar.update(steps[step], description=step + rows, completed=done)
+
+        yield show
+
+
+def _report_admission(tables: Sequence["SourceTable"]) -> None:
     seen, kept = Counter[str](), Counter[str]()
-    for item in source.tables:
+    for item in tables:
         for rule in item.rules:
             seen[rule.name] += rule.seen
             kept[rule.name] += rule.kept
     for name in seen:
         console.print(f"Feature admission, {name}: kept {kept[name]:,} of {seen[name]:,} rows.")
+
+
+def _report(source: "Source", converted: "Converted") -> None:
     tables = converted.schema.tables
     checked = converted.checked
     count = f"table {tables[0].name}" if len(tables) == 1 else f"{len(tables)} tables"

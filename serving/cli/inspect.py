@@ -38,7 +38,7 @@ def models_at(path: Path) -> list[Path]:
 
 
 def _show(folder: Path) -> None:
-    from embedding_backend.store.manifest import COUNTS, FORMAT_VERSION, read_manifest, table_file
+    from embedding_backend.store.manifest import COUNTS, read_manifest, table_file
     from serving.repository.conversion_notes import ConversionNotes, read_notes
     from serving.repository.layout import model_info, versions
     from serving.repository.tied_tables import tied_tables
@@ -51,7 +51,9 @@ def _show(folder: Path) -> None:
     rows = sum(table.rows for table in schema.tables)
     siblings = ", ".join(version.name for version in versions(folder.absolute().parent))
     out.print(f"{folder}: {info.description}")
-    out.print(f"{rows:,} rows, {decimal(size)}; format {FORMAT_VERSION}; versions: {siblings}")
+    out.print(
+        f"{rows:,} rows, {decimal(size)}; format {manifest.format_version}; versions: {siblings}"
+    )
     out.print(f"deltas: {delta_status(folder)}")
     if info.dense_dtype != "fp32":
         out.print(f"dense part: {info.dense_dtype}")

@@ -1,25 +1,22 @@
 """The check before a version is published: its files must give what its source gives."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
+from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.base.errors import Error
-from embedding_backend.store import codecs
-from embedding_backend.store.schema import Feature, Table
-from embedding_backend.store.writer import Chunk
+from embedding_backend.store.schema import Feature
 from serving.convert.reference import torch_model, transformed
 from serving.convert.source import Source
+from serving.convert.writing import RowSample
 from serving.scoring.engine import Engine
 
 TOLERANCE = 1e-5  # on a probability, beyond what float32 itself costs this model
 ROWS = 256
-_KEPT_PER_CHUNK = 16
-_MOST_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -27,34 +24,6 @@ class _CheckRequest:
     ids: Int64s
     lengths: Int32s
     pooled: torch.Tensor  # what a lookup of them must give
-
-
-class RowSample:
-    """A few of a table's rows, kept as they stream past so that the check need not trust files."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.rows: dict[int, Floats] = {}  # rounded to the table's type
-        self.rounding = 0.0  # the most that this moved a value
-
-    def watch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """Pass the chunks on unchanged, and keep evenly spaced rows of each."""
-        first = 0
-        for chunk in chunks:
-            yield chunk
-            if not (count := len(chunk.rows)):
-                continue
-            picks = np.linspace(0, count - 1, min(count, _KEPT_PER_CHUNK)).astype(int)
-            dtype = self.table.dtype
-            stored = codecs.decode(dtype, codecs.encode(dtype, chunk.rows[picks]), self.table.width)
-            self.rounding = np.abs(stored - chunk.rows[picks]).max(initial=self.rounding).item()
-            for row, values in zip(picks.tolist(), stored, strict=True):
-                key = first + row if chunk.ids is None else int(chunk.ids[row])
-                if key != self.table.padding_id:
-                    self.rows[key] = values
-            if len(self.rows) > _MOST_KEPT:
-                self.rows = dict(list(self.rows.items())[::2])
-            first += count
 
 
 def check_against_source(

@@ -3,4 +3,5 @@
 This module imports nothing, so that `--help` can list them without loading their readers.
 """
 
+GRAPH = "onnx"  # a whole graph, which becomes a named model
 MODELS = ("ctrserve", "torchrec", "dlrm")

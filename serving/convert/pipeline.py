@@ -6,8 +6,8 @@ so `read_source` and `convert` import what they need when called.
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,18 +18,18 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import short_list
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
-from embedding_backend.store.writer import Chunk, RowError, seal, sync_and_describe, write_table
-from serving.convert.check import RowSample, check_against_source
+from embedding_backend.store.writer import seal, sync_and_describe
+from serving.convert.check import check_against_source
 from serving.convert.describe import describe
 from serving.convert.graph import build_graph
 from serving.convert.shared_graph import shared_any, shared_dlrm
 from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.weights import DenseWeights
+from serving.convert.writing import Progress, write_tables
 from serving.logs.columns import LogColumns, from_parameters
 from serving.repository.conversion_notes import ConversionNotes, write_notes
 from serving.repository.layout import (
-    BACKEND_FILE,
     DENSE_GRAPH,
     SHARED_GRAPH,
     ModelInfo,
@@ -44,10 +44,6 @@ if TYPE_CHECKING:
     from serving.logs.ids import IdFormat
 
 log = logging.getLogger(__name__)
-
-BACKEND_SOURCE = "from serving.server.model import TritonPythonModel  # noqa: F401\n"
-
-Progress = Callable[[str, int, int | None], None]  # a step, its rows done, and its total if known
 
 
 @dataclass(frozen=True)
@@ -134,18 +130,12 @@ def write_version(
         _write_graphs(folder, graph, schema, info, source.weights)
     elif source.graph is not None:
         _write_graphs(folder, source.graph.wrapped(info.transform), schema, info)
-    (folder / BACKEND_FILE).write_text(BACKEND_SOURCE)
-    samples = [RowSample(table) for table in schema.tables]
-    written = []
-    for number, (sample, item) in enumerate(zip(samples, source.tables, strict=True)):
-        chunks = sample.watch(_reported(sample.table, item.chunks, report))
-        try:
-            written.append(write_table(folder, number, sample.table, chunks))
-        except RowError as error:
-            raise InputError(f"{item.origin or source.description}: {error}") from error
+    written, samples = write_tables(
+        folder, source.tables, schema.tables, report, source.description
+    )
     _note(folder, source, written, dense_columns)
     report("Syncing and checksumming", 0, None)
-    seal(folder, written, schema.features, asdict(info))
+    seal(folder, written, schema.features, info.as_section())
     report("Checking", 0, None)
     largest_error = check_against_source(folder, samples, schema.features, source)
     return CheckResult(largest_error, max(sample.rounding for sample in samples))
@@ -211,17 +201,6 @@ def _quantise_version(folder: Path, info: ModelInfo, rows: Iterable["Log"]) -> "
     info = replace(info, dense_dtype="int8")
     names = _write_graphs(folder, graph, manifest.schema, info)
     files = manifest.files | {name: sync_and_describe(folder / name) for name in names}
-    write_manifest(folder, replace(manifest, files=files, model=asdict(info)))
+    write_manifest(folder, replace(manifest, files=files, model=info.as_section()))
     Engine.load(folder, cache=0)  # Loading runs both graphs, and compares them.
     return quantised
-
-
-def _reported(table: Table, chunks: Iterable[Chunk], report: Progress) -> Iterator[Chunk]:
-    """Pass a table's chunks on, and report the progress after each."""
-    done = 0
-    for chunk in chunks:
-        yield chunk
-        done += len(chunk.rows)
-        report(f"Writing {table.name}", done, table.rows or None)
-    if table.hashed:
-        report(f"Indexing {table.name}", 0, None)

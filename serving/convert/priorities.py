@@ -12,7 +12,6 @@ from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.writer import Chunk
-from serving.convert.source import Source
 
 MAX_PRIORITY = (1 << 32) - 1
 
@@ -36,10 +35,9 @@ def load_function(reference: str) -> PriorityFunction:
     return function
 
 
-def with_priorities(source: Source, function: PriorityFunction) -> Source:
-    """Return the source with a priority on each row, which `function` gives as the rows stream."""
-    tables = (replace(item, chunks=_with_priorities(item, function)) for item in source.tables)
-    return replace(source, tables=tuple(tables))
+def with_priorities(item: SourceTable, function: PriorityFunction) -> SourceTable:
+    """Return a table with a priority on each row, which `function` gives as the rows stream."""
+    return replace(item, chunks=_with_priorities(item, function))
 
 
 def _with_priorities(item: SourceTable, function: PriorityFunction) -> Iterator[Chunk]:

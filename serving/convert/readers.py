@@ -10,11 +10,12 @@ from embedding_backend.formats import registry
 from embedding_backend.formats.kinds import FRAMEWORKS, TABLE_FORMATS
 from embedding_backend.formats.options import TABLES, FormatOptions
 from embedding_backend.formats.safetensors import read_arrays
-from embedding_backend.formats.source import SourceTable, short_list
+from embedding_backend.formats.source import short_list
 from serving.convert import dcp, facebook, torchrec
 from serving.convert.kinds import MODELS
 from serving.convert.source import Source
-from serving.convert.spec import Spec, TableLocation
+from serving.convert.spec import Spec
+from serving.convert.spec_tables import locate, renamed, spec_tables
 from serving.convert.state_dict import State, is_torch_file, load_state_dict
 from serving.convert.tensors import prefixes, unknown_model
 from serving.convert.trained import read_trained
@@ -30,7 +31,7 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
     """Open a SOURCE, with the tables that the spec takes from elsewhere added or swapped in."""
     if kind is not None and kind not in KINDS:
         raise InputError(f"--from must be one of {', '.join(KINDS)}, not {kind!r}")
-    places = {name: _locate(item, path, spec) for name, item in spec.sources.items()}
+    places = {name: locate(item, path, spec) for name, item in spec.sources.items()}
     if kind is None:
         model = _model_kind(path)
     elif kind in MODELS:
@@ -38,12 +39,7 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
     else:
         model = None
     # Tables from elsewhere inherit --from and --option, unless those describe a whole model.
-    table_kind = None if model else kind
-    table_options = {} if model else options
-    elsewhere = {
-        name: _one_table(name, places[name], item, table_kind, table_options)
-        for name, item in spec.sources.items()
-    }
+    elsewhere = spec_tables(spec, path) if model else spec_tables(spec, path, kind, options)
     wanted = [name for name in spec.table_names if name not in elsewhere]
     if model:
         source = _read_model(path, model, options)
@@ -156,52 +152,12 @@ def _read_tables(
                 )
     if kind is None:
         hint = f"name its format with --from ({', '.join(KINDS)})"
-        if path.suffix == ".onnx":
-            hint = (
-                "tables cannot be lifted out of an ONNX model. Pass the torch model to "
-                "serving.convert_module, or give the tables as SOURCE and the rest as --dense"
-            )
         raise InputError(f"{path} is not a checkpoint or table that ctrserve recognises; {hint}")
     tables = registry.read_tables(path, kind, options, also=wanted)
     if len(tables) == len(wanted) == 1:  # files often give a table no useful name
-        tables = [_named(tables[0], wanted[0])]
+        tables = [renamed(tables[0], wanted[0])]
     ordered = len(tables) == 1 or TABLES in options
     return Source(registry.FORMATS[kind].title, tuple(tables), ordered=ordered)
-
-
-def _one_table(
-    name: str, path: Path, item: TableLocation, kind: str | None, options: Mapping[str, object]
-) -> SourceTable:
-    """Open a table that has its own `source`. `kind` and `options` are those it inherits."""
-    if item.kind or item.options is not None:
-        kind = item.kind or kind
-        options = item.options or {}
-    tables = registry.read_tables(path, kind, options, also=[name])
-    if len(tables) > 1:
-        listing = short_list(found.table.name for found in tables)
-        tables = [found for found in tables if found.table.name == name]
-        if not tables:
-            raise InputError(
-                f"{path} has several tables ({listing}); choose one under [tables.{name}] with "
-                f'options = {{ {TABLES} = "NAME" }}'
-            )
-    return _named(tables[0], name)
-
-
-def _named(source: SourceTable, name: str) -> SourceTable:
-    return replace(source, table=replace(source.table, name=name))
-
-
-def _locate(item: TableLocation, source: Path, spec: Spec) -> Path:
-    """Find a table's source, which may be relative to the spec, SOURCE or the working folder."""
-    bases = [spec.path.parent if spec.path else Path(), source, Path()]
-    candidates = [base / Path(item.path).expanduser() for base in bases]
-    found = {p.resolve(): p for p in candidates if p.exists() or Path(f"{p}.index").exists()}
-    if len(found) > 1:
-        raise InputError(
-            f"source = {item.path!r} could be {' or '.join(map(str, found))}; write the full path"
-        )
-    return next(iter(found.values()), candidates[0])
 
 
 def _holds(folder: Path, paths: list[Path | None]) -> bool:

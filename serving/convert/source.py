@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from embedding_backend.base.errors import InputError
-from embedding_backend.formats.admission import with_min_count
 from embedding_backend.formats.source import SourceTable
-from embedding_backend.store.codecs import CODECS
+from embedding_backend.store.codecs import RowType
 from serving.convert.own_graph import OwnGraph
 from serving.convert.weights import DenseWeights
 from serving.repository.layout import Transform
@@ -42,13 +40,7 @@ class Source:
         description = f"tables of {self.description} with {graph.name}"
         return replace(self, description=description, weights=None, transform=None, graph=graph)
 
-    def with_dtype(self, dtype: str) -> "Source":
+    def with_dtype(self, dtype: RowType) -> "Source":
         """Return the same source, with every table to be stored as `dtype`."""
-        if dtype not in CODECS:
-            raise InputError(f"--dtype must be one of {', '.join(CODECS)}, not {dtype!r}")
         tables = (replace(item, table=replace(item.table, dtype=dtype)) for item in self.tables)
         return replace(self, tables=tuple(tables))
-
-    def with_min_count(self, count: int) -> "Source":
-        """Return the same source, without the ids that training saw fewer than `count` times."""
-        return replace(self, tables=tuple(with_min_count(item, count) for item in self.tables))

@@ -15,6 +15,7 @@ from embedding_backend.base.validation import (
     suggestion,
 )
 from embedding_backend.options import TableOptions
+from serving.protocol.named import NAMED_PARAMETERS
 from serving.protocol.signature import TensorSpec
 
 DenseMode = Literal["synchronised", "stream", "graph"]
@@ -60,7 +61,7 @@ def parse_parameters(given: Mapping[str, str], **defaults: Any) -> ModelOptions:
     known = {f.name: f for f in fields(ModelOptions) if f.name not in _NOT_PARAMETERS}
     values = dict(defaults)
     for key, text in given.items():
-        if key.isupper() or key.startswith(LOG_COLUMNS):
+        if key.isupper() or key.startswith((LOG_COLUMNS, NAMED_PARAMETERS)):
             continue
         if key not in known:
             raise InputError(f"a model has no parameter {key!r}; {suggestion(key, sorted(known))}")

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from embedding_backend.base.arrays import Array, ceil_divide
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_floats, as_integers
+from embedding_backend.base.validation import suggestion
 from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES, Signature, TensorSpec
 
 DENSE = "dense"
@@ -31,6 +32,8 @@ COUNT_SPEC = TensorSpec("INT32", (1,))  # of DELTA and DEFAULTED
 # An internal request parameter. With it, each row of DELTA goes on with every feature's numbers of
 # known and of unknown ids. An output of their own would have to be in every model's signature.
 COUNT_IDS = "count_ids"
+
+NOT_PACKED = "this model takes its own inputs by name: call `infer`, not `predict`"
 
 _INPUT_DATATYPES = {
     DENSE: "FP32",
@@ -114,6 +117,16 @@ def by_name(*arguments: ArrayLike | None) -> dict[str, ArrayLike]:
         if values is not None:
             given[name] = values
     return given
+
+
+def from_mapping(given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+    """Return what `by_name` does, for the arguments of `predict` given by name."""
+    for name in given:
+        if name not in _ARGUMENTS:
+            raise InputError(
+                f"{name}: this model has no such input; {suggestion(name, _ARGUMENTS)}"
+            )
+    return by_name(*map(given.get, _ARGUMENTS))
 
 
 def missing_input(name: str, signature: Signature) -> InputError:

@@ -13,23 +13,32 @@ from serving.protocol.signature import ANY_SIZE, Signature
 
 
 def model_config(signature: Signature) -> str:
-    """Write a new model's config. It holds only numbers and fixed words, and no user's text."""
+    """Write a new model's config."""
     inputs = [
-        spec.config_entry(name, ragged=ANY_SIZE in spec.shape)
+        spec.config_entry(name, ragged=signature.batched and ANY_SIZE in spec.shape)
         for name, spec in signature.inputs.items()
     ]
     outputs = [spec.config_entry(name) for name, spec in signature.outputs.items()]
     separator = ",\n  "
-    return f"""\
-backend: "python"
-# The most rows in a request, and in a joined batch.
-max_batch_size: {MAX_ROWS}
+    tensors = f"""\
 input [
   {separator.join(inputs)}
 ]
 output [
   {separator.join(outputs)}
-]
+]"""
+    if not signature.batched:
+        return f"""\
+backend: "python"
+# This model is unbatched: it takes exactly these shapes, and requests are never joined.
+max_batch_size: 0
+{tensors}
+"""
+    return f"""\
+backend: "python"
+# The most rows in a request, and in a joined batch.
+max_batch_size: {MAX_ROWS}
+{tensors}
 # Requests that queue while a batch runs are joined into the next one, with no added delay.
 dynamic_batching {{ }}
 parameters {{ key: "max_ids_per_row" value {{ string_value: "{ModelOptions.max_ids_per_row}" }} }}

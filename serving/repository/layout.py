@@ -1,9 +1,9 @@
 """Finding models and versions in a repository, and what a manifest says of the dense part."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -13,6 +13,7 @@ from embedding_backend.store.manifest import MANIFEST, Manifest, read_manifest
 from embedding_backend.store.schema import Schema
 from serving.protocol.packed import SCORE, packed_signature
 from serving.protocol.signature import Signature
+from serving.repository.named_info import INDEX_GRAPH, NamedInfo
 
 CONFIG = "config.pbtxt"
 DENSE_GRAPH = "dense.onnx"
@@ -35,6 +36,15 @@ class ModelInfo:
     dense_dtype: Literal["fp32", "int8"] = "fp32"
     shared_features: Annotated[tuple[str, ...], Meta(description="a list of names")] = ()
     shared_dense: bool = False
+    named: NamedInfo | None = None  # With this, the fields of a packed model do not apply.
+
+    @property
+    def format_version(self) -> int:
+        """The oldest format of model folder that can hold this model."""
+        return 1 if self.named is None else 2
+
+    def as_section(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     @property
     def has_dense_part(self) -> bool:
@@ -56,6 +66,8 @@ def model_info(folder: Path, manifest: Manifest) -> ModelInfo:
 
 def version_signature(info: ModelInfo, schema: Schema) -> Signature:
     """Derive a version's signature from its manifest."""
+    if info.named is not None:
+        return info.named.signature.on_wire()
     return packed_signature(
         dense_features=info.dense_features,
         features=len(schema.features),
@@ -73,7 +85,7 @@ def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:
     """
     manifest = read_manifest(folder, tables=tables)
     for name, entry in manifest.files.items():
-        if name in (DENSE_GRAPH, SHARED_GRAPH):
+        if name in (DENSE_GRAPH, SHARED_GRAPH, INDEX_GRAPH):
             with (folder / name).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
                     raise FormatError(

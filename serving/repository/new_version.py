@@ -7,7 +7,6 @@ that folder, so a later run can tell what a killed one left behind, and removes 
 import contextlib
 import errno
 import fcntl
-import json
 import os
 import re
 import secrets
@@ -20,6 +19,7 @@ from typing import Self
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import atomic_write, sync
 from serving.protocol.packed import DEFAULTED
+from serving.protocol.signature import quoted
 from serving.repository.config import config_signature, parse_config, read_config
 from serving.repository.layout import CONFIG, versions
 
@@ -108,7 +108,7 @@ class NewVersion:
         text = read_config(path) if path.exists() else self._config
         present = parse_config(text).parameters
         added = [
-            _PARAMETER % (json.dumps(key), json.dumps(value))
+            _PARAMETER % (quoted(key), quoted(value))
             for key, value in self._parameters.items()
             if key not in present
         ]

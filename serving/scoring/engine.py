@@ -1,14 +1,15 @@
 """The engine, which scores one model version in this process. The Triton backend wraps it."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from embedding_backend.base.arrays import Floats
+from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.devices import choose_device
-from embedding_backend.base.errors import DeviceError, Error
+from embedding_backend.base.errors import DeviceError, Error, InputError
 from embedding_backend.tables import Tables, open_with_options
 from serving.protocol import packed
 from serving.protocol.options import EngineOptions
@@ -23,6 +24,8 @@ from serving.repository.layout import (
 from serving.scoring.dense import SHARED_EMBEDDINGS, DenseExecutor
 from serving.scoring.executors import open_executor
 from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE, LoadChecks
+from serving.scoring.named_loading import load_named
+from serving.scoring.named_scorer import NamedScorer
 from serving.scoring.onnx_cpu import OnnxCpuExecutor
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.scorer import Scorer
@@ -31,8 +34,9 @@ from serving.scoring.scorer import Scorer
 class Engine:
     """One model version, loaded and warm. Threads may share it.
 
-    `load`, `predict` and `tables` are public. The Triton backend checks each request with `inputs`,
-    and then gives them all to `scorer` as one batch.
+    `load`, `infer`, `predict` and `tables` are public. For a packed model, the Triton backend checks
+    each request with `inputs`, and then gives them all to `scorer` as one batch. A named model has
+    `named` for both.
     """
 
     def __init__(
@@ -41,8 +45,9 @@ class Engine:
         info: ModelInfo,
         executor: DenseExecutor | None,
         shared_executor: DenseExecutor | None = None,
+        named: NamedScorer | None = None,
     ) -> None:
-        self.tables, self.info = tables, info
+        self.tables, self.info, self.named = tables, info, named
         self.inputs = PackedInputs(info, tables.schema, tables.layout)
         self.scorer = Scorer(tables, self.inputs, executor, shared_executor)
         self.checks = LoadChecks(tables, info, self.inputs, self.scorer)
@@ -74,6 +79,8 @@ class Engine:
                 "convert it without --dense-dtype"
             )
         tables = open_with_options(folder, device, options)
+        if info.named is not None:
+            return cls(tables, info, None, named=load_named(folder, tables, info.named, options))
         executor = shared_executor = None
         if info.has_dense_part:
             executor = open_executor(folder / DENSE_GRAPH, tables.gpu, options)
@@ -91,6 +98,19 @@ class Engine:
             engine.checks.compare_shared_graph(folder / SHARED_GRAPH)
         return engine
 
+    def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Return the model's outputs by name, for its inputs by name.
+
+        A named model takes and returns its graph's own types and shapes. A packed model takes the
+        arguments of `predict`, and returns `score` or `embeddings`.
+        """
+        if self.named is None:
+            return {self.info.output: self._predict(packed.from_mapping(inputs))}
+        (result,) = self.named.score([self.named.signature.check(inputs)]).results
+        if isinstance(result, Error):
+            raise result
+        return result.outputs
+
     def predict(
         self,
         dense: ArrayLike | None,
@@ -106,7 +126,13 @@ class Engine:
         A model with no dense part returns its pooled vectors, [B, sum of widths]. If the spec
         shares inputs, they may be given once as `shared_*`, and left out of the rows.
         """
-        tensors = packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
+        if self.named is not None:
+            raise InputError(packed.NOT_PACKED)
+        return self._predict(
+            packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
+        )
+
+    def _predict(self, tensors: Mapping[str, ArrayLike]) -> Floats:
         (result,) = self.scorer.score([self.inputs.check(tensors)]).results
         if isinstance(result, Error):
             raise result

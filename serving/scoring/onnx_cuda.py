@@ -75,10 +75,10 @@ class OnnxCudaExecutor(GpuExecutor):
 def open_cuda_executor(graph: Path, gpu: Gpu, options: EngineOptions) -> OnnxCudaExecutor:
     """Load a dense graph on a GPU, in the mode and precision that the options ask for."""
     edited = with_fp16_products(graph) if options.dense_fp16 else graph
-    return OnnxCudaExecutor(_cuda_session(edited, gpu, options.dense_mode), gpu, options.dense_mode)
+    return OnnxCudaExecutor(cuda_session(edited, gpu, options.dense_mode), gpu, options.dense_mode)
 
 
-def _cuda_session(graph: Path | bytes, gpu: Gpu, mode: DenseMode) -> Any:
+def cuda_session(graph: Path | bytes, gpu: Gpu, mode: DenseMode) -> Any:
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         raise DeviceError(
             "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in place of "

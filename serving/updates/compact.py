@@ -104,7 +104,7 @@ def _write(
         report(f"Writing {tables[number].name}")
         tables[number] = fold_table(folder, store, overlay, number)
     report("Syncing and checksumming")
-    seal(folder, tables, store.schema.features, store.manifest.model)
+    seal(folder, tables, store.schema.features, store.manifest.model, store.manifest.format_version)
     return LocalStore(folder)
 
 

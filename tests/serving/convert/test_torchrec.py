@@ -236,7 +236,6 @@ def test_real_checkpoints_match_torchrec(reference_data, repo, run, name, spec):
         ("torchrec/dcn_onehot", "name the checkpoint in it: .*dcp_2ranks, .*model.pt"),
         ("torchrec/dlrm_multihot_shared/model.pt", "means 5 sparse features, not 4"),
         ("fuxictr_DeepFM_avazu.model", "tallest matrices are .*embedding.*convert_module"),
-        ("fb_dlrm_toy.onnx", "cannot be lifted out of an ONNX model"),
     ],
 )
 def test_real_files_that_need_more(reference_data, run, name, cause):

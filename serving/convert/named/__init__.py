@@ -1,0 +1,6 @@
+"""Converting a whole ONNX graph into a named model, by cutting it at its lookups.
+
+`graph_file` reads it, `sites` finds the lookups, and `cut` makes the index graph and the dense
+graph. Neither graph is understood, only run: `fold` recognises patterns for speed alone, and
+`trial` runs the result to compare it with the source. `pipeline` takes those steps in order.
+"""

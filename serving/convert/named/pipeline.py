@@ -1,0 +1,264 @@
+"""The conversion of a whole graph from end to end: cut, write, check and publish."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import Error, InputError
+from embedding_backend.formats.source import SourceTable, short_list
+from embedding_backend.store.codecs import RowType
+from embedding_backend.store.manifest import read_manifest
+from embedding_backend.store.schema import Feature, Schema
+from embedding_backend.store.writer import seal
+from serving.convert.named.analysis import (
+    Analysis,
+    CheckedRequest,
+    analyse,
+    largest_difference,
+    tables_of,
+)
+from serving.convert.named.constants import Constants
+from serving.convert.named.examples import read_example
+from serving.convert.named.graph import EditedGraph, is_op
+from serving.convert.named.graph_file import read_graph_file
+from serving.convert.named.sites import GraphTable, find_sites
+from serving.convert.spec import Spec
+from serving.convert.spec_tables import spec_tables
+from serving.convert.writing import Progress, RowSample, write_tables
+from serving.protocol.named import NamedSignature, StoredValues
+from serving.repository.config import model_config, parse_config, read_config
+from serving.repository.conversion_notes import ConversionNotes, write_notes
+from serving.repository.layout import CONFIG, DENSE_GRAPH, ModelInfo
+from serving.repository.named_info import INDEX_GRAPH, NamedInfo
+from serving.repository.new_version import NewVersion
+from serving.scoring.engine import Engine
+
+LARGE_BYTES = 1 << 20  # A constant of this size that stays in the graph is reported.
+_CHECKED_ROWS = 32  # of each table
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class GraphSource:
+    """A whole graph to convert."""
+
+    description: str
+    graph: EditedGraph
+    example: Mapping[str, ArrayLike] | None = None
+    # Rows that take the place of the graph's own, by the name of the table or of its constant.
+    # Their ids are served as they are, unless the name is also in `wrap_rows`.
+    tables: Mapping[str, SourceTable] = field(default_factory=dict)
+    wrap_rows: Mapping[str, int] = field(default_factory=dict)
+    # What the whole model gives with those rows, if that is known.
+    expected: Sequence[CheckedRequest] = ()
+    release: Callable[[], None] = lambda: None  # frees the pages of the graph's mapped files
+
+
+@dataclass(frozen=True)
+class ConvertedGraph:
+    """A published version, and what its conversion found."""
+
+    folder: Path
+    schema: Schema
+    info: NamedInfo
+    sources: Sequence[SourceTable]
+    largest_error: float | None  # against the source, unless other rows took the place of its own
+    rounding: float  # the most that fp16 or int8 moved a value, among the rows sampled
+    tied: tuple[str, ...]
+    large_constants: dict[str, Array]  # that stay in the graph
+
+
+def read_graph_source(path: Path, spec: Spec, example: Path | None = None) -> GraphSource:
+    """Open an ONNX file, with its example and the tables that the spec takes from elsewhere."""
+    graph, files = read_graph_file(path)
+    names = [value.name for value in graph.inputs]
+    rows = None if example is None else read_example(example, names)
+    tables = spec_tables(spec, path.parent)
+    return GraphSource(path.name, graph, rows, tables, release=files.release)
+
+
+def convert_graph(
+    source: GraphSource,
+    spec: Spec,
+    repository: Path,
+    name: str,
+    progress: Progress | None = None,
+    *,
+    dtype: RowType | None = None,
+    unbatched: bool = False,
+    prepare: Callable[[SourceTable], SourceTable] = lambda table: table,
+) -> ConvertedGraph:
+    """Publish a graph as the next version of REPO/NAME. A failure leaves the repository as it was.
+
+    `dtype` is how rows are stored, unless the spec says; by default they keep their precision.
+    `prepare` is applied to each table's rows.
+    """
+    report = progress or (lambda *_: None)
+    report("Cutting the graph", 0, None)
+    _check_spec(spec)
+    graph = source.graph.copy()
+    constants = Constants(graph, source.release)
+    sites = find_sites(graph, constants)
+    if not (tables := tables_of(sites)):
+        raise InputError(
+            f"{source.description} has no table: no Gather reads a constant's rows by an index that "
+            "comes from an input. If it takes embeddings, convert their tables with this graph as "
+            "--dense; if not, Triton's ONNX backend serves it as it is"
+        )
+    replacements = _by_table(source.tables, tables)
+    analysis = analyse(
+        source.graph,
+        graph,
+        sites,
+        constants,
+        source.example,
+        unbatched=unbatched,
+        replaced=replacements,
+    )
+    tied = _tied(graph, tables, analysis, replacements)
+    sources = [prepare(_rows(table, replacements.get(table.name), dtype)) for table in tables]
+    stored = replace(spec, tables=_by_table(spec.tables, tables)).apply([s.table for s in sources])
+    wrap_rows = {t.name: 0 if t.name in replacements else t.id_count for t in tables}
+    info = NamedInfo(
+        analysis.signature,
+        analysis.cut.lookups,
+        wrap_rows | _by_table(source.wrap_rows, tables),
+        {key: StoredValues.of(array) for key, array in analysis.example.items()},
+        analysis.batching.unbatched_because,
+        analysis.batching.needs_two_rows,
+    )
+    model = ModelInfo(description=source.description, named=info)
+    config = model_config(info.signature.on_wire())
+    with NewVersion(
+        repository, name, config, info.signature.as_parameters(info.example)
+    ) as version:
+        folder = version.folder
+        _check_signature(repository / name, info.signature)
+        (folder / INDEX_GRAPH).write_bytes(analysis.cut.index.SerializeToString())
+        (folder / DENSE_GRAPH).write_bytes(analysis.cut.dense.SerializeToString())
+        written, samples = write_tables(folder, sources, stored, report, source.description)
+        write_notes(folder, ConversionNotes(tied_tables=tied))
+        report("Syncing and checksumming", 0, None)
+        features = [Feature(table.name, table.name) for table in written]
+        seal(folder, written, features, model.as_section(), model.format_version)
+        report("Checking", 0, None)
+        expected = source.expected if replacements else [*source.expected, *analysis.checked]
+        rounding = max(sample.rounding for sample in samples)
+        error = _check_written(
+            folder, samples, expected, np.inf if rounding else analysis.tolerance
+        )
+        schema = read_manifest(folder).schema
+        published = version.publish()
+    large = {n: a for n, a in analysis.cut.constants.items() if a.nbytes >= LARGE_BYTES}
+    return ConvertedGraph(published, schema, info, sources, error, rounding, tied, large)
+
+
+def _check_spec(spec: Spec) -> None:
+    if spec.features or spec.transform or spec.output or spec.dense_columns or spec.shared_dense:
+        raise InputError(
+            "[dense] and [[features]] describe a packed model. A whole graph has its own inputs, so "
+            "its spec takes only [tables.NAME]"
+        )
+    for name, settings in spec.tables.items():
+        if "padding_id" in settings:
+            raise InputError(
+                f"[tables.{name}] cannot have a padding_id: the graph does its own masking"
+            )
+
+
+def _by_table(given: Mapping[str, T], tables: Sequence[GraphTable]) -> dict[str, T]:
+    """Key some settings by table. They may have been keyed by the constant that holds it."""
+    names = {table.stored_in[0]: table.name for table in tables if table.stored_in}
+    names |= {table.name: table.name for table in tables}
+    for name in given:
+        if name not in names:
+            listing = ", ".join(table.name for table in tables)
+            raise InputError(f"the graph has no table {name!r}; its tables are {listing}")
+    return {names[name]: value for name, value in given.items()}
+
+
+def _rows(table: GraphTable, replacement: SourceTable | None, dtype: RowType | None) -> SourceTable:
+    """Return a table's rows, from the graph or from elsewhere, under the graph's name for it."""
+    own = table.describe()
+    if replacement is None:
+        return SourceTable(replace(own, dtype=dtype or own.dtype), table.chunks())
+    if replacement.table.width != own.width:
+        raise InputError(
+            f"the graph's table {own.name} is {own.width} wide, but the rows of "
+            f"{replacement.origin or 'its source'} are {replacement.table.width} wide"
+        )
+    return replace(
+        replacement, table=replace(replacement.table, name=own.name, dtype=dtype or own.dtype)
+    )
+
+
+def _tied(
+    graph: EditedGraph,
+    tables: Sequence[GraphTable],
+    analysis: Analysis,
+    replaced: Mapping[str, object],
+) -> tuple[str, ...]:
+    """Name the tables whose weights also stay in a graph, or are in another table too."""
+    kept, readers = analysis.cut.constants, graph.readers()
+    tied = []
+    for table in tables:
+        others = {t.stored_in[0] for t in tables if t is not table and t.stored_in}
+        if not any(name in kept or name in others for name in table.stored_in[:1]):
+            continue
+        weight = table.stored_in[0]
+        if any(is_op(node, "ScatterND") for node in readers.get(weight, ())):
+            raise InputError(
+                f"the graph writes into a copy of its table {weight} for each request, as torch's "
+                "export of max_norm does. Rescale the rows once and export without max_norm, or pass "
+                "the module to serving.convert_module"
+            )
+        if table.name in replaced:
+            raise InputError(
+                f"table {table.name} cannot take its rows from elsewhere, since the graph also uses "
+                f"{weight} in another way"
+            )
+        tied.append(table.name)
+    return tuple(tied)
+
+
+def _check_signature(model: Path, signature: NamedSignature) -> None:
+    """Refuse a version that callers would have to call in another way than the earlier ones."""
+    if (model / CONFIG).exists():
+        parameters = parse_config(read_config(model / CONFIG)).parameters
+        old = NamedSignature.from_parameters({k: v.string_value for k, v in parameters.items()})
+        if old is None or set(old.inputs + old.outputs) != set(
+            signature.inputs + signature.outputs
+        ):
+            was = "is packed" if old is None else f"has {short_list(old.inputs + old.outputs, 50)}"
+            raise InputError(
+                f"{model} {was}, but this version has "
+                f"{short_list(signature.inputs + signature.outputs, 50)}. Versions share one "
+                "config, so give it another --name"
+            )
+
+
+def _check_written(
+    folder: Path, samples: Sequence[RowSample], expected: Sequence[CheckedRequest], tolerance: float
+) -> float | None:
+    """Load a written version. Check its rows, and return how far its outputs are from `expected`."""
+    engine = Engine.load(folder, device="cpu", cache=0)
+    for sample in samples:
+        ids = list(sample.rows)[:: len(sample.rows) // _CHECKED_ROWS + 1]
+        if ids and not np.array_equal(
+            engine.tables.rows(sample.table.name, ids), [sample.rows[key] for key in ids]
+        ):
+            raise Error(f"table {sample.table.name} does not read back as it was written")
+    if not expected:
+        return None
+    if (error := largest_difference(engine.infer, expected)) > tolerance:
+        raise Error(
+            f"the converted model's outputs differ from the source's by {error:.1e}, more than the "
+            f"{tolerance:.0e} allowed; nothing was published"
+        )
+    return error

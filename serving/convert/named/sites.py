@@ -1,0 +1,219 @@
+"""Finding a graph's tables, and the *sites* at which it looks them up.
+
+A table is a value that is computed from constants alone, and whose rows a Gather reads by an index
+that depends on an input's values. Its size does not matter.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto
+
+from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.store.schema import MAX_WIDTH, Table
+from embedding_backend.store.writer import Chunk, chunk_rows
+from serving.convert.named import rewrites
+from serving.convert.named.constants import Constant, Constants
+from serving.convert.named.graph import EditedGraph, is_op, reads
+
+_KEY_CHUNK = 1 << 22
+_NAME_ENDINGS = re.compile(r"([._/]weight)?(_quantized)?(:\d+)?$")
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class KeyMap:
+    """A constant that gives each key its row. Keys with no row of their own get `default_row`."""
+
+    rows: Constant
+    default_row: int
+
+
+@dataclass(frozen=True)
+class GraphTable:
+    """One of a graph's tables. With a `key_map`, its ids are that map's keys."""
+
+    name: str
+    values: Constant
+    stored_in: tuple[str, ...]  # the graph's constants that hold it, the largest first
+    key_map: KeyMap | None = None
+
+    @property
+    def id_count(self) -> int:
+        """How many ids the graph accepts, not counting the negative ones."""
+        return (self.key_map.rows if self.key_map else self.values).shape[0]
+
+    @property
+    def tail(self) -> tuple[int, ...]:
+        """The shape of a row."""
+        return self.values.shape[1:]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.tail)
+
+    def describe(self) -> Table:
+        # Values of 8 bits are whole numbers, which float16 holds exactly.
+        is_narrow = self.values.dtype == np.float16 or self.values.dtype.kind in "iu"
+        default = [0.0]
+        if self.key_map:
+            default = self._floats(self.values.take(np.array([self.key_map.default_row])))[
+                0
+            ].tolist()
+        rows, dtype = self.values.shape[0], "fp16" if is_narrow else "fp32"
+        return Table(self.name, self.width, bool(self.key_map), rows, dtype, default=tuple(default))  # type: ignore[arg-type]
+
+    def rows(self, ids: Int64s) -> Floats:
+        """Return the rows of ids from 0 to `id_count`, as float32 [n, width]."""
+        if self.key_map:
+            ids = self.key_map.rows.take(ids).astype(np.int64) % self.values.shape[0]
+        return self._floats(self.values.take(ids))
+
+    def chunks(self) -> Iterator[Chunk]:
+        step = chunk_rows(self.width)
+        if self.key_map is None:
+            for start in range(0, self.id_count, step):
+                yield Chunk(self._floats(self.values.take(slice(start, start + step))))
+            return
+        # Keys are found by row, so that the table is read in order. This takes 8 bytes a row.
+        keys = np.full(self.values.shape[0], -1, np.int64)
+        for start, rows in _map_chunks(self.key_map.rows):
+            keys[rows] = np.arange(start, start + len(rows))
+        keys[self.key_map.default_row] = -1
+        for start in range(0, len(keys), step):
+            own = keys[start : start + step]
+            values = self._floats(self.values.take(slice(start, start + step)))
+            yield Chunk(values[own >= 0], own[own >= 0])
+
+    def _floats(self, values: Array) -> Floats:
+        return values.reshape(len(values), self.width).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A Gather of a table's rows."""
+
+    table: GraphTable
+    index: str
+    output: str
+
+
+def find_sites(graph: EditedGraph, constants: Constants) -> list[Site]:
+    """Rewrite a graph so that its lookups are plain to see, and return them in order."""
+    graph.prune()
+    rewrites.fold_shapes(graph, constants)
+    rewrites.hoist_from_subgraphs(graph, constants)
+    graph.merge_repeats()
+    rewrites.decode_before_gathers(graph, constants)
+    varying = _varying_values(graph)
+    gathers = [
+        node
+        for node in graph.nodes
+        if rewrites.reads_rows(node, constants)
+        and node.input[1] in varying
+        and _may_be_table(constants[node.input[0]])
+    ]
+    makers = graph.makers()
+    tables: dict[tuple[str, str], GraphTable | None] = {}
+    sites = []
+    for gather in _in_one_stage(graph, gathers, constants):
+        data, index = constants.origin(gather.input[0]), gather.input[1]
+        table = None
+        if (mapping := _key_lookup(makers, index, constants)) is not None:
+            key = (data, constants.origin(mapping.input[0]))
+            if key not in tables:
+                key_map = _key_map(constants[key[1]], constants[data].shape[0])
+                tables[key] = key_map and _table(graph, constants, data, tables, key_map)
+            if table := tables[key]:
+                index = mapping.input[1]
+        if table is None:
+            table = tables.get((data, "")) or _table(graph, constants, data, tables, None)
+            tables[data, ""] = table
+        sites.append(Site(table, index, gather.output[0]))
+    return sites
+
+
+def _varying_values(graph: EditedGraph) -> set[str]:
+    """Return the values that depend on the inputs' values, and not only on their shapes."""
+    varying = {value.name for value in graph.inputs}
+    for node in graph.nodes:
+        if not is_op(node, "Shape", "Size") and varying.intersection(reads(node)):
+            varying.update(node.output)
+    return varying
+
+
+def _may_be_table(values: Constant) -> bool:
+    """Tell rows of weights from a map of integers, which stays in the index graph."""
+    is_quantised = values.dtype in (np.int8, np.uint8) and len(values.shape) > 1
+    is_float = values.dtype.kind == "f" or values.dtype.name == "bfloat16"
+    return (is_float or is_quantised) and 0 < math.prod(values.shape[1:]) <= MAX_WIDTH
+
+
+def _in_one_stage(
+    graph: EditedGraph, gathers: list[NodeProto], constants: Constants
+) -> list[NodeProto]:
+    """Choose among Gathers so that none needs another's rows for its index. Larger tables win."""
+    outputs = {gather.output[0] for gather in gathers}
+    after: dict[str, frozenset[str]] = {}  # the Gathers that each value depends on
+    for node in graph.nodes:
+        own = frozenset().union(*(after.get(name, ()) for name in reads(node)))
+        after.update({name: own | ({name} & outputs) for name in node.output})
+    chosen: set[str] = set()
+    for gather in sorted(gathers, key=lambda node: -constants[node.input[0]].nbytes):
+        name = gather.output[0]
+        if not any(other in after[name] or name in after[other] for other in chosen):
+            chosen.add(name)
+    return [gather for gather in gathers if gather.output[0] in chosen]
+
+
+def _key_lookup(makers: dict[str, NodeProto], index: str, constants: Constants) -> NodeProto | None:
+    """Return the Gather that makes an index, if it reads a constant list of integers."""
+    node = makers.get(index)
+    while node is not None and is_op(node, "Identity"):
+        node = makers.get(node.input[0])
+    if node is None or not rewrites.reads_rows(node, constants):
+        return None
+    return node if len(constants[node.input[0]].shape) == 1 else None
+
+
+def _key_map(rows: Constant, row_count: int) -> KeyMap | None:
+    """Recognise a map that is longer than its table, and in which only one row has several keys."""
+    if rows.shape[0] <= row_count:
+        return None
+    seen, shared = np.zeros(row_count, bool), set()
+    for _, chunk in _map_chunks(rows):
+        if chunk.min() < 0 or chunk.max() >= row_count:
+            return None
+        distinct, counts = np.unique(chunk, return_counts=True)
+        shared.update(distinct[(counts > 1) | seen[distinct]][:2].tolist())
+        if len(shared) > 1:
+            return None
+        seen[distinct] = True
+    return KeyMap(rows, shared.pop())
+
+
+def _map_chunks(rows: Constant) -> Iterator[tuple[int, Array]]:
+    for start in range(0, rows.shape[0], _KEY_CHUNK):
+        yield start, rows.take(slice(start, start + _KEY_CHUNK))
+
+
+def _table(
+    graph: EditedGraph,
+    constants: Constants,
+    data: str,
+    others: dict[tuple[str, str], GraphTable | None],
+    key_map: KeyMap | None,
+) -> GraphTable:
+    """Make a table, with a name that is safe as a file's and as a metric's label."""
+    values = constants[data]
+    parts = graph.constants_for([data])
+    by_size = sorted(parts, key=lambda name: -parts[name].size)
+    stored_in = tuple(n for n in by_size if n == by_size[0] or parts[n].size >= values.shape[0] > 1)
+    base = _NAME_ENDINGS.sub("", stored_in[0] if stored_in else data, count=1)
+    base = re.sub(r"[^A-Za-z0-9_.-]+", "_", base)[-_LONGEST_NAME:].strip("_.-") or "table"
+    taken = {table.name for table in others.values() if table}
+    names = (base if number == 1 else f"{base}_{number}" for number in range(1, len(taken) + 2))
+    return GraphTable(next(name for name in names if name not in taken), values, stored_in, key_map)

@@ -1,0 +1,164 @@
+"""The named signature, in which a model has the inputs and outputs of its own graph.
+
+Callers give and get the graph's own shapes. On the wire, Triton wants an axis after the batch, so
+[B] travels as [B, 1], and a scalar of an unbatched model as [1].
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from embedding_backend.base.arrays import Array
+from embedding_backend.base.errors import FormatError, InputError
+from embedding_backend.base.validation import suggestion
+from serving.protocol.packed import COUNT_SPEC, DELTA
+from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES, Signature, TensorSpec
+from serving.protocol.values import as_datatype
+
+# Parameters of a config, which tell clients what Triton's own description of a model does not.
+NAMED_PARAMETERS = "named_"
+SIGNATURE_PARAMETER = f"{NAMED_PARAMETERS}signature"
+EXAMPLE_PARAMETER = f"{NAMED_PARAMETERS}example"
+
+Tensors = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class NamedTensor:
+    """An input or an output of a graph."""
+
+    name: str
+    datatype: str  # as Triton names it
+    shape: tuple[int, ...]  # the graph's own, with the batch if it has one
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.datatype} {list(self.shape)}"
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            own in (ANY_SIZE, size) for own, size in zip(self.shape, shape, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class StoredValues:
+    """An array as JSON holds it."""
+
+    shape: tuple[int, ...]
+    values: list[Any]
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        return cls(array.shape, array.reshape(-1).tolist())
+
+
+@dataclass(frozen=True)
+class NamedSignature:
+    """A graph's inputs and outputs. If it is `batched`, the rows lead every one of them."""
+
+    inputs: tuple[NamedTensor, ...]
+    outputs: tuple[NamedTensor, ...]
+    batched: bool
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str]) -> Self | None:
+        """Read the signature in a config's parameters. A packed model has none."""
+        if SIGNATURE_PARAMETER not in parameters:
+            return None
+        signature: Self = _decode(parameters, SIGNATURE_PARAMETER, cls)
+        return signature
+
+    def as_parameters(self, example: Mapping[str, StoredValues]) -> dict[str, str]:
+        return {SIGNATURE_PARAMETER: _encode(self), EXAMPLE_PARAMETER: _encode(example)}
+
+    def example_in(self, parameters: Mapping[str, str]) -> Tensors:
+        """Return the request in a config's parameters, which the model is known to accept."""
+        return self.restore(_decode(parameters, EXAMPLE_PARAMETER, dict[str, StoredValues]))
+
+    def restore(self, stored: Mapping[str, StoredValues]) -> Tensors:
+        """Turn a stored request into arrays."""
+        tensors = {}
+        for tensor in self.inputs:
+            values = np.array(stored[tensor.name].values, NUMPY_TYPES[tensor.datatype])
+            tensors[tensor.name] = values.reshape(stored[tensor.name].shape)
+        return tensors
+
+    def own_output(self, name: str) -> str:
+        """Return the name of one of ctrserve's outputs, which moves aside for the graph's names."""
+        taken = {tensor.name for tensor in (*self.inputs, *self.outputs)}
+        while name in taken:
+            name += "_"
+        return name
+
+    def on_wire(self) -> Signature:
+        """Return the signature as Triton's config declares it."""
+
+        def specs(tensors: tuple[NamedTensor, ...]) -> dict[str, TensorSpec]:
+            return {
+                t.name: TensorSpec(t.datatype, t.shape[self.batched :] or (1,)) for t in tensors
+            }
+
+        outputs = specs(self.outputs) | {self.own_output(DELTA): COUNT_SPEC}
+        return Signature(specs(self.inputs), outputs, self.batched)
+
+    def to_wire(self, array: Array) -> Array:
+        return array[..., None] if array.ndim == self.batched else array
+
+    def from_wire(self, tensor: NamedTensor, array: Array) -> Array:
+        added = len(tensor.shape) == self.batched and array.shape[self.batched :] == (1,)
+        return array[..., 0] if added else array
+
+    def check(self, given: Mapping[str, ArrayLike]) -> Tensors:
+        """Convert a caller's values to the graph's types. A fault names the input and the cause."""
+        tensors = {}
+        for tensor in self.inputs:
+            if tensor.name not in given:
+                raise InputError(f"{tensor.name}: missing; this model takes {tensor}")
+            array = as_datatype(given[tensor.name], tensor.datatype, tensor.name)
+            if not tensor.fits(array.shape):
+                raise InputError(
+                    f"{tensor.name}: expected shape {list(tensor.shape)}, in which -1 is any size, "
+                    f"got {list(array.shape)}"
+                )
+            tensors[tensor.name] = array
+        if len(given) > len(tensors):
+            name = next(str(name) for name in given if name not in tensors)
+            raise InputError(f"{name}: this model has no such input; {suggestion(name, tensors)}")
+        if self.batched:
+            _check_rows(tensors)
+        return tensors
+
+
+def rows_of(tensors: Mapping[str, Array]) -> int:
+    """Return the number of rows in the inputs or the outputs of a batched model."""
+    return len(next(iter(tensors.values())))
+
+
+def take_rows(tensors: Mapping[str, Array], rows: slice | Array) -> Tensors:
+    return {name: array[rows] for name, array in tensors.items()}
+
+
+def _check_rows(tensors: Tensors) -> None:
+    first, rows = next(iter(tensors)), rows_of(tensors)
+    for name, array in tensors.items():
+        if len(array) != rows:
+            raise InputError(f"{name}: it has {len(array)} rows, but {first} has {rows}")
+    if not rows:
+        raise InputError(f"{first}: the request has no rows")
+
+
+def _encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _decode(parameters: Mapping[str, str], key: str, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(parameters.get(key, ""), type=kind)
+    except msgspec.DecodeError as error:
+        raise FormatError(
+            f"the parameter {key} in the model's config is damaged: {error}"
+        ) from error
