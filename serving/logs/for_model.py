@@ -78,8 +78,7 @@ def read_for_model(
     if dense and not named[0].dense:
         names = ", ".join(header[position] for position in positions.dense)
         log.info("The dense values have no names in the model; reading them from %s.", names)
-    inputs = {*positions.features, *positions.dense}
-    rows = data_rows(file, inputs, labelled=positions.label is not None)
+    rows = data_rows(file, {*positions.features, *positions.dense})
     if not (block := list(itertools.islice(rows, CHUNK_ROWS))):
         raise InputError(f"{path} has no rows")
     used = id_format or (IdFormat.HEX if raw_criteo else IdFormat.DECIMAL)

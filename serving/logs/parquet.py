@@ -2,6 +2,7 @@
 
 import binascii
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.parquet import open_parquet
 from serving.logs.ids import IdFormat
 from serving.logs.layout import DENSE_COLUMNS, find_layout
+
+log = logging.getLogger(__name__)
 
 BATCH_ROWS = 16384
 _PANDAS_INDEX = "__index_level_"
@@ -40,6 +43,7 @@ def as_lines(path: Path, id_format: IdFormat | None) -> Iterator[tuple[int, list
     number = 0
     header = []
     ids: Sequence[int] = ()
+    warned = False
     for batch in batches(path):
         columns = [_text(column) for column in batch.columns]
         if not number:
@@ -51,6 +55,13 @@ def as_lines(path: Path, id_format: IdFormat | None) -> Iterator[tuple[int, list
             _refuse_mixed_ids(path, batch, ids)
         for position in _numeric(batch, ids):
             values = _whole_numbers(path, batch, position)
+            if not (id_format or warned) and values.dtype == np.int32 and (values < 0).any():
+                warned = True
+                log.warning(
+                    "warning: %s has negative int32 ids, which are read as unsigned; --ids decimal "
+                    "keeps their sign, so give it to every command or to none",
+                    path,
+                )
             columns[position] = _text(pa.array(values)) if id_format else _hexadecimal(values)
         lines = ([] if number else header) + _lines(columns)
         yield number, lines

@@ -36,9 +36,8 @@ def score_log(
                 f"{error} (this request's row 0 is the log's data row {row})"
             ) from error
         if unknown is not None and packed.DELTA in extra:
-            counts = (
-                extra[packed.DELTA][:, 1:].sum(axis=0).reshape(-1, 2)
-            )  # An old server has none.
+            # The counts follow the delta's number. An older server sends none.
+            counts = extra[packed.DELTA][:, 1:].sum(axis=0).reshape(-1, 2)
             # A config that names no columns is taken for Criteo's, whatever its features are.
             numbers = [f"feature {n + 1}" for n in range(len(counts))]
             unknown.add(log.features if len(log.features) == len(counts) else numbers, counts)

@@ -4,7 +4,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from embedding_backend.base.errors import InputError
 from serving.logs.columns import LogColumns
 from serving.logs.criteo import read_log
 from serving.logs.for_model import read_for_model
@@ -56,19 +55,23 @@ def test_the_first_and_last_rows_may_be_empty(items):
     [
         ("item\n1\n\n3\n", 3),
         ("item\r\n1\r\n \r\n\r\n3\r\n", 3),
-        ("item\n\n3\n", 2),
+        ("item\r\r\n1\r\r\n3\r\r\n", 2),  # Python's csv on Windows, without newline=""
+        ("item\n\n1\n3\n", 2),
+        ("item\n1\n3\n\n\n", 4),
+        ("item\n1\n3\n ", 4),
         ("item\tnote\n1\ta\n\t\n3\tb\n", 3),
     ],
 )
-def test_a_line_that_may_be_a_row_or_a_gap_is_refused(items, content, line):
-    with pytest.raises(InputError, match=f"line {line}: this empty line may be a row.*write NA"):
-        items(content)
-
-
-@pytest.mark.parametrize("content", ["item\n1\n3\n\n\n", "item\n1\n3\n ", "item,x\n1,a\n3,b\n,\n"])
-def test_such_a_line_at_the_end_shifts_nothing_and_is_named(items, caplog, content):
+def test_a_line_that_may_be_a_row_or_a_gap_is_skipped_and_named(items, caplog, content, line):
     assert items(content) == [[1], [3]]
-    assert "line 4: this empty line may be a row" in caplog.text
+    (warning,) = caplog.messages
+    assert f"line {line} and any others of only empty fields are skipped" in warning
+    assert "write NA" in warning
+
+
+def test_a_blank_line_is_no_row_of_a_log_with_several_columns(items, caplog):
+    assert items("item,note\n1,a\n\n3,b\n") == [[1], [3]]
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("delimiter", ",\t;")

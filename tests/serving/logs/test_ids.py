@@ -118,3 +118,11 @@ def test_read_log_takes_the_format_by_name(tmp_path):
     assert read_log(path, id_format="decimal").ids.tolist() == [[1230] * 26]
     with pytest.raises(InputError, match="id_format"):
         read_log(path, id_format="octal")
+
+
+def test_negative_int32_ids_get_a_warning_where_the_option_would_change_them(first_bags, caplog):
+    first_bags("trained", "int32", [5, 6])
+    assert first_bags("trained", "int32", [5, -1], "decimal") == [[5], [-1]]
+    assert "warning" not in caplog.text
+    assert first_bags("trained", "int32", [5, -1]) == [[5], [0xFFFFFFFF]]
+    assert caplog.text.count("negative int32 ids") == 1
