@@ -35,7 +35,9 @@ _KEEP_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "nan_to_num")
 _MOVES = {
     **dict.fromkeys(("_to_copy", "clone", "cat", "stack", "repeat", "flip", "roll"), (0,)),
     **dict.fromkeys(("index", "index_select", "gather", "take", "constant_pad_nd"), (0,)),
+    **dict.fromkeys(("index_copy", "scatter"), (0, 3)),
     **dict.fromkeys(_KEEP_WHOLE_NUMBERS, (0,)),
+    "narrow_copy": (0,),
     "copy_": (1,),
     "index_put_": (0, 2),
     "where": (1, 2),
@@ -168,6 +170,11 @@ class DataFlow(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._is_paused:
             return func(*args, **kwargs or {})
+        if torch.is_inference_mode_enabled():
+            # Composite operators arrive whole in this mode, and some, such as `to`, pass for views.
+            with self:
+                if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
         with self.paused():
             return self._follow(func, args, kwargs or {})
 
@@ -185,6 +192,8 @@ class DataFlow(TorchDispatchMode):
         source = max(map(self.source, operands), default=CONSTANT)
         moved = self._moved(name, args, kwargs)
         result = func(*args, **kwargs)
+        if name == "isnan" and not self.history(args[0]).computed_by and not result.any():
+            source = CONSTANT  # The server lets no NaN into the dense part.
         weights = frozenset[object]().union(*(self.history(t).weights for t in operands))
         if isinstance(result, bool) and source:
             self.escaped_weights |= weights
@@ -227,6 +236,8 @@ class DataFlow(TorchDispatchMode):
             is_neutral = is_fixed and not kwargs and bool((other == neutral).all())
             return [kept] if is_neutral else None
         if name not in _MOVES or "decimals" in kwargs or (name == "index_put_" and any(args[3:])):
+            return None
+        if name == "scatter" and (kwargs or not isinstance(args[3], Tensor)):  # a sum, or a number
             return None
         steering = _tensors([a for n, a in enumerate(args) if n not in _MOVES[name]])
         if name != "copy_" and any(self.source(t) or self.history(t).weights for t in steering):

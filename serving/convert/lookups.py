@@ -101,6 +101,8 @@ class LookupTrace:
             leaf = self._leaf_of(ids)
             fixed = call.offsets.source == CONSTANT
             if leaf is not None and (fixed or self._leaf_of(call.offsets.origins) is not None):
+                if one_column := self._columns.get(tuple(ids.tolist())):
+                    return [FeatureRead(one_column, self.column_name(*one_column), table)]
                 numbers = self._run.numbers[leaf].flatten()
                 first = int(ids[0] - numbers[0])
                 part = f"_{first // len(ids)}" if len(numbers) > len(ids) else ""

@@ -48,7 +48,8 @@ def check_meaning(model: Path, new: Meaning, *, allow_changes: bool) -> list[str
         raise InputError(
             f"this version would give other scores to the callers of {folder}: "
             f"{'; '.join(breaking[:3])}. Mend the spec or the example, or give another --name. "
-            "If the callers change too, give --allow-changed-inputs (allow_changed_inputs=True)"
+            "If the callers change too, or that version was wrong, give --allow-changed-inputs "
+            "(allow_changed_inputs=True)"
         )
     return [f"warning: compared with {folder}, {difference.text}." for difference in differences]
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from embedding_backend.formats.source import natural_key
 from serving.convert.source import Source
 from serving.convert.state_dict import State
 from serving.convert.tensors import Tensors
@@ -49,9 +48,9 @@ def tables_come_first(state: State) -> bool:
 
 
 def may_be_sorted(state: State) -> bool:
-    """Tell whether a state dict's keys look sorted, as DistributedModelParallel's are.
+    """Tell whether a state dict's keys look sorted as text, as DistributedModelParallel's are.
 
     Sorting puts the tables last, and loses the order in which the model reads them.
     """
     keys = [key for key in state if _TABLE.search(key)]
-    return not tables_come_first(state) and keys in (sorted(keys), sorted(keys, key=natural_key))
+    return not tables_come_first(state) and keys == sorted(keys)

@@ -105,6 +105,13 @@ HARMLESS = {
     "float": lambda ids, _: ids.double().nan_to_num().round().long(),
     "pad": lambda ids, _: nn.functional.pad(ids[:, None], (1, 0), value=5)[:, 1],
     "guard": guarded,
+    "narrow": lambda ids, _: ids.narrow_copy(0, 0, ids.size(0)),
+    "index_copy": lambda ids, _: torch.zeros_like(ids[:, None]).index_copy(
+        1, torch.tensor([0]), ids[:, None]
+    )[:, 0],
+    "scatter": lambda ids, _: torch.zeros_like(ids[:, None]).scatter(
+        1, torch.zeros_like(ids[:, None]), ids[:, None]
+    )[:, 0],
 }
 NUMBERS = [7, 19, -1, -5, 1000, 17_000_023, (1 << 24) + 1, 1 << 32, 1 << 61, -(1 << 61)]
 
@@ -162,6 +169,7 @@ def hashed_as_text(ids):
         (lambda ids: ids.abs()[:, None].clone()[:, 0], r"computes them \(abs\)"),
         (lambda ids: ids.clamp_(min=0), r"computes them \(clamp_\)"),
         (lambda ids: ids.sort().values, r"computes them \(sort\)"),
+        (lambda ids: ids.scatter(0, torch.tensor([0]), 5), r"computes them \(scatter\)"),
         (lambda ids: ids.flip(0), "reorders them"),
         (lambda ids: ids.to(torch.uint8), "cast to torch.uint8"),
         (lambda ids: ids.abs() if ids.min() < 0 else ids, "branch on its ids"),
@@ -216,6 +224,32 @@ def test_ids_that_feed_the_dense_part_through_another_table_are_refused(repo):
 def test_a_branch_on_dense_values_that_the_example_never_takes_is_refused(repo):
     with pytest.raises(InputError, match="branch on its input's values"):
         convert(Ruled(extra=lambda _, price: 1 if price.max() > 100 else 0), repo)
+
+
+class InInferenceMode(Ruled):
+    forward = torch.inference_mode()(Ruled.forward)
+
+
+def test_inference_mode_hides_no_use_of_the_ids(repo):
+    with pytest.raises(InputError, match="other than through their vectors"):
+        convert(InInferenceMode(extra=lambda item, _: (item == 7).float()), repo)
+
+
+def test_inference_mode_hides_no_harmless_step(repo):
+    convert(module := InInferenceMode(lambda ids: checked(ids).double()), repo)
+    assert_right(module, repo)
+
+
+def test_a_branch_for_nan_in_the_input_is_no_rule_since_none_arrives(repo):
+    def filled(_, price):
+        return price.nan_to_num() if price.isnan().any() else price
+
+    convert(module := Ruled(extra=filled), repo)
+    assert_right(module, repo)
+    with pytest.raises(InputError, match="is NaN"):
+        serving.Engine.load(repo / "m").predict([[np.nan]], [[1]])
+    with pytest.raises(InputError, match="branch on its input's values"):
+        convert(Ruled(extra=lambda item, price: filled(item, price.log())), repo)
 
 
 def test_a_look_at_dense_values_in_python_gets_a_warning(repo, caplog):
@@ -292,6 +326,20 @@ class Bags(nn.Module):
 def test_rules_for_flat_ids_with_offsets(repo, rule, cause):
     with pytest.raises(InputError, match=cause):
         serving.convert_module(Bags(rule), (torch.arange(1, 4), torch.arange(2)), repo, "m")
+
+
+def test_columns_that_are_read_with_offsets_keep_their_own_names(repo):
+    class Columns(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bags = nn.ModuleList(nn.EmbeddingBag(ROWS, 1) for _ in range(3))
+
+        def forward(self, x):
+            offsets = torch.arange(x.size(0))
+            return sum(bag(x[:, n], offsets) for n, bag in enumerate(self.bags)).sigmoid()
+
+    converted = serving.convert_module(Columns(), torch.arange(12).view(4, 3), repo, "m")
+    assert converted.features == ("x_0", "x_1", "x_2")
 
 
 def test_torchrecs_own_collection(repo):

@@ -86,6 +86,16 @@ def test_tables_that_come_last_but_unsorted_keep_their_order(tmp_path, repo, run
     assert_scores(repo, state)
 
 
+def test_tables_that_come_last_in_numerical_order_keep_it(tmp_path, repo, run):
+    names = {
+        TABLE.format(old): TABLE.format(f"t_{n}") for old, n in zip(SIZES, (1, 2, 10), strict=True)
+    }
+    state = torchrec_state()
+    keys = sorted(state, key=lambda key: key in names)
+    run(saved(tmp_path, {names.get(key, key): state[key] for key in keys}))
+    assert_scores(repo, state)
+
+
 def test_tables_in_the_order_of_their_names_as_text_get_a_warning(tmp_path, run):
     names = {
         TABLE.format(old): TABLE.format(f"t_{n}") for old, n in zip(SIZES, (1, 10, 2), strict=True)
