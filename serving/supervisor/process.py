@@ -128,9 +128,11 @@ class TritonProcess:
                 for secret in self._secrets:
                     line = line.replace(secret, "[key]")
                 self._last_lines.append(line.rstrip())
-                if failure := failure_in_log(line):  # Whoever asked for the load reports it.
+                if failure := failure_in_log(line):
                     self._start_failure = self._start_failure or LoadError(failure)
-                    continue
+                    # Whoever asked for the load reports it, but a reply lacks a config's fault.
+                    if failure.version is not None:
+                        continue
                 if _FATAL.search(line) and not self._start_failure:
                     self._start_failure = self.failure("Triton's Python backend did not start")
                 from_backend = line.startswith(LOG_PREFIX)

@@ -12,8 +12,8 @@ PROMPT_BYTES = 512 << 20  # Tables up to this size are checked at once, which ta
 _NICENESS = 10  # of a thread that checks larger ones, beside the serving
 
 
-class FilesChanged(Error):
-    """A version's tables were written to during their check, so another is needed."""
+class NoVerdict(Error):
+    """A version's tables are in doubt, and must not be served until another check has ended."""
 
 
 class TableChecks:
@@ -21,6 +21,7 @@ class TableChecks:
 
     def __init__(self) -> None:
         self._passed: dict[Path, int] = {}  # the fingerprint that each folder had then
+        self._doubted: set[Path] = set()  # the folders whose last check did not pass
         self._running: dict[VersionFolder, _Check] = {}
 
     def is_running(self, version: VersionFolder) -> bool:
@@ -28,18 +29,25 @@ class TableChecks:
         return version in self._running
 
     def has_passed(self, version: VersionFolder) -> bool:
-        """Start a check if one is needed. Returns False while it runs, and raises if it failed."""
+        """Start a check if one is needed, and return False while it runs.
+
+        Raises if it failed, or if it still runs and the one before it failed.
+        """
         if version not in self._running:
             if self._passed.get(version.folder) == _fingerprint(version):
                 return True
             self._running[version] = _Check(version)
         if self._running[version].is_alive():
+            if version.folder in self._doubted:
+                raise NoVerdict(f"{version.folder / TABLES} is being checked again")
             return False
         check = self._running.pop(version)
+        self._doubted.add(version.folder)
         if check.fingerprint != _fingerprint(version):
-            raise FilesChanged(f"{version.folder / TABLES} is still being written")
+            raise NoVerdict(f"{version.folder / TABLES} is still being written")
         if check.error:
             raise check.error
+        self._doubted.remove(version.folder)
         self._passed[version.folder] = check.fingerprint
         return True
 

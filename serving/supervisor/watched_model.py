@@ -2,8 +2,8 @@
 
 Triton loads a new version beside the old and switches only once it is warm, so a failed load
 changes nothing. Such a swap waits until the new tables have passed their check. A cold start, of
-the server or after a fault, does not wait for that with large tables; the version is unloaded if
-they fail it.
+the server or after a fault, does not wait for that with large tables, unless they have failed
+one before; the version is unloaded if they fail it.
 """
 
 import collections
@@ -65,13 +65,14 @@ class WatchedModel:
         broken = {backend.version for backend in self._faults[:]}
         return [v.number for v in self._loaded_versions if v.number not in broken]
 
-    def prepare(self) -> None:
+    def prepare(self, *, first: bool) -> None:
         """Choose the versions for a Triton that is about to start, or raise why there are none.
 
         A restart brings back only what was served. Anything newer comes afterwards.
         """
         self._loaded, self._faults = None, []
-        if self._last_served is None and not self.is_lacking:
+        self.is_lacking |= first
+        if self._last_served is None and not first:
             return
         try:
             choice = self._choose_for_cold_start()
@@ -102,7 +103,8 @@ class WatchedModel:
         self.checks.allow_retries("due")
         try:
             self._unload_if_faulty(control)
-            if self._loaded is None and self._last_served is not None:
+            is_down = self._loaded is None and self._last_served is not None
+            if is_down and time.monotonic() >= self._reload_at:
                 self._reload(control)
             else:
                 self._swap(control)
@@ -162,16 +164,18 @@ class WatchedModel:
 
     def _reload(self, control: Control) -> None:
         """Load a model that is down, without waiting for another model's swap."""
-        if time.monotonic() >= self._reload_at:
-            choice = self._choose_for_cold_start()
-            if choice.versions and self._load(choice, control):
-                log.info("serving again: %s", self._state())
+        choice = self._choose_for_cold_start()
+        if choice.versions and self._load(choice, control):
+            log.info("serving again: %s", self._state())
 
     def _swap(self, control: Control) -> None:
-        """Load the versions that should be served, once their tables have passed their check."""
-        old = self._loaded
+        """Load the versions that should be served, once their tables have passed their check.
+
+        The pause after a fault holds back only the versions that were served then.
+        """
+        old = self._last_served
         choice = self._choose()
-        if choice.versions == self._loaded_versions:
+        if choice.versions == (old.versions if old else ()):
             self.passes_over = bool(self._reasons)
             return
         # While a model of ours is being deleted, it may look like another backend's.

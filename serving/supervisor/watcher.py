@@ -57,9 +57,8 @@ class Watcher:
         self._triton_repository.clear()
         errors: list[Error | OSError] = []
         for model in self.models:
-            model.is_lacking |= first
             try:
-                model.prepare()
+                model.prepare(first=first)
             except (Error, OSError) as error:
                 errors.append(error)
         return errors

@@ -169,3 +169,28 @@ def test_bad_models_do_not_stop_the_start_but_fail_the_probe(repository):
         eventually(lambda: "has not been able to load typo" in probe())
         shutil.rmtree(repository / "typo")
         eventually(lambda: probe() == "")
+
+
+def test_configs_that_only_triton_refuses_do_not_stop_the_start(repository):
+    with (repository / "ads/config.pbtxt").open("a") as file:
+        file.write('name: "copied"\n')
+    ensemble = """
+        platform: "ensemble"
+        input { name: "ids" data_type: TYPE_INT64 dims: [1, 1] }
+        output { name: "score" data_type: TYPE_FP32 dims: [1, 1] }
+        ensemble_scheduling { step {
+            model_name: "ads" model_version: -1
+            input_map { key: "ids" value: "ids" } output_map { key: "score" value: "score" }
+        } }"""
+    for name, config in (("foreign", "bakend: 3"), ("on ads", ensemble)):
+        (repository / name / "1").mkdir(parents=True)
+        (repository / name / "config.pbtxt").write_text(config)
+    with serve(repository) as server:
+        log = server.log.read_text()
+        assert "Ready: steady\n" in log
+        assert "model ads did not load: unexpected directory name 'ads' for model 'copied'" in log
+        assert "model foreign did not load: failed to read text proto" in log
+        assert "model on ads did not load: it contains models that are not available" in log
+
+        shutil.copy(repository / "steady/config.pbtxt", repository / "ads")
+        server.wait_for("model ads serves version 1")
