@@ -16,9 +16,12 @@ from serving.protocol import heartbeat
 from serving.protocol.access import ADMIN_HEADER, key_headers
 from serving.protocol.settings import Settings
 from serving.protocol.status import take_load_failures
+from serving.supervisor import own_tls
 from serving.supervisor.load_errors import LoadError, failure_in_reply
 
 _ENDING_SECONDS = 1
+_CONNECT_SECONDS = 10
+_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
 
 class Interrupted(Error):
@@ -28,14 +31,15 @@ class Interrupted(Error):
 class Control:
     """A caller of Triton's routes for loading and unloading models.
 
-    Calls go over gRPC, since a load over HTTP holds up the HTTP clients that share its thread. With
-    TLS they go over HTTP, because the certificate is for another name, from an issuer unknown here.
+    Calls go over gRPC, since a load over HTTP holds up every model's HTTP clients. They go over
+    HTTP only if gRPC cannot accept Triton's certificate, as when it has expired.
     """
 
     def __init__(
         self, settings: Settings, admin_key: str, timeout: int, status_folder: Path
     ) -> None:
         self._settings, self._admin_key = settings, admin_key
+        self._grpc_address = settings.address(settings.grpc_port)
         self._timeout = timeout
         self._status_folder = status_folder
 
@@ -70,16 +74,35 @@ class Control:
     def _call(self, action: str, model: str) -> str | None:
         """Ask for a load or an unload, and return Triton's reason if it refuses."""
         if self._settings.tls:
+            channel = self._tls_channel()
+        else:
+            channel = grpc.insecure_channel(self._grpc_address, _CHANNEL_OPTIONS)
+        if channel is None:
             return self._over_http(action, model)
-        return self._over_grpc(action, model)
+        return self._over_grpc(channel, action, model)
 
-    def _over_grpc(self, action: str, model: str) -> str | None:
-        address = self._settings.address(self._settings.grpc_port)
-        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    def _tls_channel(self) -> grpc.Channel | None:
+        """Open a channel that trusts Triton's certificate, or return None if gRPC cannot."""
+        try:
+            certificate, name = own_tls.presented_certificate(self._settings, _CONNECT_SECONDS)
+        except OSError:
+            return None
+        credentials = grpc.ssl_channel_credentials(certificate.encode())
+        options = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", name)]
+        channel = grpc.secure_channel(self._grpc_address, credentials, options)
+        try:
+            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=_CONNECT_SECONDS)
+        except grpc.RpcError:
+            channel.close()
+            return None
+        return channel
+
+    def _over_grpc(self, channel: grpc.Channel, action: str, model: str) -> str | None:
         name = f"RepositoryModel{action.title()}"
         request = getattr(service_pb2, f"{name}Request")(model_name=model)
         metadata = tuple(key_headers(ADMIN_HEADER, self._admin_key, "grpc").items())
-        with grpc.insecure_channel(address, options) as channel:
+        with channel:
             method = getattr(service_pb2_grpc.GRPCInferenceServiceStub(channel), name)
             try:
                 method(request, metadata=metadata, timeout=self._timeout)

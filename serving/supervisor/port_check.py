@@ -8,6 +8,7 @@ from collections.abc import Callable
 from http.client import HTTPConnection, HTTPException
 
 from serving.protocol.settings import Settings
+from serving.supervisor import own_tls
 
 PAUSE_SECONDS = 1
 _TRIES = 2  # in a row, which share the time that is allowed
@@ -57,15 +58,14 @@ class PortCheck:
 
     def _call_grpc(self) -> None:
         """Open a connection, and wait for the server's first frame."""
-        address = (self._settings.local_host, self._settings.grpc_port)
-        with contextlib.ExitStack() as stack:
-            link = stack.enter_context(socket.create_connection(address, self._timeout))
-            if self._settings.tls:
-                # The certificate is for another name, and nothing secret is sent.
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-                context.set_alpn_protocols(["h2"])
-                link = stack.enter_context(context.wrap_socket(link))
+        settings = self._settings
+        link: socket.socket
+        if settings.tls:
+            link = own_tls.connect(settings, self._timeout)
+        else:
+            address = (settings.local_host, settings.grpc_port)
+            link = socket.create_connection(address, self._timeout)
+        with link:
             link.sendall(_HTTP2_PREFACE)
             if not link.recv(1):
                 raise ConnectionResetError

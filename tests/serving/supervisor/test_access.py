@@ -15,7 +15,8 @@ from serving.protocol.settings import Settings, TlsFiles
 from serving.supervisor.server import Server
 from tests.support.certificates import tls_files
 from tests.support.dlrm import Dlrm
-from tests.support.servers import serve
+from tests.support.faulty import fault, make_faulty
+from tests.support.servers import eventually, serve
 
 pytestmark = pytest.mark.server
 
@@ -77,6 +78,28 @@ def test_a_bad_key_is_refused_and_not_repeated(monkeypatch, variables, message):
     with pytest.raises(InputError, match=message) as refusal:
         access.read_key(access.API_KEY)
     assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("certificate", ["for another name", "expired"])
+def test_a_model_is_reloaded_under_tls_whatever_the_certificate(tmp_path, certificate):
+    """Unless it has expired, the reload holds up no HTTP client of another model."""
+    files = tls_files("*.ads.example", days_left=-0.5 if certificate == "expired" else 1)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    make_faulty(MODEL.publish(tmp_path / "repo", "ads"), tmp_path)
+    MODEL.publish(tmp_path / "repo", "steady")
+    flags = (f"--tls-cert={tmp_path / 'tls.crt'}", f"--tls-key={tmp_path / 'tls.key'}")
+    with (
+        serve(tmp_path / "repo", *flags) as server,
+        Client(server.http, "steady", "http", timeout=10, retries=0) as client,
+    ):
+        scores = client.predict(*REQUEST)
+        with fault(tmp_path, "shut load"):
+            server.backends("ads")[0].kill()
+            eventually((tmp_path / "reached").exists, 120)
+            if certificate != "expired":
+                np.testing.assert_array_equal(client.predict(*REQUEST), scores)
+        server.wait_for("serving again: model ads")
 
 
 def test_a_certificate_needs_its_own_key(tls):
