@@ -82,10 +82,10 @@ def push(
     if len(partitions.absent()) or not all(blobs.present(list(files.values()))):
         cause = "it lost keys during the push, by eviction or a failover; run the push again"
         raise StoreError(cluster.describe(cause))
-    if dropped := _dropped(store, cluster, record):  # A delta may have come during the push.
-        if refusing:
-            raise _refusal(dropped)
-        log.warning("warning: %s", dropped)
+    if not refusing:
+        _warn_of_dropped(store, cluster, record)
+    elif dropped := _dropped(store, cluster, record):  # A delta may have come during the push.
+        raise _refusal(dropped)
     catalog.write_record(cluster, replace(record, complete=True, files=files))
     wait_for_replicas(cluster, record.version)
     return PushResult(partitions.written, partitions.rows - partitions.written, deltas)
@@ -96,6 +96,16 @@ def _dropped(store: LocalStore, cluster: Cluster, record: catalog.Record) -> str
     updates = dropped_updates(cluster, store.folder, store.schema)
     names = " and ".join(name for name, _ in named_runs(updates))
     return f"{record.version} lacks {names}, published to {cluster.url}" if names else None
+
+
+def _warn_of_dropped(store: LocalStore, cluster: Cluster, record: catalog.Record) -> None:
+    """Warn of the deltas that a version lacks. Damage in older versions must not stop a repair."""
+    try:
+        dropped = _dropped(store, cluster, record)
+    except (FormatError, StoreError) as error:
+        dropped = f"{record.version} may lack deltas of the versions before it: {error}"
+    if dropped:
+        log.warning("warning: %s", dropped)
 
 
 def _refusal(dropped: str) -> InputError:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -44,8 +45,9 @@ def ancestors(folder: Path) -> Iterator[tuple[Lineage, Path | None]]:
 
     A version that has been removed or replaced has no folder, and is the last.
     """
+    model = Path(os.path.normpath(folder.absolute())).parent  # The folder may be named as `.`.
     while lineage := read_lineage(folder):
-        folder = folder.parent / str(lineage.version)
+        folder = model / str(lineage.version)
         manifest = folder / MANIFEST
         digest = hashlib.sha256(manifest.read_bytes()).hexdigest() if manifest.is_file() else None
         if digest != lineage.manifest_sha256:

@@ -25,7 +25,7 @@ from embedding_backend.store.schema import Schema
 class Update:
     """One delta of one version. If the delta is gone, little more than its number is known."""
 
-    version: str  # its number
+    version: str  # its number, as messages give it
     manifest_sha256: str
     number: int
     checksum: str | None = None
@@ -53,7 +53,7 @@ def held_updates(version: Path, schema: Schema) -> list[Update]:
     held = []
     for lineage, folder in reversed(list(ancestors(version))):
         held += _folded(lineage, folder, schema)
-    return [*held, *_deltas(version, schema)]
+    return [*held, *own_updates(version, schema)]
 
 
 def lacking(updates: Sequence[Update], held: Sequence[Update]) -> list[Update]:
@@ -89,7 +89,8 @@ def delta_range(first: int, last: int) -> str:
     return f"delta {first}" if first == last else f"deltas {first} to {last}"
 
 
-def _deltas(version: Path, schema: Schema) -> Iterator[Update]:
+def own_updates(version: Path, schema: Schema) -> Iterator[Update]:
+    """Yield a version's own deltas, and raise a FormatError at one that is damaged."""
     history = History(version, schema)
     for summary in history.summaries():
         read = partial(np.fromfile, history.path(summary.mark.number), np.uint8)
@@ -100,7 +101,7 @@ def _folded(lineage: Lineage, folder: Path | None, schema: Schema) -> list[Updat
     """List the deltas that one compaction folded in, from their files if those are unchanged."""
     if folder is not None:
         with contextlib.suppress(FormatError):
-            found = list(itertools.islice(_deltas(folder, schema), lineage.deltas))
+            found = list(itertools.islice(own_updates(folder, schema), lineage.deltas))
             if len(found) == lineage.deltas and lineage.delta_sha256 in (None, found[-1].checksum):
                 return found
     gone = partial(Update, str(lineage.version), lineage.manifest_sha256)

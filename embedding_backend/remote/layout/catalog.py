@@ -70,8 +70,14 @@ def records(cluster: Cluster) -> list[Record]:
 
 
 def complete_versions(cluster: Cluster, name: str) -> list[StoredVersion]:
-    """Return the versions of one model that servers can use."""
-    return [r.version for r in _recorded(cluster) if r.complete and r.version.name == name]
+    """Return the versions of one model that servers can use, oldest first."""
+    found = []
+    for text in cluster.call("HVALS", CATALOG):
+        with contextlib.suppress(FormatError):  # An unreadable record must stop no other version.
+            record = _parse(cluster, text)
+            if record.complete and record.version.name == name:
+                found.append(record.version)
+    return sorted(found, key=lambda version: version.order)
 
 
 def earlier_plan(cluster: Cluster, version: StoredVersion) -> Record | None:

@@ -94,7 +94,9 @@ class DeltaLog:
             (clients,) = self.cluster.ask(node, ("CLIENT", "LIST"))
         except Refusal:  # A user may be denied that.
             return 0
-        numbers = re.findall(rf" name={self._report_prefix}(\d+)".encode(), clients)
+        # Another database of the same server may hold the same version, with other deltas.
+        report = rf" name={self._report_prefix}(\d+) .*db={self.cluster.url.database} "
+        numbers = re.findall(report.encode(), clients)
         return max(map(int, numbers), default=0)
 
     def announced(self, first: int) -> dict[int, Marker]:

@@ -4,17 +4,21 @@ import gc
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from embedding_backend import InputError, StoreError, open_tables
-from embedding_backend.remote.layout import deltas
+from embedding_backend.remote.client.keys import CATALOG, version_of
+from embedding_backend.remote.layout import catalog, deltas
 from serving.cli.push import push
 from serving.cli.pushed import pushed
 from serving.cli.update import update
 from serving.updates.compact import compact
+from tests.serving.updates.test_compact import during_the_write
 from tests.support import stores
+from tests.support.deltas import varied
 from tests.support.links import copy_of
 from tests.support.servers import eventually
 from tests.support.stores import PATIENT, replica_of
@@ -236,3 +240,102 @@ def test_a_delta_that_comes_during_the_push_stops_it_unless_it_is_forced(
     assert "m/2 lacks deltas 3 to 4 of version 1" in caplog.text
     set_row(folder, 5)
     push(compact(folder).folder, server.url)  # Servers have given those up already.
+
+
+def test_an_unfinished_push_does_not_hide_the_version_that_servers_have(
+    model, server, replica, set_row, tmp_path
+):
+    other = copy_of(model, tmp_path / "other", "cp -r").path
+    waiting = [3]
+
+    def meanwhile(step, *_):
+        if step == "Checking the files" and waiting:
+            set_row(model.path, waiting.pop())
+
+    with pytest.raises(InputError, match="m/2 lacks delta 3 of version 1"):
+        stores.push(compact(other).folder, server.url, report=meanwhile)
+    set_row(other, 7, store=None)
+    with pytest.raises(InputError, match="m/3 lacks delta 3 of version 1"):
+        push(compact(other).folder, server.url)
+
+
+@pytest.mark.parametrize("source_dropped", [False, True])
+def test_a_copy_that_missed_a_compaction_and_the_delta_after_it_is_not_pushed(
+    model, server, replica, start, set_row, tmp_path, source_dropped
+):
+    other = copy_of(model, tmp_path / "other", "cp -r").path
+    push(compact(model.path).folder, server.url)
+    set_row(model.path, 3)
+    if source_dropped:
+        catalog.drop(stores.connect(server.url), version_of(model.path / "1"))
+    missed = version_of(model.path / "2").id
+    for number in (2, 3):
+        set_row(other, 7, store=None)
+        with pytest.raises(
+            InputError, match=rf"m/{number} lacks delta 1 of version 2 \(id {missed}"
+        ):
+            push(compact(other).folder, server.url)
+    set_row(other, 3, store=None)
+    push(other, server.url)
+    assert state(start(other / "3")) == (1, 3, None)
+
+
+def test_the_deltas_of_earlier_conversions_and_later_versions_stop_no_push(
+    model, server, replica, set_row
+):
+    varied(1).publish(model.path.parent, "m")
+    for _ in range(2):
+        set_row(model.path, 3, store=None)
+        compact(model.path)
+    stores.push(model.path / "4", server.url)
+    set_row(model.path, 4)
+    assert stores.push(model.path / "3", server.url).written
+
+
+def test_a_version_that_is_named_as_the_current_folder_is_checked_too(
+    server, replica, set_row, tmp_path, monkeypatch
+):
+    compact(behind := tmp_path / "behind/m")
+    set_row(behind, 7, store=None)
+    monkeypatch.chdir(compact(behind).folder)
+    with pytest.raises(InputError, match="m/3 lacks delta 2 of version 1"):
+        push(Path(), server.url)
+
+
+@pytest.mark.parametrize("lost", ["bytes", "marker"])
+def test_a_carried_delta_that_the_store_lost_is_compared_from_its_file(
+    model, server, replica, set_row, lost
+):
+    compact(model.path, during_the_write(lambda: set_row(model.path, 3)))
+    version = version_of(model.path / "1")
+    if lost == "bytes":
+        server("DEL", *server("KEYS", version.key("file:*")))
+    else:
+        server("HDEL", version.key(f"{{{version.id}}}commits"), 3)
+    assert stores.push(model.path / "2", server.url).deltas == 1
+
+
+def test_damage_in_an_older_version_does_not_stop_a_repair(model, server, replica, set_row, caplog):
+    compact(model.path)
+    set_row(model.path, 3, store=None)
+    push(compact(model.path).folder, server.url)
+    (model.path / "2/compacted.json").write_text("torn")
+    push(model.path, server.url, quick=True)
+    assert re.search(r"m/3 may lack .*compacted.json is damaged", caplog.text)
+
+
+def test_another_models_unreadable_record_fails_no_update_or_push(
+    model, server, replica, start, set_row
+):
+    server("HSET", CATALOG, "0" * 16, '{"format_version": 2}')
+    set_row(model.path, 3)
+    assert state(start(replica)) == (3, 3, None)
+    push(compact(model.path).folder, server.url)
+
+
+def test_a_loss_in_one_database_is_not_taken_for_one_in_another(server, replica, start, tmp_path):
+    running = start(replica)
+    restart(server)
+    running.refresh()
+    push(tmp_path / "behind/m", f"{server.url}/1")
+    assert state(open_tables(replica, store=f"{server.url}/1", **PATIENT)) == (1, 1, None)
