@@ -10,6 +10,7 @@ from loadtests.soak.server import served, usage
 
 REQUEST_ROWS = 256
 OVERLOAD_SECONDS = 10
+QUICK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,14 @@ def overload(folder: Path) -> bool:
             if capacity < 0.7 * rate:
                 break
         print(f"Capacity: {capacity:.0f} requests/s of {REQUEST_ROWS} rows")
+        first = len(load.replies)
         for phase in _PHASES:
             replies = load.run(phase.factor * capacity, phase.seconds)
             memory = usage(supervisor).mebibytes
             print(f"{phase.factor} x capacity for {phase.seconds} s: {memory:.0f} MiB after")
             for outcome in sorted({reply.outcome for reply in replies}, reverse=True):
                 print(f"  {outcome:8}{summary([r for r in replies if r.outcome == outcome])}")
+    if refusals := [reply.seconds for reply in load.replies[first:] if reply.outcome == "refused"]:
+        quick = sum(seconds < QUICK_SECONDS for seconds in refusals) / len(refusals)
+        print(f"{quick:.0%} of the refusals came within {QUICK_SECONDS} s")
     return all(reply.outcome in ("right", "refused") for reply in load.replies)

@@ -130,12 +130,12 @@ class Mirror:
             self._update_version(available[number], target / number)
         if _CURRENT in wanted:
             kept += self._update_current(model, target, config)
-        served = served_versions(status_folder())
+        served = served_versions(status_folder()) or {}
         for version in versions(target):
             if version.name in kept:
                 continue
-            # While no server says what it serves, it may be about to load any of them.
-            needed = served is None or int(version.name) in served.get(target.name, ())
+            # While the server is starting or the model is down, any of them may be about to load.
+            needed = target.name not in served or int(version.name) in served[target.name]
             if needed and version.name in available:
                 _update_deltas(available[version.name], version)
             else:

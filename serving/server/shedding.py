@@ -32,7 +32,7 @@ from serving.server.responses import Answer, error_response
 from serving.server.series import Family, instance_labels
 
 QUEUE_SECONDS = 1  # of queued work that is allowed
-TURN_SECONDS = 0.015  # of work in each batch, while shedding
+TURN_SECONDS = 0.03  # of work in each batch, while shedding
 CHECK_SECONDS = 0.2  # between two checks of the queue
 CALM_SECONDS = 0.5  # Shedding ends when nothing has been refused for this long.
 SHORTEST_SHEDDING_SECONDS, LONGEST_SHEDDING_SECONDS = 5, 60

@@ -106,6 +106,8 @@ def test_pins_and_deltas_follow_and_a_served_version_is_kept(bucket, copy, tmp_p
     bucket.write("repo/ads/10/deltas/1.delta", b"mended")
     copied(served=10)
     assert (model / "10/deltas/1.delta").read_bytes() == b"mended"
+    (tmp_path / "models.json").write_text("{}")  # The model is down.
+    assert "10" in names(copy() / "ads")
     assert copied(served=8) == ["8", "config.pbtxt", "pinned"]
     bucket.filesystem.rm(f"{bucket.url}/repo/ads/pinned")
     assert copied(served=8) == ["10", "8", "9"]
