@@ -5,7 +5,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -19,6 +19,8 @@ from tritonclient.utils import InferenceServerException
 from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.errors import Error, InputError
 from serving.protocol import access, packed
+from serving.protocol.named import NamedSignature, rows_of
+from serving.protocol.values import as_datatype
 from serving.protocol.options import reply_rows
 from serving.protocol.settings import config_parameters
 from serving.protocol.signature import Signature, datatype_of
@@ -56,6 +58,7 @@ class _Description:
 
     config: dict[str, Any]  # Triton's, as JSON
     signature: Signature
+    named: NamedSignature | None  # None for a packed model
 
 
 class Client:
@@ -64,6 +67,7 @@ class Client:
     Each attempt may take `timeout` seconds. Only UNAVAILABLE, which an overloaded or restarting
     server or model gives, is tried again: `retries` times, after growing random pauses. `api_key`
     and `tls_ca` default to CTRSERVE_API_KEY and CTRSERVE_TLS_CA; the latter turns on TLS for gRPC.
+    With a `version`, only that one answers, and it must be served.
     """
 
     def __init__(
@@ -72,6 +76,7 @@ class Client:
         model: str,
         protocol: str = "grpc",
         *,
+        version: int | str | None = None,
         timeout: float = TIMEOUT_SECONDS,
         retries: int = RETRIES,
         api_key: str | None = None,
@@ -89,10 +94,13 @@ class Client:
             raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}")
         if type(retries) is not int or retries < 0:
             raise InputError(f"retries must be a whole number from 0 up, not {retries!r}")
+        if version is not None and not (str(version).isascii() and str(version).isdecimal()):
+            raise InputError(f"version must be a whole number or None, not {version!r}")
         key = access.read_key(access.API_KEY) if api_key is None else api_key
         key = None if key is None else access.checked_key(key, "api_key")
         self._options: dict[str, Any] = {
-            "headers": access.key_headers(access.API_HEADER, key, protocol)
+            "headers": access.key_headers(access.API_HEADER, key, protocol),
+            "model_version": "" if version is None else str(int(version)),
         }
         self._api: Any
         if protocol == "grpc":
@@ -118,6 +126,44 @@ class Client:
         else:
             raise InputError(f'protocol must be "grpc" or "http", not {protocol!r}')
         self._description: _Description | None = None
+
+    def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Return the model's outputs by name, for the same inputs as `Engine.infer`.
+
+        A batch that is too large for one request is sent as several, unless the model is unbatched.
+        """
+        description = self._describe()
+        if description.named is None:
+            output = self.predict_with(packed.from_mapping(inputs), ())[0]
+            return {packed.main_output(description.signature): output}
+        return self.infer_with(inputs, ())
+
+    def infer_with(self, inputs: Mapping[str, ArrayLike], extras: Sequence[str]) -> _Tensors:
+        """Return what `infer` does for a named model, and those of our outputs in `extras`.
+
+        This is internal. DELTA has a row for each request that was sent, with the counts that
+        `packed.COUNT_IDS` describes. Our outputs are under the names that `own_output` gives them.
+        """
+        named, declared = self.named_signature(), self._describe().signature.outputs
+        assert named is not None
+        tensors = {name: named.to_wire(array) for name, array in named.check(inputs).items()}
+        ours = [name for name in map(named.own_output, extras) if name in declared]
+        wanted = [*(tensor.name for tensor in named.outputs), *ours]
+        parameters = {packed.COUNT_IDS: True} if packed.DELTA in extras else {}
+
+        def send(part: _Tensors) -> list[Array]:
+            return self._send(part, wanted, parameters)
+
+        arrays = self._in_parts(tensors, rows_of(tensors), send) if named.batched else send(tensors)
+        outputs = dict(zip(wanted, arrays, strict=True))
+        for tensor in named.outputs:
+            array = named.from_wire(tensor, outputs[tensor.name])
+            outputs[tensor.name] = as_datatype(array, tensor.datatype, tensor.name)
+        return outputs
+
+    def named_signature(self) -> NamedSignature | None:
+        """Return a named model's signature, or None for a packed model. This is internal."""
+        return self._describe().named
 
     def predict(
         self,
@@ -163,6 +209,8 @@ class Client:
         This is internal. `given` comes from `packed.by_name`, and DELTA comes with the counts that
         `packed.COUNT_IDS` describes.
         """
+        if self._describe().named is not None:
+            raise InputError(packed.NOT_PACKED)
         signature = self._describe().signature
         per_row, shared = packed.to_wire(given, signature)
         declared = [name for name in extras if name in signature.outputs]
@@ -175,9 +223,14 @@ class Client:
 
     def max_rows(self) -> int:
         """Return the most rows that the model takes in one request."""
-        config, signature = self._describe().config, self._describe().signature
-        output = signature.outputs[packed.main_output(signature)]
-        return min(int(config["max_batch_size"]), reply_rows(output, self.parameters()))
+        description = self._describe()
+        if description.named is None:
+            signature = description.signature
+            row_bytes = signature.outputs[packed.main_output(signature)].row_bytes
+        else:
+            row_bytes = description.named.reply_row_bytes
+        most = int(description.config.get("max_batch_size", 0))  # 0 if the model is unbatched
+        return min(most, reply_rows(row_bytes, self.parameters()))
 
     def dense_features(self) -> int:
         """Return how many dense values a row has."""
@@ -208,7 +261,8 @@ class Client:
                 config = self._call("get_model_config", as_json=True)["config"]
             else:
                 config = self._call("get_model_config")
-            self._description = _Description(config, Signature.from_config(config))
+            named = NamedSignature.from_parameters(config_parameters(config))
+            self._description = _Description(config, Signature.from_config(config), named)
         return self._description
 
     def _infer_no_rows(
@@ -221,13 +275,18 @@ class Client:
     def _infer_in_parts(
         self, per_row: _Tensors, shared: _Tensors, outputs: Sequence[str]
     ) -> list[Array]:
-        """Send a batch in as many requests as it needs, and return the outputs in order."""
         ids = per_row[packed.IDS]
         rows = len(ids) if ids.ndim == 2 else 0
-        size = sum(array.nbytes for array in per_row.values())
+        return self._in_parts(per_row, rows, lambda part: self._infer(part, shared, outputs))
+
+    def _in_parts(
+        self, per_row: _Tensors, rows: int, send: Callable[[_Tensors], list[Array]]
+    ) -> list[Array]:
+        """Send a batch in as many requests as it needs, and return the outputs in order."""
+        size = sum(map(_wire_bytes, per_row.values()))
         step = max(1, min(self.max_rows(), REQUEST_BYTES * rows // max(1, size)))
         if rows <= step:
-            return self._infer(per_row, shared, outputs)
+            return send(per_row)
         for name, array in per_row.items():
             if array.shape[:1] != (rows,):
                 raise InputError(f"{name}: its shape is {list(array.shape)}; ids has {rows} rows")
@@ -235,7 +294,7 @@ class Client:
         for start in range(0, rows, step):
             try:
                 part = {name: array[start : start + step] for name, array in per_row.items()}
-                parts.append(self._infer(part, shared, outputs))
+                parts.append(send(part))
             except ServerError as error:
                 if not start or error.status != "INVALID_ARGUMENT":
                     raise
@@ -243,15 +302,20 @@ class Client:
         return [np.concatenate(output) for output in zip(*parts, strict=True)]
 
     def _infer(self, per_row: _Tensors, shared: _Tensors, outputs: Sequence[str]) -> list[Array]:
-        """Send one request, and return the outputs in order."""
+        """Send one request to a packed model, and return the outputs in order."""
         ids = per_row[packed.IDS]
         rows = max(1, len(ids)) if ids.ndim else 1  # The server refuses the other shapes.
         padded = {name: packed.padded_to_rows(array, rows) for name, array in shared.items()}
         parameters = {packed.count_parameter(name): array.size for name, array in shared.items()}
         if packed.DELTA in outputs:
             parameters[packed.COUNT_IDS] = True
+        return self._send(per_row | padded, outputs, parameters)
+
+    def _send(
+        self, tensors: _Tensors, outputs: Sequence[str], parameters: Mapping[str, object]
+    ) -> list[Array]:
         inputs = []
-        for name, array in (per_row | padded).items():
+        for name, array in tensors.items():
             tensor = self._api.InferInput(name, list(array.shape), datatype_of(array))
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
@@ -297,3 +361,10 @@ class Client:
             raise ServerError(
                 f"no {self._protocol} server answers at {self._url}: {error}", "UNAVAILABLE"
             ) from error
+
+
+def _wire_bytes(array: Array) -> int:
+    """Return an array's size in a request, in which each string follows its length."""
+    if array.dtype != object:
+        return array.nbytes
+    return sum(4 + len(text.encode()) for text in array.flat)

@@ -4,6 +4,7 @@ Callers give and get the graph's own shapes. On the wire, Triton wants an axis a
 [B] travels as [B, 1], and a scalar of an unbatched model as [1].
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.base.validation import suggestion
-from serving.protocol.packed import COUNT_SPEC, DELTA
+from serving.protocol.packed import COUNT_SPEC, DEFAULTED, DELTA
 from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES, Signature, TensorSpec
 from serving.protocol.values import as_datatype
 
@@ -105,8 +106,16 @@ class NamedSignature:
         outputs = specs(self.outputs) | {self.own_output(DELTA): COUNT_SPEC}
         return Signature(specs(self.inputs), outputs, self.batched)
 
+    @property
+    def reply_row_bytes(self) -> int:
+        """The least that a row of a batched model's outputs takes."""
+        return sum(
+            math.prod(max(1, size) for size in t.shape[1:]) * NUMPY_TYPES[t.datatype].itemsize
+            for t in self.outputs
+        )
+
     def to_wire(self, array: Array) -> Array:
-        return array[..., None] if array.ndim == self.batched else array
+        return np.ascontiguousarray(array[..., None] if array.ndim == self.batched else array)
 
     def from_wire(self, tensor: NamedTensor, array: Array) -> Array:
         added = len(tensor.shape) == self.batched and array.shape[self.batched :] == (1,)
@@ -131,6 +140,12 @@ class NamedSignature:
         if self.batched:
             _check_rows(tensors)
         return tensors
+
+
+def defaulted_output(parameters: Mapping[str, str]) -> str:
+    """Return the name of the output DEFAULTED, for a model of either signature."""
+    named = NamedSignature.from_parameters(parameters)
+    return DEFAULTED if named is None else named.own_output(DEFAULTED)
 
 
 def rows_of(tensors: Mapping[str, Array]) -> int:

@@ -47,10 +47,10 @@ class ModelOptions(EngineOptions):
     hot_sets: str | None = None  # a folder, with a file for each model
 
 
-def reply_rows(output: TensorSpec, parameters: Mapping[str, str]) -> int:
-    """Return how many rows of an output fit in one reply, under a config's parameters."""
+def reply_rows(row_bytes: int, parameters: Mapping[str, str]) -> int:
+    """Return how many rows of such a size fit in one reply, under a config's parameters."""
     own = {key: text for key, text in parameters.items() if key == "max_reply_mib"}
-    return max(1, (parse_parameters(own).max_reply_mib << 20) // output.row_bytes)
+    return max(1, (parse_parameters(own).max_reply_mib << 20) // row_bytes)
 
 
 def parse_parameters(given: Mapping[str, str], **defaults: Any) -> ModelOptions:

@@ -30,7 +30,8 @@ DELTA = "delta"
 DEFAULTED = "defaulted"  # only with on_outage=default
 COUNT_SPEC = TensorSpec("INT32", (1,))  # of DELTA and DEFAULTED
 # An internal request parameter. With it, each row of DELTA goes on with every feature's numbers of
-# known and of unknown ids. An output of their own would have to be in every model's signature.
+# known and of unknown ids. For a named model, DELTA is then one row, with those of every table.
+# An output of their own would have to be in every model's signature.
 COUNT_IDS = "count_ids"
 
 NOT_PACKED = "this model takes its own inputs by name: call `infer`, not `predict`"

@@ -18,7 +18,7 @@ from typing import Self
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import atomic_write, sync
-from serving.protocol.packed import DEFAULTED
+from serving.protocol.named import defaulted_output
 from serving.protocol.signature import quoted
 from serving.repository.config import config_signature, parse_config, read_config
 from serving.repository.layout import CONFIG, versions
@@ -123,7 +123,7 @@ class NewVersion:
             # Signatures are compared as text, which leaves out the order and what is optional.
             # DEFAULTED is left out too, since the user may add it.
             old, new = (
-                str(config_signature(text).without_output(DEFAULTED))
+                str(config_signature(text).without_output(defaulted_output(self._parameters)))
                 for text in (read_config(path), self._config)
             )
             if old != new:

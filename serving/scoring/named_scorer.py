@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from embedding_backend.bags import Bags
-from embedding_backend.base.arrays import Int32s
+from embedding_backend.base.arrays import Int32s, Int64s
 from embedding_backend.base.errors import InputError, StoreError
 from embedding_backend.store.losses import LostRows
 from embedding_backend.tables import Tables
@@ -79,6 +79,15 @@ class NamedScorer:
         """Return the ids that a checked request looks up, with the number of each one's table."""
         indices = self._index.run(self._at_least_two_rows(request))
         return [lookup.bags(indices[lookup.index]) for lookup in self._lookups]
+
+    def id_counts(self, request: Tensors) -> Int64s:
+        """Count each table's known and unknown ids in a checked request, as [tables, 2]."""
+        counts = np.zeros((len(self._tables.names), 2), np.int64)
+        for bags in self.bags(request):
+            np.add.at(
+                counts, bags.layout.features["table"], self._tables.id_counts(bags).sum(axis=0)
+            )
+        return counts // 2 if self._at_least_two_rows(request) is not request else counts
 
     def _score_group(
         self, requests: list[Tensors], batch: NamedBatch, dry_run: bool, default_lost_rows: bool

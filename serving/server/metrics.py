@@ -67,7 +67,7 @@ class Metrics:
     """The series of one model instance. `args` are Triton's."""
 
     def __init__(self, engine: Engine, args: Mapping[str, str]) -> None:
-        self._tables, self._has_scores = engine.tables, engine.info.has_dense_part
+        self._tables, self._has_scores = engine.tables, _returns_scores(engine)
         # Flat, because a tuple kept for each batch would wake the garbage collector.
         self._batches: list[float] = []
         self._scores: list[Floats] = []
@@ -197,7 +197,7 @@ class Metrics:
             self._batch_rows.observe(answered["rows"])
             self._batch_seconds.observe(np.sum([answered[stage] for stage in _STAGES], axis=0))
         if outputs := _take(self._scores):
-            self._score_values.observe(np.concatenate(outputs))
+            self._score_values.observe(np.concatenate(outputs, axis=None))
 
     def _send(self) -> int:
         """Send the series that are within the budget, and return the number of updates."""
@@ -212,6 +212,14 @@ class Metrics:
     def _send_readings(self) -> None:
         for reading, family in self._readings.items():
             family.update([reading.read()])
+
+
+def _returns_scores(engine: Engine) -> bool:
+    """Tell whether a model's first output is one float for each row, and so counts as its score."""
+    if engine.named is None:
+        return engine.info.has_dense_part
+    first = engine.named.signature.outputs[0]
+    return first.datatype.startswith("FP") and all(size == 1 for size in first.shape[1:])
 
 
 def _take(items: list[T]) -> list[T]:

@@ -23,6 +23,10 @@ from serving.protocol.status import reporting_load_failure, status_folder
 from serving.scoring.dense import is_out_of_memory
 from serving.scoring.request import Request
 from serving.server.abandoned import AbandonedRequests
+from serving.protocol.named import defaulted_output
+from serving.server.calls import Calls
+from serving.server.named_calls import NamedCalls
+from serving.server.packed_calls import PackedCalls
 from serving.server.instance import Instance, model_options
 from serving.server.metrics import Metrics
 from serving.server.responses import error_response
@@ -58,17 +62,16 @@ class TritonPythonModel:
         _check_tensor_round_trip()
         config = json.loads(args["model_config"])
         self._options = model_options(args["model_name"], config)
-        self._may_default = self._options.on_outage == "default"
-        if self._may_default and DEFAULTED not in Signature.from_config(config).outputs:
-            raise InputError(
-                f"on_outage=default needs the output {COUNT_SPEC.config_entry(DEFAULTED)} in the "
-                "model's config"
-            )
+        if self._options.on_outage == "default":
+            _require_defaulted_output(config)
         self._instance = Instance(args, self._options)
-        self._engine = self._instance.engine
+        self._engine = engine = self._instance.engine
+        self._calls: Calls = (
+            PackedCalls(engine, self._options)
+            if engine.named is None
+            else NamedCalls(engine.named, self._options)
+        )
         self._reshaped = [tensor["name"] for tensor in config["input"] if tensor.get("reshape")]
-        self._output = self._engine.inputs.signature.outputs[self._engine.info.output]
-        self._reply_rows = reply_rows(self._output, config_parameters(config))
         self._metrics = Metrics(self._engine, args)
         self._abandoned = AbandonedRequests(args)
         self._shedder = open_shedder(args, config)
@@ -87,26 +90,22 @@ class TritonPythonModel:
     def _answer(self, requests: list[Any]) -> list[Any]:
         started = time.perf_counter()
         responses: list[Any] = [None] * len(requests)
-        accepted: dict[int, Request] = {}  # by place in `requests`
+        accepted: dict[int, Any] = {}  # by place in `requests`
         for place, request in enumerate(requests):
             try:
                 accepted[place] = self._prepare(request)
             except InputError as error:
                 responses[place] = _refusal(error)
         validated = time.perf_counter()
-        batch = self._engine.scorer.score(
-            list(accepted.values()), default_lost_rows=self._may_default
-        )
+        batch, reply = self._calls.score(list(accepted.values()))
         scored = time.perf_counter()
-        for place, result, delta, lost_ids in zip(
-            accepted, batch.results, batch.deltas, batch.lost_ids, strict=True
-        ):
+        for number, (place, result) in enumerate(zip(accepted, batch.results, strict=True)):
             if isinstance(result, Error):
                 responses[place] = _refusal(result)
             else:
-                responses[place] = self._reply(
-                    requests[place], accepted[place], result, delta, lost_ids
-                )
+                outputs = reply(number, requests[place]).items()
+                tensors = [pb_utils.Tensor(name, array) for name, array in outputs]
+                responses[place] = pb_utils.InferenceResponse(tensors)
         self._metrics.record(
             batch, len(requests), validated - started, time.perf_counter() - scored
         )
@@ -122,39 +121,20 @@ class TritonPythonModel:
         code = pb_utils.TritonError.UNAVAILABLE
         return [error_response(message, code) for _ in range(requests)]
 
-    def _prepare(self, request: Any) -> Request:
+    def _prepare(self, request: Any) -> Any:
         tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         for name in self._reshaped:
             if name in tensors:
                 tensors[name] = _without_added_axis(name, tensors[name])
-        inputs = self._engine.inputs
-        parameters = json.loads(request.parameters()) if inputs.shared else {}
-        checked = inputs.check_from_wire(tensors, parameters, self._options.max_ids_per_row)
-        if (rows := checked.bags.rows) > self._reply_rows:
-            size = rows * self._output.row_bytes
-            raise InputError(
-                f"ids: the reply to {rows} rows would have {size:,} bytes, over the limit of "
-                f"{self._options.max_reply_mib} MiB (max_reply_mib in the model's config); send at "
-                f"most {self._reply_rows} rows a request"
-            )
-        return checked
+        return self._calls.check(request, tensors)
 
-    def _reply(
-        self, request: Any, checked: Request, output: Array, delta: int, lost_ids: Array | None
-    ) -> Any:
-        tensors = [pb_utils.Tensor(self._engine.info.output, output)]
-        wanted = request.requested_output_names()
-        if DELTA in wanted:
-            columns = np.full((len(output), 1), delta, np.int32)
-            # Parsing the parameters of every request would slow the smallest ones.
-            if f'"{COUNT_IDS}":true' in request.parameters():
-                id_counts = self._engine.tables.id_counts(self._engine.inputs.join([checked]).bags)
-                columns = np.hstack([columns, id_counts.reshape(len(output), -1)])
-            tensors.append(pb_utils.Tensor(DELTA, columns))
-        if DEFAULTED in wanted:
-            counts = np.zeros(len(output), np.int32) if lost_ids is None else lost_ids
-            tensors.append(pb_utils.Tensor(DEFAULTED, counts.reshape(-1, 1)))
-        return pb_utils.InferenceResponse(tensors)
+
+def _require_defaulted_output(config: dict[str, Any]) -> None:
+    name = defaulted_output(config_parameters(config))
+    if name not in Signature.from_config(config).outputs:
+        raise InputError(
+            f"on_outage=default needs the output {COUNT_SPEC.config_entry(name)} in the model's config"
+        )
 
 
 def _without_added_axis(name: str, tensor: Array) -> Array:

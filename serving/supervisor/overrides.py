@@ -6,7 +6,8 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from embedding_backend.base.errors import InputError
+from embedding_backend.base.errors import FormatError, InputError
+from serving.protocol.named import NamedSignature, defaulted_output
 from serving.protocol.options import reply_rows
 from serving.protocol.packed import COUNT_SPEC, DEFAULTED, EMBEDDINGS
 from serving.protocol.settings import Settings
@@ -22,13 +23,17 @@ def with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: b
         config.parameters[key].string_value = value
     parameters = {key: value.string_value for key, value in config.parameters.items()}
     outputs = config_signature(text).outputs
-    if parameters.get("on_outage") == "default" and DEFAULTED not in outputs:
-        text_format.Merge(f"output {COUNT_SPEC.config_entry(DEFAULTED)}", config)
     _place_instances(config, settings.instances, gpu=gpu)
-    _let_empty_requests_through(config)
-    if EMBEDDINGS in outputs:
-        with contextlib.suppress(InputError):  # The backend reports a bad parameter as it loads.
-            _limit_joining(config, reply_rows(outputs[EMBEDDINGS], parameters))
+    with contextlib.suppress(InputError, FormatError):  # The backend reports a bad parameter.
+        named, defaulted = NamedSignature.from_parameters(parameters), defaulted_output(parameters)
+        if parameters.get("on_outage") == "default" and defaulted not in outputs:
+            text_format.Merge(f"output {COUNT_SPEC.config_entry(defaulted)}", config)
+        if named is not None:
+            _limit_joining(config, reply_rows(named.reply_row_bytes, parameters))
+        elif EMBEDDINGS in outputs:
+            _limit_joining(config, reply_rows(outputs[EMBEDDINGS].row_bytes, parameters))
+    if config.max_batch_size:
+        _let_empty_requests_through(config)
     return text_format.MessageToString(config)
 
 
