@@ -20,10 +20,10 @@ from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.errors import Error, InputError
 from serving.protocol import access, packed
 from serving.protocol.named import NamedSignature, rows_of
-from serving.protocol.values import as_datatype
 from serving.protocol.options import reply_rows
 from serving.protocol.settings import config_parameters
 from serving.protocol.signature import Signature, datatype_of
+from serving.protocol.values import as_datatype
 
 TIMEOUT_SECONDS = 60.0
 RETRIES = 3

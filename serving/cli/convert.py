@@ -26,7 +26,10 @@ if TYPE_CHECKING:
     from serving.convert.source import Source
     from serving.convert.writing import Progress
 
-_FORMATS = f"A whole model: {', '.join([GRAPH, *MODELS])}. Tables: {', '.join(TABLE_FORMATS)}. [default: detected]"
+_FORMATS = (
+    f"A whole model: {', '.join([GRAPH, *MODELS])}. Tables: {', '.join(TABLE_FORMATS)}. "
+    "[default: detected]"
+)
 
 
 def convert(

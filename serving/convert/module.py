@@ -21,6 +21,7 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.base.validation import checked
 from embedding_backend.formats.parts import TablePart, table_of
 from embedding_backend.formats.source import short_list
+from embedding_backend.store.codecs import RowType
 from embedding_backend.store.schema import Feature, Pooling
 from serving.convert import pipeline
 from serving.convert.example import Embedding, Example, look_up, unsupported_module
@@ -100,7 +101,9 @@ def convert_module(
         dense_columns=tuple(dense_part.dense_names),
     )
     tied = tuple(label for table, label in names.items() if table in trace.tied)
-    source = Source(graph.name, tables, graph=graph, tied=tied).with_dtype(dtype)
+    source = Source(graph.name, tables, graph=graph, tied=tied).with_dtype(
+        checked(dtype, RowType, "dtype")
+    )
     folder = pipeline.convert(
         source, spec, Path(repository), name, allow_changed_inputs=allow_changed_inputs
     ).folder

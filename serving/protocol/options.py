@@ -16,7 +16,6 @@ from embedding_backend.base.validation import (
 )
 from embedding_backend.options import TableOptions
 from serving.protocol.named import NAMED_PARAMETERS
-from serving.protocol.signature import TensorSpec
 
 DenseMode = Literal["synchronised", "stream", "graph"]
 DENSE_MODES: tuple[DenseMode, ...] = get_args(DenseMode)

@@ -34,9 +34,9 @@ from serving.scoring.scorer import Scorer
 class Engine:
     """One model version, loaded and warm. Threads may share it.
 
-    `load`, `infer`, `predict` and `tables` are public. For a packed model, the Triton backend checks
-    each request with `inputs`, and then gives them all to `scorer` as one batch. A named model has
-    `named` for both.
+    `load`, `infer`, `predict` and `tables` are public. For a packed model, the Triton backend
+    checks each request with `inputs`, and then gives them all to `scorer` as one batch. A named
+    model has `named` for both.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""From the outputs of a named model's index graph to bags, and from pooled vectors to its shapes."""
+"""From the outputs of an index graph to bags, and from their vectors to a graph's shapes."""
 
 import numpy as np
 

@@ -15,20 +15,18 @@ import triton_python_backend_utils as pb_utils
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error, InputError, StoreError
 from serving.protocol.heartbeat import Heartbeat
-from serving.protocol.options import reply_rows
-from serving.protocol.packed import COUNT_IDS, COUNT_SPEC, DEFAULTED, DELTA
+from serving.protocol.named import defaulted_output
+from serving.protocol.packed import COUNT_SPEC
 from serving.protocol.settings import LOG_PREFIX, config_parameters
 from serving.protocol.signature import Signature
 from serving.protocol.status import reporting_load_failure, status_folder
 from serving.scoring.dense import is_out_of_memory
-from serving.scoring.request import Request
 from serving.server.abandoned import AbandonedRequests
-from serving.protocol.named import defaulted_output
 from serving.server.calls import Calls
-from serving.server.named_calls import NamedCalls
-from serving.server.packed_calls import PackedCalls
 from serving.server.instance import Instance, model_options
 from serving.server.metrics import Metrics
+from serving.server.named_calls import NamedCalls
+from serving.server.packed_calls import PackedCalls
 from serving.server.responses import error_response
 from serving.server.shedding import open_shedder
 
@@ -133,7 +131,8 @@ def _require_defaulted_output(config: dict[str, Any]) -> None:
     name = defaulted_output(config_parameters(config))
     if name not in Signature.from_config(config).outputs:
         raise InputError(
-            f"on_outage=default needs the output {COUNT_SPEC.config_entry(name)} in the model's config"
+            f"on_outage=default needs the output {COUNT_SPEC.config_entry(name)} in the "
+            "model's config"
         )
 
 

@@ -70,8 +70,8 @@ class NamedCalls:
         size, limit = sum(o.nbytes for o in result.outputs.values()), self._options.max_reply_mib
         if size > limit << 20:
             return InputError(
-                f"the reply would have {size:,} bytes, over the limit of {limit} MiB (max_reply_mib "
-                "in the model's config); send a smaller request"
+                f"the reply would have {size:,} bytes, over the limit of {limit} MiB "
+                "(max_reply_mib in the model's config); send a smaller request"
             )
         return result
 

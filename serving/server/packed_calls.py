@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from embedding_backend.base.errors import InputError
 from serving.protocol.named import Tensors
 from serving.protocol.options import ModelOptions
 from serving.protocol.packed import DEFAULTED, DELTA, IDS
@@ -37,7 +36,7 @@ class PackedCalls:
         def reply(number: int, request: Any) -> Tensors:
             output, wanted = batch.results[number], request.requested_output_names()
             assert isinstance(output, np.ndarray)
-            tensors = {engine.info.output: output}
+            tensors: Tensors = {engine.info.output: output}
             if DELTA in wanted:
                 tensors[DELTA] = np.full((len(output), 1), batch.deltas[number], np.int32)
                 if counts_ids(request):

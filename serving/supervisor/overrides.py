@@ -9,7 +9,7 @@ from tritonclient.grpc import model_config_pb2
 from embedding_backend.base.errors import FormatError, InputError
 from serving.protocol.named import NamedSignature, defaulted_output
 from serving.protocol.options import reply_rows
-from serving.protocol.packed import COUNT_SPEC, DEFAULTED, EMBEDDINGS
+from serving.protocol.packed import COUNT_SPEC, EMBEDDINGS
 from serving.protocol.settings import Settings
 from serving.protocol.signature import ANY_SIZE
 from serving.repository.config import config_signature, parse_config

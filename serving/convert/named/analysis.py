@@ -1,4 +1,4 @@
-"""All that is decided about a graph before it is written: its cut, its signature and its batching."""
+"""What is decided about a graph before it is written: its cut, signature and batching."""
 
 import contextlib
 import logging
@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 TOLERANCE, FP16_TOLERANCE = 1e-5, 2e-3  # on an output, or relative to one that is above 1
 MOST_ROWS = 128  # of an example, if its rows can be taken apart
 
-_DATATYPES = {helper.np_dtype_to_tensor_dtype(dtype): name for name, dtype in NUMPY_TYPES.items()}
+_DATATYPES: dict[int, str] = {
+    helper.np_dtype_to_tensor_dtype(dtype): name for name, dtype in NUMPY_TYPES.items()
+}
 _SPLITS_BAGS = ("Loop", "Scan", "CumSum", "SplitToSequence")
 
 
@@ -231,9 +233,9 @@ def _checked_cut(
             return folded
     if (error := largest_difference(TrialRun(plain, tables), checked)) > tolerance:
         raise Error(
-            f"the converted graph's outputs differ from the source's by {error:.1e}, more than the "
-            f"{tolerance:.0e} allowed; nothing was published. If it draws random numbers, as dropout "
-            "does in training, export it in evaluation mode"
+            f"the converted graph's outputs differ from the source's by {error:.1e}, more than "
+            f"the {tolerance:.0e} allowed; nothing was published. If it draws random numbers, as "
+            "dropout does in training, export it in evaluation mode"
         )
     log.info("Pooling and joining rows in the lookup moved the outputs, so the graph does those.")
     return plain

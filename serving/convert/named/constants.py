@@ -29,7 +29,7 @@ class Constant:
     """A constant value. `taken` lists the rows that have been read by number."""
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[Rows], Array]
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], read: Callable[[Rows], Array]
     ) -> None:
         self.shape, self.dtype, self._read = shape, dtype, read
         self.taken: list[Int64s] = []

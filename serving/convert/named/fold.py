@@ -1,8 +1,8 @@
 """Folding into the lookups what a graph does next with their rows. This is for speed alone.
 
-A value is a *view* if it is some sites' rows side by side, as [N, W] in any shape. Reshaping a view,
-pooling one site's rows and joining views all give views. The lookup can write a view whole, so the
-nodes that made it are left out. Only shapes that inference proves to be fixed are relied on.
+A value is a *view* if it is some sites' rows side by side, as [N, W] in any shape. Reshaping a
+view, pooling one site's rows and joining views all give views. The lookup can write a view whole,
+so the nodes that made it are left out. Only shapes that inference proves to be fixed are relied on.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from serving.repository.named_info import Columns
 MOST_IDS = 1024  # in a row of one site's index, if the site is to be a view
 MOST_LONE_IDS = 16  # the same, if nothing is folded into it
 
-_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _POOLS = ("ReduceSum", "ReduceMean")
 
 
@@ -110,24 +110,25 @@ class _Folder:
 
     def _visit(self, node: NodeProto) -> None:
         view = self._views.get(node.input[0]) if node.input else None
-        result = None
         if is_op(node, "Concat"):
-            return self._join(node)
-        if view and is_op(node, "Shape") and not node.attribute:
-            return self._shape(view, node.output[0])
-        if view and is_op(node, *_RESHAPES):
-            tail = self._types.get(node.output[0], ValueType()).tail
-            tail = view.tail if node.op_type == "Identity" else tail
-            if tail is not None and math.prod(tail) == math.prod(view.tail):
-                result = View(view.parts, tail)
-        elif view and is_op(node, *_POOLS):
-            result = self._pooled(view, node)
-        if result is None:
-            return self._nodes.append(node)
-        self._views[node.output[0]] = result
+            self._join(node)
+        elif view and is_op(node, "Shape") and not node.attribute:
+            self._shape(view, node.output[0])
+        elif view and (result := self._reshaped(view, node) or self._pooled(view, node)):
+            self._views[node.output[0]] = result
+        else:
+            self._nodes.append(node)
+
+    def _reshaped(self, view: View, node: NodeProto) -> View | None:
+        if is_op(node, "Identity"):
+            return view
+        tail = self._types.get(node.output[0], ValueType()).tail
+        if is_op(node, *_RESHAPES) and tail is not None and math.prod(tail) == math.prod(view.tail):
+            return View(view.parts, tail)
+        return None
 
     def _pooled(self, view: View, node: NodeProto) -> View | None:
-        axes = reduced_axes(node, self._constants)
+        axes = reduced_axes(node, self._constants) if is_op(node, *_POOLS) else None
         if axes is None or len(axes) != 1 or (axis := axes[0] % (len(view.tail) + 1) - 1) < 0:
             return None
         size = view.tail[axis]
@@ -149,7 +150,8 @@ class _Folder:
 
     def _join(self, node: NodeProto) -> None:
         """Replace each run of views among a Concat's inputs by one view."""
-        axis, inputs = attribute(node, "axis"), []
+        axis = attribute(node, "axis")
+        inputs: list[str] = []
 
         def can_join(name: str) -> bool:
             view = self._views.get(name)

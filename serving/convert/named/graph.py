@@ -151,7 +151,8 @@ def reads(node: NodeProto) -> list[str]:
     inner = list(nested_graphs(node))
     if not inner:
         return [name for name in node.input if name]
-    own = {value.name for graph in inner for value in (*graph.input, *graph.initializer)}
+    own = {value.name for graph in inner for value in graph.input}
+    own.update(tensor.name for graph in inner for tensor in graph.initializer)
     own.update(name for graph in inner for n in graph.node for name in n.output)
     used = [name for graph in inner for n in graph.node for name in n.input]
     used += [value.name for graph in inner for value in graph.output]

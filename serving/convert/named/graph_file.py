@@ -91,8 +91,8 @@ def is_graph_file(path: Path) -> bool:
 def read_graph_file(path: Path) -> tuple[EditedGraph, ExternalFiles]:
     if _is_archived_model(path):
         raise InputError(
-            f"{path} is a zip archive, as tf2onnx writes with --large_model. Unzip it into a folder, "
-            "and convert the .onnx file there"
+            f"{path} is a zip archive, as tf2onnx writes with --large_model. Unzip it into a "
+            "folder, and convert the .onnx file there"
         )
     if path.stat().st_size > _LARGEST_MESSAGE:
         raise InputError(

@@ -107,9 +107,9 @@ def convert_graph(
     sites = find_sites(graph, constants)
     if not (tables := tables_of(sites)):
         raise InputError(
-            f"{source.description} has no table: no Gather reads a constant's rows by an index that "
-            "comes from an input. If it takes embeddings, convert their tables with this graph as "
-            "--dense; if not, Triton's ONNX backend serves it as it is"
+            f"{source.description} has no table: no Gather reads a constant's rows by an index "
+            "that comes from an input. If it takes embeddings, convert their tables with this "
+            "graph as --dense; if not, Triton's ONNX backend serves it as it is"
         )
     replacements = _by_table(source.tables, tables)
     analysis = analyse(
@@ -162,8 +162,8 @@ def convert_graph(
 def _check_spec(spec: Spec) -> None:
     if spec.features or spec.transform or spec.output or spec.dense_columns or spec.shared_dense:
         raise InputError(
-            "[dense] and [[features]] describe a packed model. A whole graph has its own inputs, so "
-            "its spec takes only [tables.NAME]"
+            "[dense] and [[features]] describe a packed model. A whole graph has its own inputs, "
+            "so its spec takes only [tables.NAME]"
         )
     for name, settings in spec.tables.items():
         if "padding_id" in settings:
@@ -215,13 +215,13 @@ def _tied(
         if any(is_op(node, "ScatterND") for node in readers.get(weight, ())):
             raise InputError(
                 f"the graph writes into a copy of its table {weight} for each request, as torch's "
-                "export of max_norm does. Rescale the rows once and export without max_norm, or pass "
-                "the module to serving.convert_module"
+                "export of max_norm does. Rescale the rows once and export without max_norm, or "
+                "pass the module to serving.convert_module"
             )
         if table.name in replaced:
             raise InputError(
-                f"table {table.name} cannot take its rows from elsewhere, since the graph also uses "
-                f"{weight} in another way"
+                f"table {table.name} cannot take its rows from elsewhere, since the graph also "
+                f"uses {weight} in another way"
             )
         tied.append(table.name)
     return tuple(tied)
@@ -246,7 +246,7 @@ def _check_signature(model: Path, signature: NamedSignature) -> None:
 def _check_written(
     folder: Path, samples: Sequence[RowSample], expected: Sequence[CheckedRequest], tolerance: float
 ) -> float | None:
-    """Load a written version. Check its rows, and return how far its outputs are from `expected`."""
+    """Check a written version's rows, and return how far its outputs are from `expected`."""
     engine = Engine.load(folder, device="cpu", cache=0)
     for sample in samples:
         ids = list(sample.rows)[:: len(sample.rows) // _CHECKED_ROWS + 1]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from embedding_backend.base.arrays import Array
 from serving.convert.named.constants import Constants
 from serving.convert.named.graph import EditedGraph, attribute, is_op
 from serving.scoring.onnx_edits import nested_graphs
@@ -24,14 +25,11 @@ def reads_rows(node: NodeProto, constants: Constants) -> bool:
 
 def fold_shapes(graph: EditedGraph, constants: Constants) -> None:
     """Replace the shape of each constant by its value, so that asking for it keeps no table."""
-    nodes = []
     for node in graph.nodes:
         if is_op(node, "Shape") and node.input[0] in constants:
             part = slice(attribute(node, "start"), attribute(node, "end"))
             shape = graph.new_constant(constants[node.input[0]].shape[part])
-            node = helper.make_node("Identity", [shape], node.output)  # noqa: PLW2901
-        nodes.append(node)
-    graph.nodes = nodes
+            node.CopyFrom(helper.make_node("Identity", [shape], node.output))
     constants.update()
 
 
@@ -99,7 +97,7 @@ class _Hoist:
         values = self._fixed(axes) if axes else attribute(node, "axes", [0])
         return values is not None and bool(np.min(values) >= 0)
 
-    def _fixed(self, name: str) -> np.ndarray | None:
+    def _fixed(self, name: str) -> Array | None:
         if name in self._weights:
             return numpy_helper.to_array(self._weights[name])
         if name in self._makers:

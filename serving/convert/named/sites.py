@@ -126,7 +126,7 @@ def find_sites(graph: EditedGraph, constants: Constants) -> list[Site]:
             key = (data, constants.origin(mapping.input[0]))
             if key not in tables:
                 key_map = _key_map(constants[key[1]], constants[data].shape[0])
-                tables[key] = key_map and _table(graph, constants, data, tables, key_map)
+                tables[key] = _table(graph, constants, data, tables, key_map) if key_map else None
             if table := tables[key]:
                 index = mapping.input[1]
         if table is None:
