@@ -40,9 +40,11 @@ class NamedTensor:
         return f"{self.name} {self.datatype} {list(self.shape)}"
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == len(self.shape) and all(
-            own in (ANY_SIZE, size) for own, size in zip(self.shape, shape, strict=True)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        if shape[1:] == self.shape[1:] and self.shape[:1] == (ANY_SIZE,):  # the usual case
+            return True
+        return all(own in (ANY_SIZE, size) for own, size in zip(self.shape, shape, strict=True))
 
 
 @dataclass(frozen=True)

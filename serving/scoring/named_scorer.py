@@ -1,6 +1,7 @@
 """Scoring a named model's requests: the index graph, one lookup, and the dense graph."""
 
 import collections
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,10 @@ from serving.protocol.values import at
 from serving.repository.named_info import NamedInfo
 from serving.scoring.named_graphs import Graph, GraphFailure
 from serving.scoring.named_lookups import PlannedLookup
+
+TILE_BYTES = 200 << 10  # of looked-up vectors in one run of the dense graph, for each thread
+FEWEST_TILE_ROWS = 16
+FEWEST_TILES = 4  # With fewer, the extra calls cost more than the cache saves.
 
 
 @dataclass(slots=True)
@@ -43,15 +48,25 @@ class NamedBatch:
 
 
 class NamedScorer:
-    """The tables and the two graphs of one version of a named model. Threads may share it."""
+    """The tables and the two graphs of one version of a named model. Threads may share it.
 
-    def __init__(self, tables: Tables, info: NamedInfo, index: Graph, dense: Graph) -> None:
+    `threads` are those of the dense graph, or None if it runs on a GPU.
+    """
+
+    def __init__(
+        self, tables: Tables, info: NamedInfo, index: Graph, dense: Graph, threads: int | None
+    ) -> None:
         self.info, self.signature = info, info.signature
         self.example = info.signature.restore(info.example)
         self._tables, self._index, self._dense = tables, index, dense
         self._lookups = [
             PlannedLookup(item, tables.schema, info.wrap_rows) for item in info.lookups
         ]
+        self._tile_values = None  # how many of a request's values make a tile
+        if threads and info.signature.batched:
+            vector_bytes = sum(4 * b.rows * b.layout.width for b in self.bags(self.example))
+            values = sum(array.size for array in self.example.values())
+            self._tile_values = 1 + threads * TILE_BYTES * values // max(1, vector_bytes)
 
     def score(
         self, requests: Sequence[Tensors], *, dry_run: bool = False, default_lost_rows: bool = False
@@ -128,25 +143,54 @@ class NamedScorer:
     ) -> NamedReply:
         started = time.perf_counter()
         inputs = self._at_least_two_rows(request)
-        indices = self._index.run(inputs)
-        bags = [lookup.bags(indices[lookup.index]) for lookup in self._lookups]
-        pooled = self._tables.pool_many(bags, dry_run=dry_run, default_lost_rows=default_lost_rows)
-        values = dict(inputs)
-        for lookup, vectors in zip(self._lookups, pooled.vectors, strict=True):
-            values[lookup.vectors] = lookup.shaped(indices[lookup.index], vectors)
+        tiles = self._tiles(inputs)
+        indices = [self._index.run(tile) for tile in tiles]
+        lookups = [(lookup, own[lookup.index]) for own in indices for lookup in self._lookups]
+        pooled = self._tables.pool_many(
+            [lookup.bags(index) for lookup, index in lookups],
+            dry_run=dry_run,
+            default_lost_rows=default_lost_rows,
+        )
         looked_up = time.perf_counter()
-        reply = NamedReply(self._dense.run(values), pooled.delta)
-        if pooled.lost_ids is not None:
-            reply.lost_ids = np.zeros(rows_of(inputs) if self.signature.batched else 1, np.int32)
-            for lookup, lost in zip(self._lookups, pooled.lost_ids, strict=True):
-                by_row = indices[lookup.index].shape[:1] == reply.lost_ids.shape
-                reply.lost_ids += lost.reshape(len(reply.lost_ids) if by_row else 1, -1).sum(axis=1)
+        replies = []
+        for number, tile in enumerate(tiles):
+            own = slice(number * len(self._lookups), (number + 1) * len(self._lookups))
+            values = dict(tile)
+            for (lookup, index), vectors in zip(lookups[own], pooled.vectors[own], strict=True):
+                values[lookup.vectors] = lookup.shaped(index, vectors)
+            lost_ids = None
+            if pooled.lost_ids is not None:
+                lost_ids = self._by_row(tile, [i for _, i in lookups[own]], pooled.lost_ids[own])
+            replies.append(NamedReply(self._dense.run(values), pooled.delta, lost_ids))
+        reply = replies[0] if len(replies) == 1 else _joined(replies)
         if inputs is not request:
             reply.outputs = take_rows(reply.outputs, slice(1))
             reply.lost_ids = None if reply.lost_ids is None else reply.lost_ids[:1]
         batch.lookup_seconds += looked_up - started
         batch.compute_seconds += time.perf_counter() - looked_up
         return reply
+
+    def _tiles(self, request: Tensors) -> list[Tensors]:
+        """Split a large batch into parts whose activations stay in the processor's cache."""
+        if (
+            self._tile_values is None
+            or (rows := rows_of(request)) < FEWEST_TILES * FEWEST_TILE_ROWS
+        ):
+            return [request]
+        values = sum(array.size for array in request.values())
+        count = min(values // self._tile_values, rows // FEWEST_TILE_ROWS)
+        if count < FEWEST_TILES:
+            return [request]
+        edges = [rows * number // count for number in range(count + 1)]
+        return [take_rows(request, slice(*edge)) for edge in itertools.pairwise(edges)]
+
+    def _by_row(self, tile: Tensors, indices: Sequence[Int64s], lost: Sequence[Int32s]) -> Int32s:
+        """Total the lost ids of each lookup, as `NamedReply.lost_ids` has them."""
+        totals = np.zeros(rows_of(tile) if self.signature.batched else 1, np.int32)
+        for index, own in zip(indices, lost, strict=True):
+            parts = len(totals) if index.shape[:1] == totals.shape else 1
+            totals += own.reshape(parts, len(own) // parts).sum(axis=1, dtype=np.int32)
+        return totals
 
     def _at_least_two_rows(self, request: Tensors) -> Tensors:
         if self.info.needs_two_rows and rows_of(request) == 1:
@@ -177,6 +221,12 @@ class NamedScorer:
         except GraphFailure:
             return True
         return False
+
+
+def _joined(replies: Sequence[NamedReply]) -> NamedReply:
+    outputs = {n: np.concatenate([r.outputs[n] for r in replies]) for n in replies[0].outputs}
+    lost_ids = [reply.lost_ids for reply in replies if reply.lost_ids is not None]
+    return NamedReply(outputs, replies[0].delta, np.concatenate(lost_ids) if lost_ids else None)
 
 
 def _split(reply: NamedReply, requests: Sequence[Tensors]) -> list[Result]:
