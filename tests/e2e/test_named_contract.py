@@ -94,7 +94,8 @@ def test_mixed_requests_are_each_scored_as_if_alone(server, ranker):
     def ask(number):
         request = ranker.request(1 + number % 4, 1 + number % 3, number)
         if number % 7:
-            return ranker.check(client.infer(request), request)
+            ranker.check(client.infer(request), request)
+            return
         with pytest.raises(ServerError, match="hour: row 0 has no score"):
             client.infer(request | {"hour": request["hour"] + 24})
 
