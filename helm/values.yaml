@@ -119,7 +119,7 @@ loadTest: # a Job that finds the highest rate within a p99 target
   protocol: grpc # or http
   p99Ms: 50
   workers: 1
-  mountModels: false # draw ids from the model's own tables
+  mountModels: false # draw ids from a packed model's own tables
   reportClaimName: "" # a volume that keeps the report; empty: only the log remains
   extraArgs: []
   resources:

@@ -70,12 +70,12 @@ def _measure(workload: Workload, options: argparse.Namespace) -> Report:
             _print_row(steps[-1].cells())
             return steps[-1].outcome.verdict
 
-        print(f"Testing {workload}.\n", flush=True)
+        print(f"Testing {driver.workload}.\n", flush=True)
         if options.warm_up:
             run(min(options.start_rate, options.max_rate), options.warm_up)
         _print_row(HEADINGS)
         rate = search(attempt, options.start_rate, options.max_rate, options.min_rate)
-    return Report(workload, steps, rate, options.min_rate)
+    return Report(driver.workload, steps, rate, options.min_rate)
 
 
 def _run(options: argparse.Namespace) -> int:

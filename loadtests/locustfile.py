@@ -49,6 +49,7 @@ class OpenLoop(LoadTestShape):
                 environment.process_exit_code = EXIT_ERROR  # until the run has ended
                 return workers, workers, [USERS[workload.protocol]]
             self.driver.prepare(workload)
+            log.info("Testing %s.", self.driver.workload)
             schedule = Schedule(options.rate, options.seconds, options.p99_ms, options.shape)
             outcome = self.driver.run(schedule)
         except Error as error:

@@ -4,6 +4,7 @@ They use raw stubs rather than tritonclient's clients, whose gRPC one can hang l
 """
 
 import json
+from collections.abc import Sequence
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any, Protocol
@@ -15,7 +16,9 @@ from geventhttpclient import HTTPClient
 from google.protobuf.json_format import MessageToDict
 from grpc.experimental.gevent import init_gevent
 from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import serialize_byte_tensor
 
+from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error
 from loadtests.generator.replies import InferenceReply, WrongReply
 from loadtests.generator.traffic import Tensors
@@ -26,6 +29,7 @@ MAX_IN_FLIGHT = 900  # per worker; over HTTP each has a socket, and 1,024 is a c
 
 _CONFIG_SECONDS = 30
 _HEADER_LENGTH = "Inference-Header-Content-Length"
+_NOT_AS_ASKED = "the reply is not one binary tensor for each output"
 
 
 class TritonConnection(Protocol):
@@ -36,8 +40,8 @@ class TritonConnection(Protocol):
     def config(self) -> dict[str, Any]: ...
 
     def infer(
-        self, request_id: str, tensors: Tensors, output: str, timeout: float
-    ) -> InferenceReply: ...
+        self, request_id: str, tensors: Tensors, outputs: Sequence[str], timeout: float
+    ) -> list[InferenceReply]: ...
 
     def close(self) -> None: ...
 
@@ -66,30 +70,34 @@ class HttpConnection:
             raise Error(f"what answers at {self._url} is not Triton") from error
 
     def infer(
-        self, request_id: str, tensors: Tensors, output: str, timeout: float
-    ) -> InferenceReply:
+        self, request_id: str, tensors: Tensors, outputs: Sequence[str], timeout: float
+    ) -> list[InferenceReply]:
+        contents = {name: _as_bytes(values) for name, values in tensors.items()}
         inputs = [
             {
                 "name": name,
                 "shape": values.shape,
                 "datatype": datatype_of(values),
-                "parameters": {"binary_data_size": values.nbytes},
+                "parameters": {"binary_data_size": len(contents[name])},
             }
             for name, values in tensors.items()
         ]
-        outputs = [{"name": output, "parameters": {"binary_data": True}}]
-        header = json.dumps({"id": request_id, "inputs": inputs, "outputs": outputs}).encode()
-        sent = b"".join([header, *(values.tobytes() for values in tensors.values())])
+        wanted = [{"name": name, "parameters": {"binary_data": True}} for name in outputs]
+        header = json.dumps({"id": request_id, "inputs": inputs, "outputs": wanted}).encode()
+        sent = b"".join([header, *contents.values()])
         body, length = self._call("POST", "infer", sent, {_HEADER_LENGTH: len(header)}, timeout)
+        parts = []
         try:
-            reply = json.loads(body[: int(length)])
-            (got,) = reply["outputs"]
-            data = body[int(length) :]
-            return InferenceReply(
-                reply["id"], got["name"], got["datatype"], tuple(got["shape"]), data
-            )
+            start = int(length or len(body))  # Empty tensors need no header.
+            reply = json.loads(body[:start])
+            for got, _ in zip(reply["outputs"], outputs, strict=True):
+                data = body[start : start + got["parameters"]["binary_data_size"]]
+                start += len(data)
+                shape = tuple(got["shape"])
+                parts.append(InferenceReply(reply["id"], got["name"], got["datatype"], shape, data))
         except (KeyError, TypeError, ValueError) as error:
-            raise WrongReply("the reply is not one binary tensor") from error
+            raise WrongReply(_NOT_AS_ASKED) from error
+        return parts
 
     def close(self) -> None:
         self._client.close()
@@ -137,20 +145,21 @@ class GrpcConnection:
         return MessageToDict(reply.config, preserving_proto_field_name=True)
 
     def infer(
-        self, request_id: str, tensors: Tensors, output: str, timeout: float
-    ) -> InferenceReply:
+        self, request_id: str, tensors: Tensors, outputs: Sequence[str], timeout: float
+    ) -> list[InferenceReply]:
         request = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
         for name, values in tensors.items():
             request.inputs.add(name=name, datatype=datatype_of(values), shape=values.shape)
-            request.raw_input_contents.append(values.tobytes())
-        request.outputs.add(name=output)
+            request.raw_input_contents.append(_as_bytes(values))
+        for name in outputs:
+            request.outputs.add(name=name)
         reply = self._call(self._stub.ModelInfer, request, timeout)
-        if len(reply.outputs) != 1 or len(reply.raw_output_contents) != 1:
-            raise WrongReply("the reply is not one binary tensor")
-        got = reply.outputs[0]
-        return InferenceReply(
-            reply.id, got.name, got.datatype, tuple(got.shape), reply.raw_output_contents[0]
-        )
+        if not len(reply.outputs) == len(reply.raw_output_contents) == len(outputs):
+            raise WrongReply(_NOT_AS_ASKED)
+        return [
+            InferenceReply(reply.id, got.name, got.datatype, tuple(got.shape), data)
+            for got, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
+        ]
 
     def close(self) -> None:
         self._channel.close()
@@ -160,6 +169,13 @@ class GrpcConnection:
             return method(request, timeout=timeout, metadata=self._key_headers)
         except grpc.RpcError as error:
             raise Error(f"gRPC {error.code().name} at {self._url}: {error.details()}") from error
+
+
+def _as_bytes(values: Array) -> bytes:
+    """Return a tensor as it is sent, in which each string follows its length."""
+    if values.dtype == object and values.size:
+        return bytes(serialize_byte_tensor(values).item())
+    return values.tobytes()
 
 
 def _key_headers(protocol: str) -> dict[str, str]:

@@ -23,6 +23,8 @@ _SILENT_SECONDS = 20
 class Driver:
     """The giver of orders to a master's workers, or to one process that is master and worker."""
 
+    workload: Workload
+
     def __init__(self, runner: Runner) -> None:
         locust.runners.HEARTBEAT_LIVENESS = _SILENT_SECONDS
         self._runner = runner
@@ -38,10 +40,14 @@ class Driver:
         return [client.id for client in (*clients.ready, *clients.spawning, *clients.running)]
 
     def prepare(self, workload: Workload) -> None:
-        """Have each worker's user connect, load its traffic and try one request."""
+        """Have each worker's user connect, load its traffic and try one request.
+
+        This sets `self.workload`, which then tells the kind of model.
+        """
         self._workers = self.workers()
         shared = {"workload": asdict(workload), "workers": len(self._workers)}
-        self._order([{**shared, "worker": n} for n in range(len(self._workers))], _PREPARE_SECONDS)
+        orders = [{**shared, "worker": n} for n in range(len(self._workers))]
+        self.workload = replace(workload, kind=self._order(orders, _PREPARE_SECONDS)[0]["kind"])
 
     def run(self, schedule: Schedule) -> Outcome:
         """Have each worker send an equal share of the schedule, and combine their tallies."""

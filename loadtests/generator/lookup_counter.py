@@ -27,7 +27,8 @@ class LookupCounter:
             while True:
                 now = self._scraper.lookup_totals(self._model)
                 change = {key: count - self._before[key] for key, count in now.items()}
-                if sum(change.values()) >= outcome.ids or time.monotonic() > deadline:
+                # Only the server knows how many ids a named model looks up, so that takes the wait.
+                if 0 < outcome.ids <= sum(change.values()) or time.monotonic() > deadline:
                     break
                 time.sleep(0.1)
         except Error as error:  # the latencies are still worth having

@@ -10,11 +10,11 @@ from gevent.pool import Pool
 from embedding_backend.base.errors import Error
 from loadtests.generator.connections import MAX_IN_FLIGHT, TritonConnection
 from loadtests.generator.outcome import Tally
-from loadtests.generator.replies import WrongReply, check_reply
+from loadtests.generator.replies import WrongReply
 from loadtests.generator.schedule import Schedule, arrivals
-from loadtests.generator.traffic import Tensors, checked_signature, open_traffic
+from loadtests.generator.targets import open_target
+from loadtests.generator.traffic import Tensors
 from loadtests.generator.workload import Workload
-from serving.protocol import packed
 
 _MAX_CAUSES = 20  # a message may hold a request's id, and so never repeat
 
@@ -32,8 +32,7 @@ class Sender:
     ) -> None:
         self._connection, self._workload = connection, workload
         self._request_event = request_event  # locust's, which feeds its own statistics
-        self._signature = checked_signature(connection.config(), workload)
-        self._output = packed.main_output(self._signature)
+        self.target = open_target(connection.config(), workload)
         # This runs on a thread, so that heartbeats go on while a large log or index is read.
         traffic = gevent.get_hub().threadpool.apply(self._open_traffic, (worker, workers))
         if isinstance(traffic, Exception):
@@ -76,26 +75,26 @@ class Sender:
     def _open_traffic(self, worker: int, workers: int) -> Any:
         """Return this worker's traffic, or the error that kept it from opening."""
         try:
-            return open_traffic(self._workload, self._signature, worker, workers)
+            return self.target.open_traffic(worker, workers)
         except (Error, OSError) as error:  # gevent would print a traceback for a raised one
             return error
 
-    def _infer(self, tensors: Tensors, timeout: float) -> None:
-        """Send one request, and check its reply."""
+    def _infer(self, tensors: Tensors, timeout: float) -> tuple[int, int]:
+        """Send one request, and check its reply. Returns its numbers of rows and of ids."""
         self._requests_sent += 1
         request_id = str(self._requests_sent)
-        reply = self._connection.infer(request_id, tensors, self._output, timeout)
-        check_reply(self._signature, reply, request_id, len(tensors[packed.IDS]))
+        reply = self._connection.infer(request_id, tensors, self.target.outputs, timeout)
+        return self.target.check(tensors, request_id, reply)
 
     def _send(self, tensors: Tensors, due: float, timeout: float, tally: Tally) -> None:
         tally.lags.append(max(0, time.perf_counter() - due))
         try:
-            self._infer(tensors, timeout)
+            rows, ids = self._infer(tensors, timeout)
         except Exception as error:  # whatever the cause, the request must count as failed
             self._record(tally, due, error)
         else:
-            tally.rows += len(tensors[packed.IDS])
-            tally.ids += tensors[packed.IDS].size
+            tally.rows += rows
+            tally.ids += ids
             self._record(tally, due, None)
 
     def _record(self, tally: Tally, due: float, error: Exception | None) -> None:

@@ -1,4 +1,4 @@
-"""The tensors of requests: a replayed click log, or Zipf-distributed ids."""
+"""The requests to a packed model: a replayed click log, or Zipf-distributed ids."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -31,14 +31,18 @@ Traffic = Callable[[int, float], Tensors]
 
 
 def checked_signature(config: Mapping[str, Any], workload: Workload) -> Signature:
-    """Read the signature in a model's config, and refuse a model that cannot take the workload."""
+    """Read a packed model's signature, and refuse a model that cannot take the workload."""
     signature = Signature.from_config(config)
     if not packed.is_packed(signature):
         names = ", ".join([*signature.inputs, *signature.outputs])
         raise InputError(f"{config.get('name')} is not a ctrserve model: its tensors are {names}")
+    check_rows(config, workload)
+    return signature
+
+
+def check_rows(config: Mapping[str, Any], workload: Workload) -> None:
     if workload.row_range[1] > (max_rows := int(config["max_batch_size"])):
         raise InputError(f"--rows {workload.rows}: {workload.model} takes at most {max_rows} rows")
-    return signature
 
 
 def open_traffic(workload: Workload, signature: Signature, worker: int, workers: int) -> Traffic:

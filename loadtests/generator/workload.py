@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 from embedding_backend.base.errors import InputError
 from loadtests.fixtures.traces import ZIPF
 from serving.logs.ids import IdFormat
 
 Number = TypeVar("Number", int, float)
+Kind = Literal["packed", "batched", "unbatched"]  # The last two are named models.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Workload:
     unknown: float = 0.0
     seed: int = 0
     id_format: str = ""  # of the log: an `IdFormat`, or empty for its default
+    kind: Kind = "packed"  # which the workers learn from the server
 
     def __post_init__(self) -> None:
         host, _, port = self.url.rpartition(":")
@@ -40,7 +42,7 @@ class Workload:
         well_formed = re.fullmatch(r"\d+(-\d+)?", self.rows)
         if not well_formed or not 1 <= self.row_range[0] <= self.row_range[1]:
             raise InputError(f"--rows must be like 1 or 100-700, not {self.rows!r}")
-        if self.log and (self.ids or self.drift or self.unknown or self.skew != ZIPF):
+        if self.log and self.shapes_ids:
             raise InputError("--log is sent as it is: drop --ids N, --skew, --drift and --unknown")
         if self.id_format and not self.log:
             raise InputError(f"--ids {self.id_format} says how a log writes its ids: give --log")
@@ -48,11 +50,16 @@ class Workload:
     @classmethod
     def from_options(cls, url: str, options: argparse.Namespace) -> Self:
         """Make a workload from a URL and the options that `add_workload_options` adds."""
-        names = [field.name for field in fields(cls) if field.name not in ("url", "id_format")]
+        names = {field.name for field in fields(cls)} - {"url", "id_format", "kind"}
         given = {name: getattr(options, name) for name in names}
         if isinstance(options.ids, str):
             given |= {"ids": 0, "id_format": options.ids}
         return cls(url.removeprefix("http://").rstrip("/"), **given)
+
+    @property
+    def shapes_ids(self) -> bool:
+        """Whether any option says how ids are to be made up."""
+        return bool(self.ids or self.drift or self.unknown or self.skew != ZIPF)
 
     @property
     def row_range(self) -> tuple[int, int]:
@@ -63,11 +70,15 @@ class Workload:
     @property
     def size(self) -> str:
         """The size of a request, in words."""
+        if self.kind == "unbatched":
+            return "whole requests, each counted as one row"
         return f"{self.rows} {'row' if self.row_range[1] == 1 else 'rows'} a request"
 
     def __str__(self) -> str:
         source = "the model's own ids" if self.repository else "made-up ids"
         made = f"{source} (Zipf {self.skew:g}, drift {self.drift:g}, {self.unknown:.1%} unknown)"
+        if self.kind != "packed":
+            made = "its example over and over, which any cache holds (give --log for real traffic)"
         return f"{self.model} at {self.url} over {self.protocol}, {self.size}, {self.log or made}"
 
 
@@ -114,7 +125,7 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, kind, meaning in (
         ("--rows", "N|LEAST-MOST", str, "rows in a request"),
         ("--repository", "PATH", str, "draw from the model's own ids, in this repository"),
-        ("--log", "FILE", str, "replay this click log instead"),
+        ("--log", "FILE", str, "replay this click log, or a named model's .npz, instead"),
         ("--ids", "N|hex|decimal", count_or_format, "the most ids a table; or the log's format"),
         ("--skew", "S", between(0.0, 5), "the Zipf exponent; 0 is uniform"),
         ("--drift", "SHARE", between(0.0, 600), "the share of ranks that change id each minute"),

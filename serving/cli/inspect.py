@@ -11,6 +11,7 @@ from serving.cli.console import out, print_table
 if TYPE_CHECKING:
     from embedding_backend.store.schema import Schema
     from serving.repository.layout import ModelInfo
+    from serving.repository.named_info import NamedInfo
 
 
 def inspect(
@@ -63,14 +64,11 @@ def _show(folder: Path) -> None:
             shared.insert(0, "dense")
         out.print(f"may be sent once a request: {', '.join(shared)}")
 
-    _show_tensors(info, schema)
-    if all((f.name, f.pooling, f.bag) == (f.table, "sum", 1) for f in schema.features):
-        out.print(f"\nfeatures, one id each: {', '.join(f.name for f in schema.features)}")
+    if info.named is None:
+        _show_tensors(info, schema)
+        _show_features(schema)
     else:
-        print_table(
-            ("feature", "table", "pooling", ">bag"),
-            [(f.name, f.table, f.pooling, str(f.bag)) for f in schema.features],
-        )
+        _show_named(info.named)
     tied = tied_tables(folder, schema.tables)
     weighted = (read_notes(folder) or ConversionNotes()).weighted_tables
     lines = []
@@ -95,6 +93,42 @@ def _show(folder: Path) -> None:
             )
         )
     print_table(("table", "ids", ">rows", ">width", "type", ">size", "has"), lines)
+
+
+def _show_features(schema: "Schema") -> None:
+    if all((f.name, f.pooling, f.bag) == (f.table, "sum", 1) for f in schema.features):
+        out.print(f"\nfeatures, one id each: {', '.join(f.name for f in schema.features)}")
+    else:
+        print_table(
+            ("feature", "table", "pooling", ">bag"),
+            [(f.name, f.table, f.pooling, str(f.bag)) for f in schema.features],
+        )
+
+
+def _show_named(named: "NamedInfo") -> None:
+    """Print a named model's tensors in its graph's shapes, and whether requests are joined."""
+    from serving.protocol.packed import DELTA
+
+    signature = named.signature
+    wire = signature.on_wire()
+
+    def written(shape: tuple[int, ...]) -> str:
+        return f"[{', '.join(['B'] * signature.batched + [*map(str, shape)])}]"
+
+    lines = []
+    for direction, tensors, specs in (
+        ("in", signature.inputs, wire.inputs),
+        ("out", signature.outputs, wire.outputs),
+    ):
+        for tensor in tensors:
+            own, sent = tensor.shape[signature.batched :], specs[tensor.name].shape
+            note = "" if own == sent else f"{written(sent)} on the wire"
+            lines.append((tensor.name, direction, f"{tensor.datatype} {written(own)}", note))
+    delta = signature.own_output(DELTA)
+    spec = wire.outputs[delta]
+    lines.append((delta, "out", f"{spec.datatype} {written(spec.shape)}", "on request"))
+    print_table(("tensor", "", "type, shape (-1: any)", ""), lines)
+    out.print(f"\n{named.batching_sentence}")
 
 
 def _show_tensors(info: "ModelInfo", schema: "Schema") -> None:

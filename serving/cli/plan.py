@@ -115,6 +115,7 @@ def _size_cache(
     plot: Path,
 ) -> None:
     """Print and plot the hit rate at each cache size."""
+    from serving.logs.for_version import named_info
     from serving.tools.cache_sizing import SIZES, draw, size_cache
 
     if plot.suffix.lower() != ".png":
@@ -123,12 +124,15 @@ def _size_cache(
     with progress_bar() as bar:
         task = bar.add_task("Replaying", total=len(sizes))
         sizing = size_cache(folder, log, sizes, batch, eviction, lambda: bar.advance(task), ids)
+    named = named_info(folder)
+    unbatched = named is not None and not named.signature.batched
+    unit, grouping = ("request", "one by one") if unbatched else ("row", f"in batches of {batch}")
     out.print(
-        f"Replayed {sizing.replayed_rows:,} rows in batches of {batch}, and measured the last "
+        f"Replayed {sizing.replayed_rows:,} {unit}s {grouping}, and measured the last "
         f"{sizing.measured_rows:,}. {sizing.unknown_share:.1%} of their ids are unknown."
     )
     print_table(
-        (">--cache", ">rows", ">memory", ">hit rate", ">misses a row"),
+        (">--cache", ">rows", ">memory", ">hit rate", f">misses a {unit}"),
         [
             (
                 point.size,

@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -13,6 +13,11 @@ from embedding_backend.base.files import atomic_write
 from serving.cli.console import err, progress_bar
 from serving.cli.console import out as console
 from serving.cli.log_options import Ids
+from serving.logs.ids import IdFormat
+
+if TYPE_CHECKING:
+    from serving.client import Client
+    from serving.tools.unknown_ids import UnknownIds
 
 
 def predict(
@@ -28,44 +33,90 @@ def predict(
     ids: Ids = None,
 ) -> None:
     """Score each row of a click log, in the log's order."""
-    import numpy as np
-
     from serving.client import Client
-    from serving.logs.columns import from_parameters
-    from serving.logs.for_model import read_for_model
-    from serving.quality import auc, log_loss
-    from serving.tools.score_log import score_log
     from serving.tools.unknown_ids import UnknownIds
 
     if out is not None and out.exists() and log.exists() and out.samefile(log):
         raise InputError(f"--out {out} is the log, which it would overwrite")
-    rows = 0
     unknown = UnknownIds()
-    labels, labelled_scores = [], []
     with Client(url, model, "http") as client, _output(out) as file, progress_bar() as bar:
         task = bar.add_task("Scoring", total=None, visible=out is not None)
-        columns = from_parameters(client.parameters())
-        for chunk in read_for_model(log, columns, client.dense_features(), ids):
-            scores = score_log(client, chunk, first_row=rows, unknown=unknown)
-            if not rows:
-                file.write("score\n")
-            np.savetxt(file, scores, fmt="%.9g")
-            rows += len(scores)
+
+        def show(rows: int) -> None:
             bar.update(task, description=f"Scored {rows:,} rows")
-            if chunk.labels is not None:
-                labels.append(chunk.labels)
-                labelled_scores.append(scores)
-    summary = f"Scored {rows:,} rows" + (f" into {out}" if out else "")
-    if labels:
-        truth, scores = np.concatenate(labels), np.concatenate(labelled_scores)
-        summary += f": AUC {auc(truth, scores):.4f}, log loss {log_loss(truth, scores):.4f}"
+
+        write = _write_packed if client.named_signature() is None else _write_named
+        rows, figures = write(client, log, ids, file, unknown, show)
     report = console if out else err  # Without --out, standard output holds the scores.
-    report.print(summary + ".")
+    report.print(f"Scored {rows:,} rows" + (f" into {out}" if out else "") + f"{figures}.")
     if unknown.looked_up:
         report.print(f"{unknown}.")
         unknown.warn_if_high(model)
     else:
         report.print("This server does not count unknown ids; `ctrserve verify --log` does.")
+
+
+def _write_packed(
+    client: "Client",
+    log: Path,
+    ids: IdFormat | None,
+    file: TextIO,
+    unknown: "UnknownIds",
+    show: Callable[[int], None],
+) -> tuple[int, str]:
+    """Write a log's scores. Returns their number, and any figures to end the summary with."""
+    import numpy as np
+
+    from serving.logs.columns import from_parameters
+    from serving.logs.for_model import read_for_model
+    from serving.quality import auc, log_loss
+    from serving.tools.score_log import score_log
+
+    rows = 0
+    labels, labelled_scores = [], []
+    columns = from_parameters(client.parameters())
+    for chunk in read_for_model(log, columns, client.dense_features(), ids):
+        scores = score_log(client, chunk, first_row=rows, unknown=unknown)
+        if not rows:
+            file.write("score\n")
+        np.savetxt(file, scores, fmt="%.9g")
+        rows += len(scores)
+        show(rows)
+        if chunk.labels is not None:
+            labels.append(chunk.labels)
+            labelled_scores.append(scores)
+    if not labels:
+        return rows, ""
+    truth, scores = np.concatenate(labels), np.concatenate(labelled_scores)
+    return rows, f": AUC {auc(truth, scores):.4f}, log loss {log_loss(truth, scores):.4f}"
+
+
+def _write_named(
+    client: "Client",
+    log: Path,
+    ids: IdFormat | None,
+    file: TextIO,
+    unknown: "UnknownIds",
+    show: Callable[[int], None],
+) -> tuple[int, str]:
+    """Do what `_write_packed` does, for each output of a named model."""
+    from serving.cli.named_report import quality
+    from serving.logs.named import read_named
+    from serving.logs.named_outputs import OutputWriter
+    from serving.tools.named_scores import NamedScores, on_server, score_chunks
+
+    signature = client.named_signature()
+    assert signature is not None
+    writer, rows, labelled = OutputWriter(file, signature), 0, []
+    for scores in score_chunks(log, read_named(log, signature, ids), on_server(client, unknown)):
+        writer.write(scores.outputs)
+        rows += scores.rows
+        show(rows)
+        if scores.labels is not None:
+            labelled.append(scores)
+    if not labelled or (whole := NamedScores.joined(labelled)).rows < rows:
+        return rows, ""
+    return rows, "".join(f".\n{figures}" for figures in quality(whole.outputs, whole.labels))
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
@@ -13,6 +13,10 @@ from serving.cli.console import out, print_table, progress_bar
 from serving.cli.inspect import models_at
 from serving.cli.log_options import Ids
 from serving.logs.ids import IdFormat
+
+if TYPE_CHECKING:
+    from serving.protocol.named import NamedSignature
+    from serving.repository.named_info import NamedInfo
 
 TOLERANCE = 1e-5
 
@@ -84,6 +88,7 @@ def _compare(
     """Score a log and print the figures. Raise if a score is too far from its reference."""
     import numpy as np
 
+    from serving.logs.for_version import named_info
     from serving.quality import auc, log_loss
     from serving.repository.layout import find_version
     from serving.tools.verify import read_scores, score
@@ -91,6 +96,16 @@ def _compare(
     other = find_version(against) if against else None
     if other and other.samefile(folder):
         raise InputError(f"--against is {folder} too; name another version, as REPO/NAME/<number>")
+    named = named_info(folder)
+    other_named = named_info(other) if other else named
+    if other and _outputs(named) != _outputs(other_named):
+        raise InputError(
+            f"{folder} {_outputs(named)}, but {other} {_outputs(other_named)}; compare them "
+            "through `ctrserve predict` and --scores"
+        )
+    if named is not None:
+        _compare_named(folder, named.signature, log, ids, scores, other, tolerance)
+        return
     reference = read_scores(scores) if scores else None
     with progress_bar() as bar:
         bar.add_task("Scoring", total=None)
@@ -128,3 +143,43 @@ def _compare(
                 f"and {reference[worst]:.7g} from {name}"
             )
         out.print(f"Every score is within {tolerance:g} of {name}.")
+
+
+def _outputs(named: "NamedInfo | None") -> str:
+    """Describe a version's outputs. Two versions can be compared if this is the same for both."""
+    if named is None:
+        return "is packed"
+    return "gives " + ", ".join(sorted(tensor.name for tensor in named.signature.outputs))
+
+
+def _compare_named(
+    folder: Path,
+    signature: "NamedSignature",
+    log: Path,
+    ids: IdFormat | None,
+    scores: Path | None,
+    other: Path | None,
+    tolerance: float,
+) -> None:
+    """Do what `_compare` does, for each output of a named model."""
+    from serving.cli.named_report import compare, quality
+    from serving.logs.named_outputs import read_outputs
+    from serving.tools.verify import score_named
+
+    reference = read_outputs(scores, signature) if scores else {}
+    with progress_bar() as bar:
+        bar.add_task("Scoring", total=None)
+        own, unknown = score_named(folder, log, ids)
+        if other:
+            compared, other_unknown = score_named(other, log, ids)
+            reference = compared.outputs
+    out.print(f"Scored {own.rows:,} rows of {log}.")
+    out.print(f"{unknown}.")
+    unknown.warn_if_high(folder)
+    if other:
+        other_unknown.warn_if_high(other)
+    for origin, outputs in ((folder, own.outputs), (other or scores, reference)):
+        for figures in quality(outputs, own.labels):
+            out.print(f"{origin}, {figures}.")
+    if name := other or scores:
+        compare(own.outputs, reference, name, signature, tolerance)

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+from collections.abc import Mapping
 from urllib.parse import quote
 
 from embedding_backend.base.errors import Error
@@ -13,10 +14,17 @@ def model_route(model: str, action: str = "") -> str:
     return f"/v2/models/{quote(model, safe='')}/{action}".removesuffix("/")
 
 
-def call(address: str, route: str, body: str | None = None, *, timeout: float) -> bytes:
+def call(
+    address: str,
+    route: str,
+    body: str | bytes | None = None,
+    *,
+    timeout: float,
+    headers: Mapping[str, str] | None = None,
+) -> bytes:
     """GET a route, or POST `body` to it with any API key. Any status but 200 is an error."""
     key = None if body is None else access.read_key(access.API_KEY)
-    headers = access.key_headers(access.API_HEADER, key, "http")
+    headers = {**(headers or {}), **access.key_headers(access.API_HEADER, key, "http")}
     try:
         with contextlib.closing(http.client.HTTPConnection(address, timeout=timeout)) as connection:
             connection.request("GET" if body is None else "POST", route, body, headers)

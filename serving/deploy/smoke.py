@@ -2,17 +2,21 @@
 
 import argparse
 import json
-import shlex
 import sys
 import time
+from typing import Any
 
 import numpy as np
 
+from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error
 from serving.client import TIMEOUT_SECONDS, Client
 from serving.deploy.calls import call, model_route
-from serving.protocol import access, packed
-from serving.protocol.signature import Signature, json_inputs
+from serving.deploy.curl import HttpRequest
+from serving.protocol import packed
+from serving.protocol.named import NamedSignature, Tensors, take_rows
+from serving.protocol.settings import config_parameters
+from serving.protocol.signature import Signature
 
 _TOLERANCE = 1e-3  # the two requests may reach different pods, and so different hardware
 _RETRY_SECONDS = 1
@@ -32,40 +36,74 @@ def served_models(http: str, wait_seconds: int) -> list[str]:
             time.sleep(_RETRY_SECONDS)
 
 
-def model_signature(http: str, model: str) -> Signature:
-    config = call(http, model_route(model, "config"), timeout=TIMEOUT_SECONDS)
-    return Signature.from_config(json.loads(config))
+def model_config(http: str, model: str) -> dict[str, Any]:
+    return dict(json.loads(call(http, model_route(model, "config"), timeout=TIMEOUT_SECONDS)))
 
 
 def score(http: str, grpc: str, model: str, signature: Signature) -> None:
-    """Score one row over both protocols, check that they agree, and print a `curl` for it."""
+    """Score one row of a packed model."""
     row = packed.example_row(signature)
-    name = packed.main_output(signature)
+    _score(http, grpc, model, row, HttpRequest.of(row))
+
+
+def score_named(
+    http: str, grpc: str, model: str, signature: NamedSignature, example: Tensors
+) -> None:
+    """Score a named model's example or, if the model is batched, its first row."""
+    if signature.batched:
+        example = take_rows(example, slice(1))
+    request = HttpRequest.of(
+        {name: signature.to_wire(array) for name, array in example.items()},
+        binary_reply=any(tensor.datatype == "FP16" for tensor in signature.outputs),
+    )
+    _score(http, grpc, model, example, request)
+
+
+def _score(http: str, grpc: str, model: str, inputs: Tensors, request: HttpRequest) -> None:
+    """Check that `request` is answered and both protocols agree, and print a `curl` for it."""
     route = model_route(model, "infer")
-    body = json.dumps({"inputs": json_inputs(row)}, separators=(",", ":"))
-    reply = json.loads(call(http, route, body, timeout=TIMEOUT_SECONDS))
-    over_http = next(output["data"] for output in reply["outputs"] if output["name"] == name)
-    with Client(grpc, model) as client:
-        (over_grpc,) = client.predict(row.get(packed.DENSE), row[packed.IDS], row[packed.LENGTHS])
-    if not np.allclose(over_http, over_grpc, rtol=_TOLERANCE, atol=_TOLERANCE):
-        raise Error(f"{model} gave {over_http} over HTTP, but {over_grpc} over gRPC")
-    result = f"{over_grpc[0]:.6f}" if name == packed.SCORE else f"of width {len(over_grpc)}"
-    print(f"{model} version {reply['model_version']}: {name} {result}, on HTTP and gRPC")
-    key = f' -H "{access.API_HEADER}: ${access.API_KEY}"' if access.read_key(access.API_KEY) else ""
-    print(f"  {shlex.join(['curl', f'http://{http}{route}', '-d', body])}{key}")
+    reply = call(http, route, request.body, timeout=TIMEOUT_SECONDS, headers=request.headers)
+    # Binary tensors may follow the JSON.
+    version = json.JSONDecoder().raw_decode(reply.decode(errors="replace"))[0]["model_version"]
+    with Client(http, model, "http") as first, Client(grpc, model) as second:
+        over_http, over_grpc = first.infer(inputs), second.infer(inputs)
+    for name, array in over_grpc.items():
+        if not _agree(over_http[name], array):
+            raise Error(f"{model} gave {name} {over_http[name]} over HTTP, but {array} over gRPC")
+    results = ", ".join(f"{name} {_described(array)}" for name, array in over_grpc.items())
+    print(f"{model} version {version}: {results}, on HTTP and gRPC")
+    print(f"  {request.as_command(f'http://{http}{route}')}")
+
+
+def _agree(one: Array, other: Array) -> bool:
+    if one.dtype.kind != "f" or one.shape != other.shape:
+        return np.array_equal(one, other)
+    return np.allclose(one, other, rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def _described(array: Array) -> str:
+    if array.size != 1:
+        is_row = array.ndim == 2 and len(array) == 1
+        return f"of width {array.size}" if is_row else f"of shape {list(array.shape)}"
+    return f"{array.item():.6f}" if array.dtype.kind == "f" else repr(array.item())
 
 
 def check(http: str, grpc: str, wait_seconds: int) -> None:
     """Score a row on each ctrserve model of a server, and fail if it has none."""
-    signatures = {
-        model: model_signature(http, model) for model in served_models(http, wait_seconds)
-    }
-    for model, signature in signatures.items():
-        if packed.is_packed(signature):
+    scored = 0
+    for model in served_models(http, wait_seconds):
+        config = model_config(http, model)
+        parameters, signature = config_parameters(config), Signature.from_config(config)
+        # This comes first, since a named model's tensors may have the names of a packed one's.
+        if named := NamedSignature.from_parameters(parameters):
+            score_named(http, grpc, model, named, named.example_in(parameters))
+        elif packed.is_packed(signature):
             score(http, grpc, model, signature)
         else:
             print(f"{model}: skipped, as it is not a ctrserve model")
-    if not any(map(packed.is_packed, signatures.values())):
+            continue
+        scored += 1
+    if not scored:
         raise Error(f"{http} serves no ctrserve model")
 
 

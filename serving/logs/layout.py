@@ -15,6 +15,7 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # in lower ca
 TOTALS = r"(?i)^\W*(grand |sub)?(totals?|sum|average)\W*$"  # starts a spreadsheet's last row
 DELIMITERS = "\t,;|"
 LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y")
+SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
 ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")
 _SAMPLE_LINES = 1000
 _ROWS_WITH_A_FULL_ONE = 20  # this many short rows mean absent columns, not stripped empty fields

@@ -25,15 +25,18 @@ class TabularFile:
     """A delimited or Parquet file, which is read only once so that it may be a pipe.
 
     `head` is its first rows. `header` is the names in the first of those that `is_header` accepts,
-    or None. Both `is_header` and `header` get the names in lower case.
+    or None. Both `is_header` and `header` get the names in lower case. `null` is the text that
+    stands for Parquet's null.
     """
 
-    def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:
+    def __init__(
+        self, path: Path, is_header: Callable[[list[str]], bool], null: str = "null"
+    ) -> None:
         self.path = path
         self.delimiter = ","
         self.is_parquet = is_parquet(path)
         if self.is_parquet:
-            rows = _parquet_rows(path)
+            rows = _parquet_rows(path, null)
         else:
             lines: Iterator[str] = (line for _, block in read_blocks(path) for line in block)
             start = list(itertools.islice(lines, _HEAD_ROWS))
@@ -135,7 +138,7 @@ def _text_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row
         raise InputError(f"{path}, line {reader.line_num}: {error}") from error
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path, null: str) -> Iterator[Row]:
     from serving.logs.parquet import batches  # slow to import, and rarely needed
 
     number = 0
@@ -144,4 +147,8 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             yield 0, batch.schema.names
         for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
             number += 1
-            yield number, ["null" if value is None else str(value) for value in values]
+            yield number, [null if value is None else _as_text(value) for value in values]
+
+
+def _as_text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -19,8 +19,8 @@ from embedding_backend.cache.size import parse_size
 from embedding_backend.cache.strategies import Strategy
 from embedding_backend.options import TableOptions
 from embedding_backend.tiers import open_tiers
-from serving.logs.for_version import read_bags
 from serving.logs.ids import IdFormat
+from serving.tools.replay import read_batches
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +66,9 @@ def size_cache(
     tiers = open_tiers(
         folder, TableOptions(eviction=checked(eviction, Strategy | None, "eviction"))
     )
-    batches = read_bags(path, folder, batch, id_format)
+    batches = read_batches(path, folder, batch, id_format)
     warming = len(batches) // 3
-    measured = sum(bags.rows for bags in batches[warming:])
+    measured = sum(each.rows for each in batches[warming:])
     points = []
     known = unknown = 0
     for label, size in zip(sizes, parsed, strict=True):
@@ -78,10 +78,10 @@ def size_cache(
             log.warning("%s is left out: even its directory does not fit in memory here", label)
             continue
         cache = HostCache(tiers.store, tiers.store, geometry, tiers.policy, hold_rows=False)
-        for number, bags in enumerate(batches):
+        for number, each in enumerate(batches):
             if number == warming:
                 cache.totals[:] = 0
-            cache.locate(bags.tables, bags.ids)
+            cache.locate(each.bags.tables, each.bags.ids)
             cache.commit()
         hits, misses, unknown = cache.totals.sum(axis=0)[[HITS, MISSES, UNKNOWNS]].tolist()
         known = hits + misses
@@ -96,7 +96,7 @@ def size_cache(
     points.sort(key=lambda point: point.bytes)
     return CacheSizing(
         points,
-        replayed_rows=sum(bags.rows for bags in batches),
+        replayed_rows=sum(each.rows for each in batches),
         measured_rows=measured,
         unknown_share=unknown / (known + unknown),
         known_ids=known,

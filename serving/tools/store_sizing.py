@@ -22,8 +22,9 @@ from embedding_backend.remote.layout.planner import Demand, NoRoom, plan_shards
 from embedding_backend.remote.layout.sidecars import sidecar_bytes
 from embedding_backend.remote.load_estimate import expected_loads, replayed_loads
 from embedding_backend.store.reader import LocalStore
-from serving.logs.for_version import read_bags
+from serving.logs.for_version import named_info
 from serving.logs.ids import IdFormat
+from serving.tools.replay import read_batches
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,10 @@ class ExpectedTraffic:
         if self.log is not None:
             return f"by the traffic in {self.log}"
         counted = any(table.counts is not None for table in store.tables)
-        return "by its training counts" if counted else "taking a table's rows as equally hot"
+        basis = "by its training counts" if counted else "taking a table's rows as equally hot"
+        if named_info(store.folder) is not None:  # Only a log tells how long its sequences are.
+            basis += ", as if each row read one id from each table"
+        return basis
 
     def demands(self, store: LocalStore, partition_counts: Sequence[int]) -> list[Demand]:
         """Return each table's loads and size, when it is cut into so many partitions."""
@@ -63,8 +67,8 @@ class ExpectedTraffic:
         if self.log is None:
             loads = expected_loads(store, partition_counts, cache, self.batch)
         else:
-            batches = read_bags(self.log, store.folder, self.batch, self.id_format)
-            loads = replayed_loads(store, partition_counts, cache, batches)
+            batches = read_batches(self.log, store.folder, self.batch, self.id_format)
+            loads = replayed_loads(store, partition_counts, cache, [b.bags for b in batches])
         sizes = map(partition_bytes, store.schema.tables, partition_counts)
         return list(map(Demand, loads, sizes))
 

@@ -10,11 +10,14 @@ from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import InputError
 from serving.logs.for_version import read_for_version
 from serving.logs.ids import IdFormat
+from serving.logs.layout import SCORE_NAMES
+from serving.logs.named import LoggedRequest, read_named
 from serving.logs.tabular import TabularFile
+from serving.protocol.named import Tensors
 from serving.scoring.engine import Engine
+from serving.tools.named_scores import NamedScores, score_chunks
 from serving.tools.unknown_ids import UnknownIds
 
-SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
 _OUT_OF_RANGE = "is not a probability from 0 to 1 (a logit needs a sigmoid first)"
 _BATCH_ROWS = 1024
 
@@ -51,6 +54,23 @@ def score(folder: Path, log: Path, id_format: IdFormat | None = None) -> Scored:
         if chunk.labels is not None:
             labels.append(chunk.labels)
     return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None, unknown)
+
+
+def score_named(
+    folder: Path, log: Path, id_format: IdFormat | None = None
+) -> tuple[NamedScores, UnknownIds]:
+    """Score a log with a version of a named model, in this process and on the CPU."""
+    engine = Engine.load(folder, device="cpu", cache=0)
+    scorer, unknown = engine.named, UnknownIds()
+    assert scorer is not None
+
+    def infer(request: LoggedRequest) -> Tensors:
+        outputs = engine.infer(request.tensors)
+        unknown.add(engine.tables.names, scorer.id_counts(request.tensors))
+        return outputs
+
+    chunks = read_named(log, scorer.signature, id_format)
+    return NamedScores.joined(list(score_chunks(log, chunks, infer))), unknown
 
 
 def read_scores(path: Path) -> Array:

@@ -98,25 +98,37 @@ def require_updatable(version: Path, delta: Mapping[int, Changes]) -> None:
     """Refuse a delta for a table whose stored rows are not simply the model's weights."""
     manifest, notes = read_manifest(version), read_notes(version)
     tables = manifest.schema.tables
-    tied = tied_tables(version, tables)
+    tied, info = tied_tables(version, tables), model_info(version, manifest)
     for number, changes in delta.items():
         name = tables[number].name
         if name in tied:
             raise InputError(
-                f"table {name!r} is tied: its weights are also in the dense graph, where a delta "
-                "would leave the old ones. Convert the model again to change them"
+                f"table {name!r} is tied: its weights are also elsewhere in the model, where a "
+                "delta would leave the old ones. Convert the model again to change them"
             )
+        if info.named is not None:
+            _require_reachable(name, changes, info.named.wrap_rows[name])
         if notes is not None and name in notes.weighted_tables and len(changes.ids):
             raise InputError(
                 f"the rows of table {name!r} are stored multiplied by their pooling weights "
                 "(v_W_l), which a delta's rows would lack. Convert the newer checkpoint instead"
             )
-    may_be_weighted = notes is None and FACEBOOK_DLRM in model_info(version, manifest).description
+    may_be_weighted = notes is None and FACEBOOK_DLRM in info.description
     if may_be_weighted and any(len(changes.ids) for changes in delta.values()):
         log.warning(
             "warning: %s does not record whether its checkpoint had pooling weights (v_W_l). If it "
             "had, these rows are right only if multiplied by them; `ctrserve convert` does that.",
             version,
+        )
+
+
+def _require_reachable(name: str, changes: Changes, wrap_rows: int) -> None:
+    """Refuse an id that no request can read, since a named model takes it to count back."""
+    ids = np.concatenate([changes.ids, changes.deleted])
+    if len(hidden := ids[(ids < 0) & (ids >= -wrap_rows)]):
+        raise InputError(
+            f"in table {name!r}, the index {hidden[0]} counts back to row {hidden[0] + wrap_rows}; "
+            "give that as the id"
         )
 
 

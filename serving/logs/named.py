@@ -1,0 +1,206 @@
+"""The reader of a log for a named model: columns by input name, or an .npz file.
+
+Nothing is ever padded, so rows whose sequences differ in length go into different requests. For an
+unbatched model, each line is a whole request, and so is an .npz file.
+"""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedding_backend.base.arrays import Array, Int64s
+from embedding_backend.base.errors import InputError
+from embedding_backend.formats.source import natural_key, short_list
+from serving.logs.archive import array_names, is_archive, read_array
+from serving.logs.empty_rows import data_rows
+from serving.logs.ids import IdFormat, warn_if_doubtful
+from serving.logs.layout import LABEL_NAMES, ROW_NUMBER_NAMES
+from serving.logs.named_cells import TRUTHS, Shape, TensorColumns, find_columns, size_of
+from serving.logs.tabular import Row, TabularFile, header_names
+from serving.protocol.named import NamedSignature, Tensors, rows_of, take_rows
+from serving.protocol.signature import ANY_SIZE
+
+log = logging.getLogger(__name__)
+
+CHUNK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class LoggedRequest:
+    """A request, and the numbers of its rows in the log, from 0."""
+
+    tensors: Tensors
+    rows: Int64s | None  # None if it is an .npz file's, for an unbatched model
+
+
+@dataclass(frozen=True)
+class NamedChunk:
+    """Some consecutive rows of a log, as requests."""
+
+    requests: list[LoggedRequest]
+    labels: Array | None  # in the log's order; None unless each is 0 or 1
+
+
+def read_named(
+    path: Path, signature: NamedSignature, id_format: IdFormat | None = None, rows: int = CHUNK_ROWS
+) -> Iterator[NamedChunk]:
+    """Yield a log's chunks, of up to so many rows."""
+    if not is_archive(path):
+        return _read_columns(path, signature, id_format, rows)
+    if id_format is not None:
+        raise InputError(f"--ids says how text writes its ids, but {path} holds arrays")
+    return _read_arrays(path, signature, rows)
+
+
+def _read_arrays(path: Path, signature: NamedSignature, rows: int) -> Iterator[NamedChunk]:
+    names, inputs = array_names(path), [tensor.name for tensor in signature.inputs]
+    if absent := [name for name in inputs if name not in names]:
+        raise InputError(
+            f"{path} has no array for the input {short_list(absent, 30)}; "
+            f"it has {short_list(names, 30) or 'none'}"
+        )
+    arrays = {t.name: signature.from_wire(t, read_array(path, t.name)) for t in signature.inputs}
+    label = next((name for name in LABEL_NAMES if name in names and name not in inputs), None)
+    labels = read_array(path, label).reshape(-1) if label else None
+    if labels is not None and not (labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all()):
+        labels = None
+    try:
+        requests = [signature.check(part) for part in _fixed_batches(arrays, signature)]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if not signature.batched:
+        yield NamedChunk([LoggedRequest(request, None) for request in requests], labels)
+        return
+    (tensors,) = requests
+    numbers = np.arange(rows_of(tensors))
+    for start in numbers[::rows]:
+        span = slice(start, start + rows)
+        own = labels[span] if labels is not None and len(labels) == len(numbers) else None
+        yield NamedChunk([LoggedRequest(take_rows(tensors, span), numbers[span])], own)
+
+
+def _fixed_batches(arrays: Tensors, signature: NamedSignature) -> list[Tensors]:
+    """Split the arrays if the graph's batch size is fixed, and they hold several whole batches."""
+    sizes = {tensor.shape[:1] for tensor in signature.inputs}
+    given = {array.shape[:1] for array in arrays.values()}
+    if len(sizes) == len(given) == 1 and all(sizes | given):
+        (size,), (total,) = sizes.pop(), given.pop()
+        if 0 < size < total and total % size == 0:
+            return [take_rows(arrays, slice(n, n + size)) for n in range(0, total, size)]
+    return [arrays]
+
+
+def _read_columns(
+    path: Path, signature: NamedSignature, id_format: IdFormat | None, rows: int
+) -> Iterator[NamedChunk]:
+    shapes = {tensor.name: tensor.shape[signature.batched :] for tensor in signature.inputs}
+    if len({name.strip().lower() for name in shapes}) < len(shapes):
+        raise InputError("the model has inputs whose names differ only in case; use an .npz file")
+    file = TabularFile(path, lambda names: all(_positions(shapes, names).values()), null="")
+    if (header := file.header) is None:
+        raise _no_header(file, shapes)
+    positions = _positions(shapes, header)
+    for name, named in _named_positions(shapes, header).items():
+        if not named:
+            listing = ", ".join(header[position] for position in positions[name])
+            log.info("No column is named %s; reading it from %s, in that order.", name, listing)
+    used = id_format or IdFormat.DECIMAL
+    readers = {
+        t.name: TensorColumns(file, positions[t.name], t.datatype, shapes[t.name], used)
+        for t in signature.inputs
+    }
+    integers = [name for name, reader in readers.items() if reader.dtype.kind in "iu"]
+    if id_format == IdFormat.HEX:
+        if not integers:
+            raise InputError("--ids hex is for integer inputs, and this model has none")
+        log.info("Reading %s as hexadecimal (--ids hex).", short_list(integers, 30))
+    read = {position for found in positions.values() for position in found}
+    unread = {name: position for position, name in enumerate(header) if position not in read}
+    label = next((unread[name] for name in LABEL_NAMES if name in unread), None)
+    lines, first = data_rows(file, read), 0
+    while block := list(itertools.islice(lines, rows)):
+        if not first and id_format is None:
+            places = [position for name in integers for position in positions[name]]
+            warn_if_doubtful(path, used, (file.cells_of(r)[n] for r in block for n in places))
+        requests = _requests(block, first, readers, batched=signature.batched)
+        yield NamedChunk(requests, None if label is None else _labels(file, block, label))
+        first += len(block)
+    if not first:
+        raise InputError(f"{path} has no rows")
+
+
+def _named_positions(shapes: dict[str, Shape], header: Sequence[str]) -> dict[str, list[int]]:
+    taken = {name.strip().lower() for name in shapes}
+    return {name: find_columns(name, size_of(s), header, taken) for name, s in shapes.items()}
+
+
+def _positions(shapes: dict[str, Shape], header: Sequence[str]) -> dict[str, list[int]]:
+    """Find each input's columns. One matrix with none takes those left, if they are as many."""
+    positions = _named_positions(shapes, header)
+    lacking = [name for name, found in positions.items() if not found]
+    used = {position for found in positions.values() for position in found}
+    rest = [
+        position
+        for position, name in enumerate(header)
+        if position not in used and name not in (*LABEL_NAMES, *ROW_NUMBER_NAMES)
+    ]
+    are_names = all(header[position][0].isalpha() for position in rest)
+    if are_names and len(lacking) == 1 and size_of(shapes[lacking[0]]) == len(rest) > 1:
+        if len({header[position].rstrip("0123456789") for position in rest}) == 1:
+            rest.sort(key=lambda position: natural_key(header[position]))
+        positions[lacking[0]] = rest
+    return positions
+
+
+def _no_header(file: TabularFile, shapes: dict[str, Shape]) -> InputError:
+    """Make the error for a log with no header, which cites the line that comes closest."""
+    if not any(any(cells) for _, cells in file.head):
+        return InputError(f"{file.path} has no rows")
+
+    def lacking(row: Row) -> list[str]:
+        positions = _named_positions(shapes, header_names(row[1]))
+        return [name for name, found in positions.items() if not found]
+
+    row = min(file.head, key=lambda row: len(lacking(row)))
+    hint = ""
+    if wide := [name for name in lacking(row) if size_of(shapes[name]) != 1]:
+        name = wide[0]
+        count = "" if ANY_SIZE in shapes[name] else f"{size_of(shapes[name])} "
+        hint = f". {name} is one column of lists, or {count}columns {name}_0, {name}_1, ..."
+    return InputError(
+        f"{file.path}, line {row[0]}: expected a header that names the model's inputs, "
+        f"but it lacks {short_list(lacking(row), 30)}{hint}"
+    )
+
+
+def _requests(
+    block: Sequence[Row], first: int, readers: dict[str, TensorColumns], *, batched: bool
+) -> list[LoggedRequest]:
+    """Parse rows into one request for each set of shapes or, if unbatched, for each row."""
+    parsed = [[reader.read(row) for reader in readers.values()] for row in block]
+    groups: dict[Any, list[int]] = {}
+    for number, cells in enumerate(parsed):
+        key = tuple(shape for _, shape in cells) if batched else number
+        groups.setdefault(key, []).append(number)
+    requests = []
+    for numbers in groups.values():
+        tensors = {}
+        for place, (name, reader) in enumerate(readers.items()):
+            with np.errstate(over="ignore"):  # The model refuses an infinity, and names its row.
+                array = np.array([parsed[number][place][0] for number in numbers], reader.dtype)
+            shape = parsed[numbers[0]][place][1]
+            tensors[name] = array.reshape((len(numbers), *shape) if batched else shape)
+        requests.append(LoggedRequest(tensors, first + np.array(numbers)))
+    return requests
+
+
+def _labels(file: TabularFile, block: Sequence[Row], position: int) -> Array | None:
+    """Read labels of 0 or 1. A named model may have been trained on others, which go unused."""
+    cells = (file.cells_of(row)[position].lower().replace(",", ".") for row in block)
+    labels = [TRUTHS.get(cell) for cell in cells]
+    return None if None in labels else np.array(labels)

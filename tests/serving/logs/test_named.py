@@ -1,0 +1,187 @@
+"""A named model's log, as users write it."""
+
+import csv
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from embedding_backend.base.errors import InputError
+from serving.logs.ids import IdFormat
+from serving.logs.named import read_named
+from serving.protocol.named import NamedSignature, NamedTensor
+
+
+def signature(*, batched=True, **inputs):
+    tensors = (NamedTensor(name, kind, tuple(shape)) for name, (kind, *shape) in inputs.items())
+    return NamedSignature(tuple(tensors), (), batched)
+
+
+def requests(path, model, id_format=None):
+    return [
+        {name: array.tolist() for name, array in request.tensors.items()}
+        for chunk in read_named(path, model, id_format)
+        for request in chunk.requests
+    ]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(*rows, delimiter=","):
+        with (tmp_path / "log.csv").open("w", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows(rows)
+        return tmp_path / "log.csv"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cell", "expected"),
+    [
+        *(
+            (("INT64", -1, -1), cell, [3, 0, 12])
+            for cell in (
+                *("3 0 12", "3|0|12", "3^0^12", "3, 0, 12", "[3,0,12]", "[ 3  0\n 12]"),
+                *("(3, 0, 12)", "3.0 0.0 12.0", "[np.int64(3), np.int64(0), np.int64(12)]"),
+            )
+        ),
+        (("INT64", -1, 3), "3,0,12", [3, 0, 12]),
+        (("INT64", -1, -1), "(5,)", [5]),
+        *((("INT64", -1, -1), cell, []) for cell in ("", "[]", "NA")),
+        (("INT64", -1), "18446744073709551615", -1),
+        (("INT64", -1), "9007199254740993", 9007199254740993),
+        (("INT32", -1, 1), "[-7]", [-7]),
+        (("UINT64", -1), "0xffffffffffffffff", (1 << 64) - 1),
+        (("BOOL", -1, 3), "[ True False  True]", [True, False, True]),
+        (("FP32", -1, 3), "[5.e-01 1. -inf]", [0.5, 1, -np.inf]),
+        (("FP32", -1, 2), "0,5 1,25", [0.5, 1.25]),
+        *(
+            (("INT64", -1, *shape), cell, [[1, 2], [3, 4]])
+            for shape in ((2, 2), (-1, 2))
+            for cell in ("1 2 3 4", "[[1, 2], [3, 4]]", "[[1 2]\n [3 4]]")
+        ),
+        *((("BYTES", -1), text, text) for text in ("NA", "007", "", "['a']", "a, b|c")),
+        (("BYTES", -1, -1), "New York|Zürich", ["New York", "Zürich"]),
+        (("BYTES", -1, 2), """["it's" '[a], 0']""", ["it's", "[a], 0"]),
+        (("BYTES", -1, 2), r'["\ud83d\ude00", "\u00fc"]', ["😀", "ü"]),
+    ],
+)
+def test_a_cell_gives_its_values(saved, tensor, cell, expected):
+    assert requests(saved(["X", "other"], [cell, 1]), signature(x=tensor)) == [{"x": [expected]}]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cell", "cause"),
+    [
+        (("INT64", -1, 3), "1 2", r"has 2 value\(s\), but the model takes the shape \[3\]; pad it"),
+        (("INT64", -1, 3, 2), "[[1,2,3],[4,5,6]]", r"has the shape \[2, 3\]"),
+        (("INT64", -1, -1), "[[1,2],[3,4]]", r"has the shape \[2, 2\]"),
+        (("INT64", -1, -1, 2), "1 2 3", "has 3 value"),
+        (("INT64", -1, -1, -1), "[[1,2],[3]]", "lists of one length"),
+        (("INT64", -1, -1), "1,234", "has a comma"),
+        (("FP32", -1, 2), "0,5", "may be one number or a list"),
+        (("INT64", -1, 2), "1,234", "may be one number or a list"),
+        (("INT64", -1, -1), "(5)", "is not an id"),
+        (("INT64", -1, -1), "[1 2 ... 8 9]", "is not an id"),
+        (("INT64", -1), "", "is missing"),
+        (("INT64", -1), "1.5", "is not an id"),
+        (("INT32", -1), "2147483648", "does not fit in INT32"),
+        (("UINT64", -1), "-1", "does not fit in UINT64"),
+        (("BOOL", -1), "2", "is not true"),
+        (("BYTES", -1, -1), "[a, b]", "quoted strings"),
+        (("BYTES", -1, -1), "[0, 0]", "quoted strings"),
+        (("BYTES", -1, -1), "New York", "may be one string or several"),
+        (("BYTES", -1), "Z\ufffdrich", "not UTF-8"),
+    ],
+)
+def test_a_bad_cell_is_located(saved, tensor, cell, cause):
+    with pytest.raises(InputError, match=f"line 2, column x: .*{cause}"):
+        requests(saved(["x", "other"], [cell, 1]), signature(x=tensor))
+
+
+@pytest.mark.parametrize("form", ["x_{}", "x{}", "x[{}]", "X.{}"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_numbered_columns_are_read_by_number(saved, form, first):
+    numbers = sorted(range(12), key=str)
+    path = saved([form.format(first + n) for n in numbers], numbers)
+    assert requests(path, signature(x=("INT64", -1, 12))) == [{"x": [list(range(12))]}]
+
+
+def test_rows_of_unequal_length_are_never_padded_and_keep_their_numbers(saved):
+    path = saved(["h_0", "h_1", "y"], [1, 2, 0], [3, "", 1], [5, 6, 1])
+    (chunk,) = read_named(path, signature(h=("INT64", -1, -1)))
+    found = [(r.tensors["h"].tolist(), r.rows.tolist()) for r in chunk.requests]
+    assert found == [([[1, 2], [5, 6]], [0, 2]), ([[3]], [1])]
+    assert chunk.labels.tolist() == [0, 1, 1]
+
+
+def test_an_input_is_no_label_and_another_column_is_no_input(saved):
+    (chunk,) = read_named(saved(["target"], [1]), signature(target=("INT64", -1)))
+    assert chunk.labels is None
+    with pytest.raises(InputError, match=r"line 1: .* lacks C1$"):
+        requests(saved(["C10", "C11"], [1, 2]), signature(C1=("INT64", -1)))
+
+
+def test_one_matrix_takes_the_columns_that_are_left_and_says_so(saved, caplog):
+    caplog.set_level("INFO")
+    path = saved(["", "user", "label", "age"], [0, 7, 1, "0,5"], delimiter=";")
+    assert requests(path, signature(X=("FP32", -1, 2))) == [{"X": [[7, 0.5]]}]
+    assert "reading it from user, age" in caplog.text
+    with pytest.raises(InputError, match="X is one column of lists, or 3 columns X_0"):
+        requests(path, signature(X=("FP32", -1, 3)))
+
+
+def test_the_columns_that_are_left_go_by_number_if_they_have_one_stem(saved):
+    path = saved(["I10", "I2"], [1, 2])
+    assert requests(path, signature(x=("INT64", -1, 2))) == [{"x": [[2, 1]]}]
+
+
+def test_hexadecimal_applies_to_integers_only(saved):
+    model = signature(a=("INT64", -1), b=("FP32", -1))
+    assert requests(saved("ab", [10, 10]), model, IdFormat.HEX) == [{"a": [16], "b": [10]}]
+
+
+def test_each_line_is_a_request_to_an_unbatched_model(saved):
+    model = signature(batched=False, v=("INT64", -1), o=("INT64", 2, -1), k=("INT64",))
+    assert requests(saved("vok", ["4 5 6", "[[0, 1], [0, 2]]", 3], [7, "0 0", 1]), model) == [
+        {"v": [4, 5, 6], "o": [[0, 1], [0, 2]], "k": 3},
+        {"v": [7], "o": [[0], [0]], "k": 1},
+    ]
+
+
+def test_parquet_keeps_lists_text_and_large_ids(tmp_path):
+    columns = {
+        "ids": [[[1 << 62, 3]], [[-4, 5]]],
+        "words": [["a b", "it's"], ["", "\\n"]],
+        "town": [" null ", None],
+        "raw": ["ü".encode(), b"b"],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "log.parquet")
+    text = ("BYTES", -1)
+    model = signature(ids=("INT64", -1, 1, 2), words=(*text, -1), town=text, raw=text)
+    assert requests(tmp_path / "log.parquet", model) == [
+        columns | {"town": [" null ", ""], "raw": ["ü", "b"]}
+    ]
+
+
+def test_an_archive_has_an_array_for_each_input(tmp_path):
+    path = tmp_path / "rows.npz"
+    np.savez(path, a=[[1], [2], [3]], b=["x", "y", "z"], y=[0.2, 0.3, 0.4], junk=np.array([{}]))
+    chunks = list(read_named(path, signature(a=("INT32", -1), b=("BYTES", -1)), rows=2))
+    assert [c.requests[0].tensors["a"].tolist() for c in chunks] == [[1, 2], [3]]
+    assert chunks[0].labels is None
+    fixed = signature(batched=False, a=("INT64", 1, 1))
+    assert requests(path, fixed) == [{"a": [[1]]}, {"a": [[2]]}, {"a": [[3]]}]
+    for inputs, cause in (
+        ({"c": ("INT64", -1)}, "no array for the input c; it has a, b"),
+        ({"y": ("INT64", -1)}, "y: expected integers"),
+        ({"junk": ("BYTES", -1)}, "not of objects"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            requests(path, signature(**inputs))
+    with pytest.raises(InputError, match="holds arrays"):
+        requests(path, fixed, IdFormat.HEX)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(InputError, match="damaged"):
+        requests(path, fixed)
