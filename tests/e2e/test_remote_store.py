@@ -201,7 +201,11 @@ def test_a_restart_in_an_outage_waits_and_never_goes_back_to_older_weights(fleet
     request = fleet.dlrm.request(np.random.default_rng(0), 5)
     with serve(tmp_path / "repo", "--store", server.url, "--threads=1") as running:
         server("DEL", *partitions)
-        running.backends()[0].kill()
+        (backend,) = running.backends()
+        triton = backend.parent()
+        backend.kill()
+        running.wait_for("run `ctrserve push`; model m is not served")
+        triton.kill()
         running.wait_for("waiting for another try: model m version 2 did not load")
         server("HDEL", "ctrserve:versions", version_of(versions[1]).id)
         running.wait_for("does not have m/2")
