@@ -40,12 +40,12 @@ def at(place: tuple[int, ...]) -> str:
 
 
 def _as_text(values: ArrayLike, name: str) -> Array:
-    array = np.array(values, object)
+    array = np.array(values, object, order="C")  # In any other order, `flat` would be a copy.
     flat = array.reshape(-1)
     for number, value in enumerate(flat):
         try:
-            flat[number] = value.decode() if isinstance(value, bytes) else "" + value
-        except (TypeError, UnicodeDecodeError) as error:
+            flat[number] = (value if isinstance(value, bytes) else str.encode(value)).decode()
+        except (TypeError, UnicodeError) as error:
             place = at(tuple(map(int, np.unravel_index(number, array.shape))))
             raise InputError(f"{name}: {place} is {value!r:.50}, not UTF-8 text") from error
     return array

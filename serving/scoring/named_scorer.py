@@ -38,6 +38,10 @@ class NamedReply:
 Result = NamedReply | InputError | StoreError
 
 
+class _IndexFailure(GraphFailure):
+    """The index graph fails on a request, so none of its ids has been looked up."""
+
+
 @dataclass(slots=True)
 class NamedBatch:
     """What came of a batch of requests."""
@@ -62,6 +66,7 @@ class NamedScorer:
         self._lookups = [
             PlannedLookup(item, tables.schema, info.wrap_rows) for item in info.lookups
         ]
+        self._led_by_rows = self._indices_led_by_rows() if info.signature.batched else set()
         self._tile_values = None  # how many of a request's values make a tile
         if threads and info.signature.batched:
             vector_bytes = sum(4 * b.rows * b.layout.width for b in self.bags(self.example))
@@ -99,9 +104,8 @@ class NamedScorer:
         """Count each table's known and unknown ids in a checked request, as [tables, 2]."""
         counts = np.zeros((len(self._tables.names), 2), np.int64)
         for bags in self.bags(request):
-            np.add.at(
-                counts, bags.layout.features["table"], self._tables.id_counts(bags).sum(axis=0)
-            )
+            tables = bags.layout.features["table"].astype(np.int64)
+            np.add.at(counts, tables, self._tables.id_counts(bags).sum(axis=0))
         return counts // 2 if self._at_least_two_rows(request) is not request else counts
 
     def _score_group(
@@ -112,10 +116,10 @@ class NamedScorer:
         joined = {name: np.concatenate([r[name] for r in requests]) for name in requests[0]}
         try:
             reply = self._run(joined, batch, dry_run=dry_run)
-        except GraphFailure:
-            dry_run = True  # The lookup may have seen these ids once already.
-        except LostRows:
+        except (_IndexFailure, LostRows):
             pass
+        except GraphFailure:
+            dry_run = True  # The lookup has seen these ids once already.
         else:
             if all(output.shape[:1] == (rows_of(joined),) for output in reply.outputs.values()):
                 return _split(reply, requests)
@@ -141,10 +145,24 @@ class NamedScorer:
     def _run(
         self, request: Tensors, batch: NamedBatch, *, dry_run: bool, default_lost_rows: bool = False
     ) -> NamedReply:
-        started = time.perf_counter()
         inputs = self._at_least_two_rows(request)
-        tiles = self._tiles(inputs)
-        indices = [self._index.run(tile) for tile in tiles]
+        replies = self._run_tiles(self._tiles(inputs), batch, dry_run, default_lost_rows)
+        if len(replies) > 1 and not _can_join(replies):  # The values decide an output's shape.
+            replies = self._run_tiles([inputs], batch, True, default_lost_rows)
+        reply = replies[0] if len(replies) == 1 else _joined(replies)
+        if inputs is not request:
+            reply.outputs = take_rows(reply.outputs, slice(1))
+            reply.lost_ids = None if reply.lost_ids is None else reply.lost_ids[:1]
+        return reply
+
+    def _run_tiles(
+        self, tiles: list[Tensors], batch: NamedBatch, dry_run: bool, default_lost_rows: bool
+    ) -> list[NamedReply]:
+        started = time.perf_counter()
+        try:
+            indices = [self._index.run(tile) for tile in tiles]
+        except GraphFailure as failure:
+            raise _IndexFailure(str(failure)) from failure
         lookups = [(lookup, own[lookup.index]) for own in indices for lookup in self._lookups]
         pooled = self._tables.pool_many(
             [lookup.bags(index) for lookup, index in lookups],
@@ -160,15 +178,11 @@ class NamedScorer:
                 values[lookup.vectors] = lookup.shaped(index, vectors)
             lost_ids = None
             if pooled.lost_ids is not None:
-                lost_ids = self._by_row(tile, [i for _, i in lookups[own]], pooled.lost_ids[own])
+                lost_ids = self._by_row(tile, indices[number], pooled.lost_ids[own])
             replies.append(NamedReply(self._dense.run(values), pooled.delta, lost_ids))
-        reply = replies[0] if len(replies) == 1 else _joined(replies)
-        if inputs is not request:
-            reply.outputs = take_rows(reply.outputs, slice(1))
-            reply.lost_ids = None if reply.lost_ids is None else reply.lost_ids[:1]
         batch.lookup_seconds += looked_up - started
         batch.compute_seconds += time.perf_counter() - looked_up
-        return reply
+        return replies
 
     def _tiles(self, request: Tensors) -> list[Tensors]:
         """Split a large batch into parts whose activations stay in the processor's cache."""
@@ -184,11 +198,23 @@ class NamedScorer:
         edges = [rows * number // count for number in range(count + 1)]
         return [take_rows(request, slice(*edge)) for edge in itertools.pairwise(edges)]
 
-    def _by_row(self, tile: Tensors, indices: Sequence[Int64s], lost: Sequence[Int32s]) -> Int32s:
+    def _indices_led_by_rows(self) -> set[str]:
+        """Name the indices whose first axis is the batch. At one size, that could be chance."""
+        names = {lookup.index for lookup in self._lookups}
+        for rows in (2, 3):
+            request = take_rows(self.example, np.zeros(rows, int))
+            names &= {
+                n for n, index in self._index.run(request).items() if index.shape[:1] == (rows,)
+            }
+        return names
+
+    def _by_row(self, tile: Tensors, indices: Tensors, lost: Sequence[Int32s]) -> Int32s:
         """Total the lost ids of each lookup, as `NamedReply.lost_ids` has them."""
         totals = np.zeros(rows_of(tile) if self.signature.batched else 1, np.int32)
-        for index, own in zip(indices, lost, strict=True):
-            parts = len(totals) if index.shape[:1] == totals.shape else 1
+        for lookup, own in zip(self._lookups, lost, strict=True):
+            index = indices[lookup.index]
+            by_row = lookup.index in self._led_by_rows and index.shape[:1] == totals.shape
+            parts = len(totals) if by_row else 1
             totals += own.reshape(parts, len(own) // parts).sum(axis=1, dtype=np.int32)
         return totals
 
@@ -221,6 +247,10 @@ class NamedScorer:
         except GraphFailure:
             return True
         return False
+
+
+def _can_join(replies: Sequence[NamedReply]) -> bool:
+    return len({tuple(o.shape[1:] for o in reply.outputs.values()) for reply in replies}) == 1
 
 
 def _joined(replies: Sequence[NamedReply]) -> NamedReply:

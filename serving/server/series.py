@@ -69,8 +69,8 @@ class Histogram:
     def observe(self, values: Array) -> None:
         """Count some values. They reach the page at the next `update`."""
         self._counts += [values.size, *(np.count_nonzero(values <= b) for b in self._bounds)]
-        # A user's graph may score below 0, and a counter cannot fall.
-        self._sum += max(0.0, float(values.sum(dtype=np.float64)))
+        # A user's graph may score below 0 or infinitely, and a counter cannot fall.
+        self._sum += max(0.0, float(values[np.isfinite(values)].sum(dtype=np.float64)))
 
     def update(self) -> int:
         """Send the counts to the page, and return how many series had changed."""

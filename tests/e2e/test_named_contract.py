@@ -15,15 +15,32 @@ from tests.support.dlrm import Dlrm
 from tests.support.plain import plain_infer
 from tests.support.ranker import Ranker
 from tests.support.servers import eventually, serve
+from tests.support.small_graphs import TABLE, publish_graph
+
+ODD_NAME = 'a "b" \\ é:0/%s'
+# It is unbatched, since it has a scalar.
+EVERY_TYPE = """
+g (int64[n] ids, float16[n] half, bool[n] flag, double scale, string[n] text)
+    => (double total, float16[n] half_out, bool[n] flag_out, string[n] text_out) {
+    rows = Gather(table, ids)
+    wide = Cast<to = 11>(rows)
+    sum = ReduceSum<keepdims = 0>(wide)
+    total = Mul(sum, scale)
+    half_out = Identity(half)
+    flag_out = Not(flag)
+    text_out = Identity(text)
+}
+"""
 
 
 @pytest.fixture(scope="module")
 def ranker(tmp_path_factory):
-    """Its repository also has the same graph unbatched as `alone`, and a `packed` model."""
+    """Its repository also has the same graph unbatched as `alone`, `types` and `packed`."""
     ranker = Ranker(tmp_path_factory.mktemp("named"))
     repository = ranker.version.parents[1]
     alone = Ranker(tmp_path_factory.mktemp("alone"), unbatched=True)
     shutil.move(alone.version.parent, repository / "alone")
+    publish_graph(EVERY_TYPE, repository, "types", {"text": ODD_NAME})
     Dlrm().publish(repository, "packed")
     return ranker
 
@@ -78,6 +95,29 @@ def test_bad_input_is_named(opened, ranker, change, message):
     with pytest.raises((InputError, ServerError), match=message) as refusal:
         opened("ranker").infer(request)
     assert getattr(refusal.value, "status", "INVALID_ARGUMENT") == "INVALID_ARGUMENT"
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_every_type_a_scalar_and_an_odd_name_pass_through(opened, count):
+    values = {"ids": [1, 2], "half": [0.5, 2], "flag": [True, False], ODD_NAME: ["é\0", ""]}
+    request = {name: own[:count] for name, own in values.items()}
+    outputs = opened("types").infer(request | {"scale": 2})
+    assert [output.dtype for output in outputs.values()] == [float, np.float16, bool, object]
+    assert {name: output.tolist() for name, output in outputs.items()} == {
+        "total": 2 * TABLE[1 : 1 + count].sum(),
+        "half_out": request["half"],
+        "flag_out": [False, True][:count],
+        "text_out": request[ODD_NAME],
+    }
+
+
+@pytest.mark.server
+def test_an_infinite_output_stays_out_of_the_sum_of_scores(server):
+    request = {"ids": [1], "half": [0], "flag": [True], ODD_NAME: [""]}
+    with Client(server.grpc, "types") as client:
+        assert client.infer(request | {"scale": np.inf})["total"] == np.inf
+        client.infer(request | {"scale": 1e6})
+    eventually(lambda: 1e6 < server.metric("score_sum", "types") < np.inf)
 
 
 def test_infer_works_on_a_packed_model_and_predict_only_there(opened):
