@@ -3,14 +3,15 @@
 import itertools
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from loadtests.bench.rounds import interleave, print_markdown, processor, rate, ratio
+from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
 from loadtests.fixtures.traces import zipf_rows
 from serving.convert.named.pipeline import convert_graph, read_graph_source
 from serving.convert.spec import Spec
@@ -104,6 +105,19 @@ def _export(model: DeepFm | Din, path: Path) -> None:
         )
 
 
+def _time(
+    engine: Engine, session: Any, requests: list[Tensors], batches: int
+) -> dict[str, Seconds]:
+    for request in requests[:8]:
+        (expected,) = session.run(["p"], request)
+        np.testing.assert_allclose(engine.infer(request)["p"], expected, atol=1e-5)
+    contenders: dict[str, Callable[[int], object]] = {
+        "ours": lambda number: engine.infer(requests[number % REQUESTS]),
+        "peer": lambda number: session.run(["p"], requests[number % REQUESTS]),
+    }
+    return interleave(contenders, batches, ROUNDS)
+
+
 def _compare(label: str, model: DeepFm | Din, folder: Path) -> Iterator[list[str]]:
     path = folder / f"{label}.onnx"
     _export(model, path)
@@ -112,22 +126,9 @@ def _compare(label: str, model: DeepFm | Din, folder: Path) -> Iterator[list[str
     for rows in ROWS:
         rng = np.random.default_rng(rows)
         requests = [model.request(rng, rows) for _ in range(REQUESTS)]
-        for request in requests[:8]:
-            (expected,) = session.run(["p"], request)
-            np.testing.assert_allclose(engine.infer(request)["p"], expected, atol=1e-5)
-        seconds = interleave(
-            {
-                "ours": lambda n, own=requests: engine.infer(own[n % REQUESTS]),  # type: ignore[misc]
-                "peer": lambda n, own=requests: session.run(["p"], own[n % REQUESTS]),  # type: ignore[misc]
-            },
-            batches=16 if rows > 1 else 256,
-            rounds=ROUNDS,
-        )
-        yield [
-            f"{label}, {rows}",
-            rate(rows, seconds["ours"]),
-            ratio(seconds["ours"], seconds["peer"]),
-        ]
+        seconds = _time(engine, session, requests, batches=16 if rows > 1 else 256)
+        ours, peer = seconds["ours"], seconds["peer"]
+        yield [f"{label}, {rows}", rate(rows, ours), ratio(ours, peer)]
 
 
 def main() -> None:
