@@ -90,7 +90,7 @@ class _Probe:
         """Add rows with extreme values, which show a scale that is taken from the whole batch."""
         for factor in (_OUTLYING, -_OUTLYING):
             joined = {
-                name: np.concatenate([array, array * factor if array.dtype.kind == "f" else array])
+                name: np.concatenate([array, _scaled(array, factor)])
                 for name, array in self._request.items()
             }
             with contextlib.suppress(GraphFailure):  # The graph need not accept such values.
@@ -125,6 +125,12 @@ class _Probe:
                 agree = np.array_equal(output, expected)
             if not agree:
                 raise _Unbatched(f"a row's {name} depends on the other rows")
+
+
+def _scaled(array: Array, factor: int) -> Array:
+    """Multiply floats, in their own type: NumPy 1 would widen float16."""
+    with np.errstate(over="ignore"):
+        return array * array.dtype.type(factor) if array.dtype.kind == "f" else array
 
 
 def _led_by(rows: int, outputs: Tensors) -> Tensors:
