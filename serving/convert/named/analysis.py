@@ -61,10 +61,12 @@ def analyse(
     *,
     unbatched: bool,
     replaced: Collection[str],
+    has_expected: bool = False,
 ) -> Analysis:
     """Cut a graph, and check that against its `source`, which is the graph before any rewrite.
 
     The rows of the `replaced` tables come from elsewhere, so their ids may be beyond the graph's.
+    If the result will be checked against expected outputs, the source need accept no request.
     """
     tables = tables_of(sites)
     in_fp16 = any(array.dtype == np.float16 for array in graph.constants.values())
@@ -102,8 +104,9 @@ def analyse(
         CheckedRequest(r, _source_outputs(source_run, r)) for r in requests if is_accepted(r)
     ]
     by_row = () if batching.unbatched_because else _led_by_rows(trial, probes[0])
+    of_plain = [CheckedRequest(r, trial(r)) for r in requests if has_expected and not checked]
     cut = _checked_cut(
-        folded_cut(graph, sites, constants, by_row), plain, tables, checked, tolerance
+        folded_cut(graph, sites, constants, by_row), plain, tables, checked or of_plain, tolerance
     )
     outputs = _outputs(graph, inputs, [trial(request) for request in requests], batching)
     signature = NamedSignature(inputs, outputs, not batching.unbatched_because)
@@ -127,7 +130,7 @@ def largest_difference(run: Run, checked: Sequence[CheckedRequest]) -> float:
             differs = output != expected
             if expected.dtype.kind == "f":
                 differs &= ~(np.isnan(output) & np.isnan(expected))
-                ours, theirs = np.float64(output[differs]), np.float64(expected[differs])
+                ours, theirs = (array[differs].astype(np.float64) for array in (output, expected))
                 errors = np.abs(ours - theirs) / np.maximum(1, np.abs(theirs))
                 largest = max(largest, np.nan_to_num(errors, nan=np.inf).max(initial=0))
             elif np.any(differs):

@@ -57,6 +57,7 @@ class GraphSource:
     wrap_rows: Mapping[str, int] = field(default_factory=dict)
     # What the whole model gives with those rows, if that is known.
     expected: Sequence[CheckedRequest] = ()
+    expected_tolerance: float = 0.0  # if another runtime gave those outputs, and rounds otherwise
     release: Callable[[], None] = lambda: None  # frees the pages of the graph's mapped files
 
 
@@ -120,6 +121,7 @@ def convert_graph(
         source.example,
         unbatched=unbatched,
         replaced=replacements,
+        has_expected=bool(source.expected),
     )
     tied = _tied(graph, tables, analysis, replacements)
     sources = [prepare(_rows(table, replacements.get(table.name), dtype)) for table in tables]
@@ -150,9 +152,8 @@ def convert_graph(
         report("Checking", 0, None)
         expected = source.expected if replacements else [*source.expected, *analysis.checked]
         rounding = max(sample.rounding for sample in samples)
-        error = _check_written(
-            folder, samples, expected, np.inf if rounding else analysis.tolerance
-        )
+        tolerance = max(analysis.tolerance, source.expected_tolerance)
+        error = _check_written(folder, samples, expected, np.inf if rounding else tolerance)
         schema = read_manifest(folder).schema
         published = version.publish()
     large = {n: a for n, a in analysis.cut.constants.items() if a.nbytes >= LARGE_BYTES}
