@@ -88,19 +88,23 @@ class DataFlow(TorchDispatchMode):
     """The origins of all values in one run. Number the inputs, and run the code in `following`.
 
     `ids` are the numbers of the input elements that are known to be ids. The branches whose
-    positions are in `inverted` go the other way.
+    positions are in `inverted` go the other way. `admits_nan` is whether a request may hold NaN.
     """
 
-    def __init__(self, ids: Tensor | None = None, inverted: Collection[int] = ()) -> None:
+    def __init__(
+        self, ids: Tensor | None = None, inverted: Collection[int] = (), *, admits_nan: bool = False
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.branches: list[tuple[int, int]] = []  # each condition's recipe and source
         self.escapes: list[Escape] = []
         self.escaped_weights: set[object] = set()
+        self.gave_item = False  # whether `item()` has returned something that can only be compared
         self._ids = torch.empty(0, dtype=torch.int64) if ids is None else ids
         self._inverted = inverted
         self._storages: dict[Any, _Storage] = {}
         self._source_of_origin = torch.arange(FIRST_COPY)
         self._is_paused = False
+        self._admits_nan = admits_nan
 
     def number(self, tensor: Tensor) -> Tensor:
         """Give each element of an input a number of its own, and return the numbers."""
@@ -192,8 +196,10 @@ class DataFlow(TorchDispatchMode):
         source = max(map(self.source, operands), default=CONSTANT)
         moved = self._moved(name, args, kwargs)
         result = func(*args, **kwargs)
-        if name == "isnan" and not self.history(args[0]).computed_by and not result.any():
-            source = CONSTANT  # The server lets no NaN into the dense part.
+        if name == "isnan" and not (
+            self._admits_nan or self.history(args[0]).computed_by or result.any()
+        ):
+            source = CONSTANT  # The server lets no NaN into a packed model's dense part.
         weights = frozenset[object]().union(*(self.history(t).weights for t in operands))
         if isinstance(result, bool) and source:
             self.escaped_weights |= weights
@@ -318,6 +324,7 @@ class _PythonLooks(TorchFunctionMode):
             if name == "__deepcopy__" and source:  # It would copy the storage as bytes.
                 return args[0].clone()
             if source == FROM_IDS and args[0].dtype != torch.bool:
+                flow.gave_item = True
                 return _ComparedOnly(args[0], flow)
         if name in _ESCAPES or (name in _TO_NUMBERS and args[0].dtype != torch.bool):
             for tensor in _tensors(args):

@@ -176,7 +176,9 @@ class LookupTrace:
                 "as another input"
             )
         require_one_graph(run)
-        if looks := [escape.how for escape in run.flow.escapes if not escape.is_in_torch]:
+        looks = [escape.how for escape in run.flow.escapes if not escape.is_in_torch]
+        self.reads_values = bool(looks)
+        if looks:
             log.warning(
                 "warning: the module reads values in Python, through %s. If they steer its code, "
                 "only the example's path is served.",

@@ -3,7 +3,7 @@
 import dis
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -44,6 +44,19 @@ class LookupCall:
     is_feature: bool  # whether its ids are the input's; any other lookup stays in the graph
 
 
+class FollowedRun(Protocol):
+    """A run under a `DataFlow`, which can be repeated with some branches going the other way."""
+
+    flow: DataFlow
+
+    @property
+    def graph(self) -> tuple[int, ...]: ...
+
+    def run(self) -> Any: ...
+
+    def with_inverted(self, inverted: tuple[int, ...]) -> Self: ...
+
+
 class TracedRun:
     """A run of a module on a copy of its example. `ids` and `inverted` are as in `DataFlow`.
 
@@ -71,6 +84,9 @@ class TracedRun:
                 self.numbers[number] = flow.number(leaf)
             else:
                 flow.mark(leaf, FROM_VALUES, hash(("leaf", number)))
+
+    def with_inverted(self, inverted: tuple[int, ...]) -> "TracedRun":
+        return TracedRun(self.example, self.ids, inverted)
 
     def run(self) -> Any:
         """Run the module, and return its output."""
@@ -121,7 +137,13 @@ class TracedRun:
 
 
 def require_one_graph(usual: TracedRun) -> None:
-    """Refuse a module that would compute in another way if a Python condition went the other way.
+    """Refuse a module that computes in another way if a Python condition goes the other way."""
+    if (source := steering_source(usual)) is not None:
+        raise _branches_on(source)
+
+
+def steering_source(usual: FollowedRun) -> int | None:
+    """Return the source of a Python condition that changes what is computed, if there is one.
 
     A branch that only raises an error is a check of the input, and one that only logs is harmless.
     """
@@ -130,24 +152,24 @@ def require_one_graph(usual: TracedRun) -> None:
     waiting = [((place,), source) for place, (_, source) in enumerate(usual.flow.branches)]
     for _ in range(_MOST_RUNS):
         if not waiting:
-            return
+            return None
         inverted, source = waiting.pop()
-        other = TracedRun(usual.example, usual.ids, inverted)
+        other = usual.with_inverted(inverted)
         try:
             with warnings.catch_warnings(action="ignore"):
                 other.run()
         except Exception as error:
             if isinstance(error, InputError) or not _is_deliberate(error):
-                raise _branches_on(source) from error
+                return source
             skipped = set()
         else:
             if other.graph != usual.graph or len(other.flow.escapes) > len(usual.flow.escapes):
-                raise _branches_on(source)
+                return source
             skipped = known
         for place, (recipe, _) in enumerate(other.flow.branches):
             if place > inverted[-1] and recipe not in skipped:
                 waiting.append(((*inverted, place), source))
-    raise _branches_on(max(source for _, source in usual.flow.branches))
+    return max(source for _, source in usual.flow.branches)
 
 
 def _is_deliberate(error: Exception) -> bool:

@@ -1,4 +1,4 @@
-"""What a live module does with its ids: `convert_module` serves it rightly, or refuses it."""
+"""What a live module does with its ids: a packed model serves it rightly, or is refused."""
 
 import contextlib
 import copy
@@ -36,7 +36,7 @@ class Ruled(nn.Module):
 
 def convert(module, repo):
     example = (torch.tensor([0.5, 0.25, 0.75]), torch.tensor([1, 2, 3]))
-    return serving.convert_module(module, example, repo, "m")
+    return serving.convert_module(module, example, repo, "m", "packed")
 
 
 def assert_right(module, repo, ids=range(ROWS)):
@@ -325,7 +325,9 @@ class Bags(nn.Module):
 )
 def test_rules_for_flat_ids_with_offsets(repo, rule, cause):
     with pytest.raises(InputError, match=cause):
-        serving.convert_module(Bags(rule), (torch.arange(1, 4), torch.arange(2)), repo, "m")
+        serving.convert_module(
+            Bags(rule), (torch.arange(1, 4), torch.arange(2)), repo, "m", "packed"
+        )
 
 
 def test_columns_that_are_read_with_offsets_keep_their_own_names(repo):
@@ -368,7 +370,9 @@ def test_torchrecs_own_collection(repo):
 
     dense, features = torch.rand(2, 2), jagged(torch.arange(1, 6), [1, 2, 0, 2])
     with pytest.raises(InputError, match="remainder"):
-        serving.convert_module(Wrapped(wrapping), (dense, features), repo, "m", output="logit")
+        serving.convert_module(
+            Wrapped(wrapping), (dense, features), repo, "m", "packed", output="logit"
+        )
     module = Wrapped(lambda features: features)
     serving.convert_module(module, (dense, features), repo, "m", output="logit")
     scores = serving.Engine.load(repo / "m").predict(dense.numpy(), [[7, 9], [8, 10]])

@@ -1,4 +1,4 @@
-"""Live torch modules, through `convert_module`."""
+"""Live torch modules, as packed models."""
 
 from types import SimpleNamespace
 
@@ -155,7 +155,7 @@ def branching(net, x, *_):
 def test_unsupported_modules(repo, forward, table, cause):
     with pytest.raises(InputError, match=cause):
         serving.convert_module(
-            Net(forward, 1, e=table), torch.arange(1, 5), repo, "m", output="logit"
+            Net(forward, 1, e=table), torch.arange(1, 5), repo, "m", "packed", output="logit"
         )
     assert not repo.exists()
 
@@ -164,10 +164,10 @@ def test_a_masked_sequence_is_refused_even_if_the_example_has_no_padding(repo):
     model = DCN([SequenceFeature("seen", 9, 4, pooling="mean", padding_idx=0)], 1, MLP)
     nn.init.normal_(model.embedding.embed_dict["seen"].weight)
     with pytest.raises(InputError, match="padding mask"):
-        serving.convert_module(model, {"seen": torch.randint(1, 9, (4, 3))}, repo, "m")
+        serving.convert_module(model, {"seen": torch.randint(1, 9, (4, 3))}, repo, "m", "packed")
 
 
 def test_a_module_with_no_final_sigmoid_must_say_what_it_returns(repo):
     net = Net(lambda n, x, *_: n.e(x), 1, e=nn.Embedding(9, 1))
     with pytest.raises(InputError, match='say what Net returns: output="logit"'):
-        serving.convert_module(net, torch.arange(4), repo, "m")
+        serving.convert_module(net, torch.arange(4), repo, "m", "packed")
