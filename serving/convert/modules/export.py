@@ -23,7 +23,12 @@ from serving.convert.example import Embedding, unsupported_module
 from serving.convert.modules import jagged
 from serving.convert.modules.branches import SizeLooks
 from serving.convert.modules.call import ModuleCall, as_tensors, first_line
-from serving.convert.modules.exporter_faults import OPSET, mended_calls, mended_exporter
+from serving.convert.modules.exporter_faults import (
+    OPSET,
+    mend_integer_bounds,
+    mended_calls,
+    mended_exporter,
+)
 from serving.convert.modules.plain_lookups import PlainLookups
 from serving.convert.modules.torchrec_tables import reading_raw_ids
 from serving.convert.named.graph import declared, is_op, reads
@@ -104,6 +109,7 @@ def export(
         cause = first_line(error).partition("  [Caused by")[0]
         raise unsupported_module(f"torch cannot export it to ONNX: {cause}") from error
     model = onnx.load_from_string(file.getvalue())
+    mend_integer_bounds(model)
     _rename(model.graph, given | returned)
     used = {value.name for value in model.graph.input}
     arrays = {name: _shared(name, weight) for weight, name in weights.items() if name in used}
@@ -158,7 +164,8 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
         return names.get(name, name and f"module/{name}")
 
     for part in (graph, *(inner for node in graph.node for inner in nested_graphs(node))):
-        for value in (*part.input, *part.output, *part.value_info, *part.initializer):
+        values: list[Any] = [*part.input, *part.output, *part.value_info, *part.initializer]
+        for value in values:
             value.name = renamed(value.name)
         for node in part.node:
             node.input[:] = map(renamed, list(node.input))

@@ -1,19 +1,27 @@
-"""Mends for operators that rankers use, and that torch's exporter refuses or gets wrong."""
+"""Mends for operators that rankers use, and that the exporter or ONNX Runtime gets wrong."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import onnx
 import torch
+from onnx import helper
 from torch import Tensor, nn
-from torch.onnx import symbolic_helper
-from torch.onnx._internal.torchscript_exporter import _type_utils, symbolic_opset14
+from torch.onnx import symbolic_helper, utils
+from torch.onnx._internal.torchscript_exporter import (
+    _type_utils,
+    symbolic_opset10,
+    symbolic_opset14,
+)
 from torch.overrides import TorchFunctionMode
 
 OPSET = 18  # the first with bitwise operators, and in which a scatter can take a maximum
 
 _BITWISE = ("and", "or", "xor")
+# How an operator's first input is tested against each of the others, which then takes its place.
+_EXCEEDS = {"Max": ("Less",), "Min": ("Greater",), "Clip": ("Less", "Greater")}
 
 
 @contextlib.contextmanager
@@ -30,15 +38,42 @@ def mended_exporter() -> Iterator[None]:
     translations: dict[str, Callable[..., Any]] = {
         "aten::scaled_dot_product_attention": _attention,
         "aten::unflatten": _unflatten,
+        "aten::floor_divide": symbolic_opset10._floor_divide,  # Its own rounds to zero.
     }
     for name in _BITWISE:
         for operator in (f"aten::__{name}_", f"aten::bitwise_{name}"):
             translations[operator] = _bitwise(name.title())
     with contextlib.ExitStack() as stack:
         for operator, translation in translations.items():
-            torch.onnx.register_custom_op_symbolic(operator, translation, OPSET)
-            stack.callback(torch.onnx.unregister_custom_op_symbolic, operator, OPSET)
+            utils.register_custom_op_symbolic(operator, translation, OPSET)
+            stack.callback(utils.unregister_custom_op_symbolic, operator, OPSET)
         yield
+
+
+def mend_integer_bounds(model: onnx.ModelProto) -> None:
+    """Write Max, Min and Clip of int64 as comparisons. ONNX Runtime misorders ids from 2^31 on."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    integers = {
+        value.name
+        for value in (*inferred.input, *inferred.value_info, *inferred.output)
+        if value.type.tensor_type.elem_type == onnx.TensorProto.INT64
+    }
+    nodes = []
+    for node in model.graph.node:
+        tests = _EXCEEDS.get(node.op_type, ())
+        if len(node.input) - 1 > len(tests) or not tests or node.output[0] not in integers:
+            nodes.append(node)
+            continue
+        value, output = node.input[0], node.output[0]
+        for test, bound in zip(tests, node.input[1:], strict=False):
+            if bound:
+                exceeds, bounded = f"{output}/{test}", f"{output}/not{test}"
+                nodes.append(helper.make_node(test, [value, bound], [exceeds]))
+                nodes.append(helper.make_node("Where", [exceeds, bound, value], [bounded]))
+                value = bounded
+        nodes.append(helper.make_node("Identity", [value], [output]))
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
 
 
 class _EqualCalls(TorchFunctionMode):
@@ -46,6 +81,10 @@ class _EqualCalls(TorchFunctionMode):
         match getattr(func, "__name__", ""), args:
             case "__rshift__" | "bitwise_right_shift", (Tensor() as ids, int(bits)) if bits < 63:
                 return torch.div(ids, 1 << bits, rounding_mode="floor")  # It would round to zero.
+            case "index_add" | "index_add_" as name, (total, 0, index, rows) if not kwargs:
+                # It would keep one of the rows that have the same index.
+                places = index.long()[(..., *[None] * (rows.ndim - 1))].expand_as(rows)
+                return getattr(total, name.replace("index", "scatter"))(0, places, rows)
             case "softmax", (Tensor(ndim=0) as value, *_):
                 return torch.ones_like(value)
             case "__setitem__", (rows, Tensor(dtype=torch.bool) as mask, int() | float() as fill):
@@ -70,7 +109,7 @@ def _bitwise(operator: str) -> Callable[..., Any]:
 
 def _unflatten(graph: Any, value: Any, axis: Any, sizes: Any) -> Any:
     """Split an axis. The exporter loses the rank here, and so fixes self-attention's length."""
-    rank, place = value.type().dim(), symbolic_helper._get_const(axis, "i", "dim")
+    rank, place = value.type().dim(), int(axis.node().t("value"))
     shape = [
         graph.op("Gather", graph.op("Shape", value), _constant(graph, [n], torch.int64))
         for n in range(rank)

@@ -9,13 +9,20 @@ from onnx import helper
 from torch import Tensor, nn
 
 from embedding_backend.base.errors import FormatError
+from embedding_backend.formats.source import short_list
 from embedding_backend.store.codecs import RowType
 from serving.convert.example import unsupported_module
 from serving.convert.modules.branches import require_one_path
-from serving.convert.modules.call import ModuleCall, as_tensors
+from serving.convert.modules.call import ModuleCall
 from serving.convert.modules.export import Export, export, exportable, weight_names
 from serving.convert.modules.plain_lookups import PlainLookups
-from serving.convert.modules.sizes import AxisGroup, other_values, small_example, varying_axes
+from serving.convert.modules.sizes import (
+    AxisGroup,
+    huge_ids,
+    other_values,
+    small_example,
+    varying_axes,
+)
 from serving.convert.modules.torchrec_tables import hashed_tables, is_sharded, unsharded
 from serving.convert.named.analysis import CheckedRequest, largest_difference
 from serving.convert.named.graph import EditedGraph
@@ -72,8 +79,7 @@ def _graph_source(call: ModuleCall, spec: Spec) -> GraphSource:
     if largest_difference(call.outputs, [example]) > TOLERANCE:
         raise unsupported_module("its output is random, or depends on earlier calls")
     require_traceable(call, example.inputs)
-    others = other_values(call, example.inputs)
-    same_size = [example, *(c for c in others if _has_sound_offsets(call, c.inputs))]
+    same_size = [example, *other_values(call, example.inputs)]
     groups = varying_axes(call, example.inputs)
 
     def exported_with(groups: Sequence[AxisGroup]) -> Export:
@@ -85,6 +91,7 @@ def _graph_source(call: ModuleCall, spec: Spec) -> GraphSource:
     if not hashed:  # Raw ids are no rows of the trace's tables, so only the result can be checked.
         run = _ExportRun(exported, tolerance)
         _check_values(run, same_size)
+        _warn_of_huge_ids(run, call, example.inputs)
         if len(kept := _followed_groups(run, groups)) < len(groups):
             exported, groups = exported_with(kept), kept
     resized = [c for group in groups for c in group.checked if not _has_size_one(c, group)]
@@ -138,6 +145,16 @@ def _check_values(run: _ExportRun, requests: Sequence[CheckedRequest]) -> None:
         )
 
 
+def _warn_of_huge_ids(run: _ExportRun, call: ModuleCall, example: Tensors) -> None:
+    """Name the inputs whose arithmetic is not exact in 64 bits. Most inputs never need that."""
+    if names := [name for name in example if any(map(run.fault, huge_ids(call, example, name)))]:
+        log.warning(
+            "warning: with whole numbers above 2^53 in %s, the model differs from the module, as "
+            "where sum() adds ids. Do not send such values.",
+            short_list(names),
+        )
+
+
 def _followed_groups(run: _ExportRun, groups: Sequence[AxisGroup]) -> list[AxisGroup]:
     """Check an export at other sizes, and return the groups whose size it has not fixed."""
     kept = []
@@ -152,21 +169,11 @@ def _followed_groups(run: _ExportRun, groups: Sequence[AxisGroup]) -> list[AxisG
             )
         else:
             log.warning(
-                "warning: requests must have the example's size in %s, since the trace has fixed it, "
+                "warning: requests must have the example's size in %s. The trace has fixed it, "
                 "as a Python loop or branch on that size does.",
                 ", ".join(f"axis {axis} of {name}" for name, axis in group.axes),
             )
     return kept
-
-
-def _has_sound_offsets(call: ModuleCall, request: Tensors) -> bool:
-    """Tell whether a request passes the export's checks, which are stricter than torch's."""
-    try:
-        with exportable(call.module, PlainLookups()):
-            call(as_tensors(request))
-    except (IndexError, RuntimeError):
-        return False
-    return True
 
 
 def _has_size_one(checked: CheckedRequest, group: AxisGroup) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from serving.convert.modules.call import ModuleCall
-from serving.convert.modules.export import Axis
+from serving.convert.modules.call import ModuleCall, as_tensors
+from serving.convert.modules.export import Axis, exportable
+from serving.convert.modules.plain_lookups import PlainLookups
 from serving.convert.named.analysis import CheckedRequest
 from serving.protocol.named import Tensors, take_rows
 
@@ -16,6 +17,7 @@ _MOST_GROUPS = 200  # that are tried, of the axes that have one size
 # Sizes far from the example's show a Python condition on a size.
 _MANY_ROWS = 300
 _LONG = (33, 130, 600)
+_HUGE_ID = 1 << 56  # too large for a float, and for a size that anything could be given
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class AxisGroup:
 
     @property
     def is_batch(self) -> bool:
-        return self.axes[0][1] == 0
+        return any(axis == 0 for _, axis in self.axes)
 
 
 def small_example(call: ModuleCall) -> CheckedRequest:
@@ -53,14 +55,24 @@ def other_values(call: ModuleCall, example: Tensors) -> list[CheckedRequest]:
     return [found for request in requests if (found := _tried(call, request))]
 
 
+def huge_ids(call: ModuleCall, example: Tensors, name: str) -> list[CheckedRequest]:
+    """Try raw 64-bit ids of both signs in one input, as a module that hashes them accepts."""
+    if example[name].dtype != np.int64:
+        return []
+    ids = np.random.default_rng(0).integers(_HUGE_ID, 2 * _HUGE_ID, example[name].shape)
+    return [found for sign in (1, -1) if (found := _tried(call, example | {name: sign * ids}))]
+
+
 def varying_axes(call: ModuleCall, example: Tensors) -> list[AxisGroup]:
     """Find the axes at whose other sizes the module runs. A later axis of size 1 is fixed."""
     firsts = _first_axes(example)
     groups = _batch_groups(call, example, [firsts]) or _batch_groups(
         call, example, list(_by_size(example, firsts).values())
     )
-    later = [(name, axis) for name, array in example.items() for axis in range(1, array.ndim)]
-    for size, axes in _by_size(example, later).items():
+    # A first axis may also vary with a later one, as where offsets are [tables, rows].
+    taken = {axis for group in groups for axis in group.axes}
+    every = [(name, axis) for name, array in example.items() for axis in range(array.ndim)]
+    for size, axes in _by_size(example, [axis for axis in every if axis not in taken]).items():
         # A module that picks columns accepts more of them too, but not fewer.
         other = size - 1 if size > 2 else size + 1
         left = set(axes)
@@ -76,6 +88,9 @@ def varying_axes(call: ModuleCall, example: Tensors) -> list[AxisGroup]:
 def _tried(call: ModuleCall, request: Tensors) -> CheckedRequest | None:
     request = {name: np.array(array, order="C") for name, array in request.items()}
     try:
+        # This form comes first, since it refuses bad offsets that torch's kernels would trust.
+        with exportable(call.module, PlainLookups()):
+            call(as_tensors(request))
         return CheckedRequest(request, call.outputs(request))
     except Exception:  # A module may refuse a request in any way.
         return None

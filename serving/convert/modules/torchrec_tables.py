@@ -87,7 +87,8 @@ def _mappers(managed: Any) -> Any:
 
 
 def _unmapped(managed: Any, features: Any, *_: Any, **__: Any) -> tuple[Any, None]:
-    by_key, hashed = features.to_dict(), {}
+    by_key = features.to_dict()
+    hashed: dict[str, Any] = {}
     for config in managed._managed_collision_collection.embedding_configs():
         own = {name: by_key[name] for name in config.feature_names}
         hashed |= _mappers(managed)[config.name].preprocess(own)

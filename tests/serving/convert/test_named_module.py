@@ -245,6 +245,35 @@ def test_operators_that_torch_exports_wrongly(repo, forward):
     assert_serves(engine, net, t([[0] * 6, [5, 19, 1, 7, 0, 0]]))
 
 
+def test_arithmetic_on_raw_ids_is_exact(repo, caplog):
+    def forward(net, x):
+        ids = (x // 7, x.clamp(-9, 1000), x.clamp(min=5), torch.minimum(x, -x), x >> 2)
+        rows = net.e(torch.stack(ids) % 19)
+        return rows[:1].index_add(0, t([0] * 4), rows[1:])[0]
+
+    engine = named(net := Net(forward), torch.arange(3), repo)
+    assert "warning" not in caplog.text
+    assert_serves(engine, net, t([-1, (1 << 31) + 5, (1 << 62) + 12345, -(1 << 55) - 7] * 4))
+
+
+def test_a_sum_of_ids_that_is_not_exact_in_64_bits_gets_a_warning(repo, caplog):
+    engine = named(net := Net(lambda n, x: n.e(x.sum(1) % 19)), torch.randint(9, (4, 2)), repo)
+    assert "above 2^53 in x" in caplog.text
+    assert_serves(engine, net, torch.randint(1 << 40, (9, 2)))
+
+
+def test_offsets_and_ids_with_a_row_for_each_table(repo):
+    def request(rows):
+        return (
+            torch.rand(rows, 3),
+            torch.randint(20, (2, 2 * rows)),
+            torch.arange(rows).repeat(2, 1),
+        )
+
+    net = Net(lambda n, x, y, z: x + n.e(y[0], z[0]) * n.e(y[1], z[1]), e=nn.EmbeddingBag(20, 3))
+    assert_serves(named(net, request(4), repo), net, *request(9))
+
+
 def test_an_object_that_could_hide_inputs_is_refused(repo):
     net = Net(lambda n, x, y: n.e(x + y.ids))
     with pytest.raises(InputError, match="y is a SimpleNamespace"):
