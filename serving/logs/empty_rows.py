@@ -11,14 +11,17 @@ READ = "read as missing values; delete such lines if they are not rows"
 SKIPPED = "skipped, with no score; if they are rows, write NA as an input, and fill in any label"
 
 
-def data_rows(file: TabularFile, inputs: Collection[int]) -> Iterator[Row]:
+def data_rows(
+    file: TabularFile, inputs: Collection[int], *, text_first: bool = False
+) -> Iterator[Row]:
     """Yield the rows to score, given the positions of the model's inputs in the header.
 
-    The first line that may be either a row or a gap gets a warning.
+    The first line that may be either a row or a gap gets a warning. `text_first` is passed to
+    `TabularFile.rows`.
     """
     width = len(file.header or [])
     warned = False
-    for number, cells in file.rows():
+    for number, cells in file.rows(text_first=text_first):
         if any(cells) or file.is_parquet:
             is_row, is_doubtful = True, False
         elif file.has_one_column:  # `""` is an empty cell, but some programs write a blank line.

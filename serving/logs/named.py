@@ -6,6 +6,7 @@ unbatched model, each line is a whole request, and so is an .npz file.
 
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +20,11 @@ from embedding_backend.formats.source import natural_key, short_list
 from serving.logs.archive import array_names, is_archive, read_array
 from serving.logs.empty_rows import data_rows
 from serving.logs.ids import IdFormat, warn_if_doubtful
-from serving.logs.layout import LABEL_NAMES, ROW_NUMBER_NAMES
+from serving.logs.layout import LABEL_NAMES, MISSING, ROW_NUMBER_NAMES
 from serving.logs.named_cells import TRUTHS, Shape, TensorColumns, find_columns, size_of
 from serving.logs.tabular import Row, TabularFile, header_names
 from serving.protocol.named import NamedSignature, Tensors, rows_of, take_rows
-from serving.protocol.signature import ANY_SIZE
+from serving.protocol.signature import ANY_SIZE, TEXT
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,14 @@ def _read_columns(
     shapes = {tensor.name: tensor.shape[signature.batched :] for tensor in signature.inputs}
     if len({name.strip().lower() for name in shapes}) < len(shapes):
         raise InputError("the model has inputs whose names differ only in case; use an .npz file")
-    file = TabularFile(path, lambda names: all(_positions(shapes, names).values()), null="")
+
+    def is_header(names: list[str]) -> bool:
+        found = all(_positions(shapes, names).values())
+        return found and (
+            any(_named_positions(shapes, names).values()) or not _are_values(names, id_format)
+        )
+
+    file = TabularFile(path, is_header, null="")
     if (header := file.header) is None:
         raise _no_header(file, shapes)
     positions = _positions(shapes, header)
@@ -122,7 +130,8 @@ def _read_columns(
     read = {position for found in positions.values() for position in found}
     unread = {name: position for position, name in enumerate(header) if position not in read}
     label = next((unread[name] for name in LABEL_NAMES if name in unread), None)
-    lines, first = data_rows(file, read), 0
+    text_first = any(t.datatype == TEXT and 0 in positions[t.name] for t in signature.inputs)
+    lines, first = data_rows(file, read, text_first=text_first), 0
     while block := list(itertools.islice(lines, rows)):
         if not first and id_format is None:
             places = [position for name in integers for position in positions[name]]
@@ -151,10 +160,20 @@ def _positions(shapes: dict[str, Shape], header: Sequence[str]) -> dict[str, lis
     ]
     are_names = all(header[position][0].isalpha() for position in rest)
     if are_names and len(lacking) == 1 and size_of(shapes[lacking[0]]) == len(rest) > 1:
-        if len({header[position].rstrip("0123456789") for position in rest}) == 1:
+        stems = {header[position].rstrip("0123456789_. []") for position in rest}
+        if len(stems) == 1:
             rest.sort(key=lambda position: natural_key(header[position]))
-        positions[lacking[0]] = rest
+        # With only some of its numbered columns, the others would be filled by unrelated ones.
+        if len(stems) == 1 or lacking[0].strip().lower() not in stems:
+            positions[lacking[0]] = rest
     return positions
+
+
+def _are_values(names: Sequence[str], id_format: IdFormat | None) -> bool:
+    """Tell a row from a header, though its values start with letters. C1, C2, ... are names."""
+    if id_format == IdFormat.HEX and all(re.fullmatch("[0-9a-f]+", name) for name in names):
+        return not find_columns(names[0].rstrip("0123456789"), len(names), names, ())
+    return all(name in (*MISSING, *TRUTHS) for name in names)
 
 
 def _no_header(file: TabularFile, shapes: dict[str, Shape]) -> InputError:

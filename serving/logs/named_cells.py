@@ -177,6 +177,8 @@ class TensorColumns:
 
 def _bracketed(cell: str, is_text: bool) -> Array:
     """Parse a list, maybe nested, as JSON, Python or NumPy writes it, into an array of its text."""
+    if not is_text and re.search("[0-9],[0-9]", cell) and re.search(r"\w\s+[-\w]", cell):
+        raise ValueError("has both commas and spaces between numbers; write a decimal point")
     items: list[str] = []
 
     def keep(match: re.Match[str]) -> str:

@@ -74,14 +74,15 @@ class OutputWriter:
         self._writer.writerows(itertools.chain(*row) for row in zip(*columns, strict=True))
 
     def _cells(self, output: RowValues, width: int | None) -> Iterator[list[str]]:
-        """Yield each row's cells. An unbatched model's single value needs no list."""
+        """Yield each row's cells. An unbatched model's single number needs no list."""
         form = "{:.9g}" if output.values.dtype in (np.float16, np.float32) else "{}"
         texts = map(form.format, output.values.tolist())
+        is_text = output.values.dtype == object
         for size in output.sizes.tolist():
             row = list(itertools.islice(texts, size))
-            if width is not None or (size == 1 and not self._batched):
+            if width is not None or (size == 1 and not self._batched and not is_text):
                 yield row
-            elif output.values.dtype == object:
+            elif is_text:
                 yield [json.dumps(row, ensure_ascii=False)]
             else:
                 yield [f"[{', '.join(row)}]"]
@@ -141,17 +142,20 @@ def _columns(path: Path, signature: NamedSignature) -> Outputs:
         return {tensor: columns for tensor, columns in found.items() if columns}
 
     file = TabularFile(path, lambda header: bool(positions(header)), null="")
-    rows = (row for row in file.rows() if any(row[1]))
     if file.header is None:
         if len(signature.outputs) > 1:
             raise _unnamed(path, signature, "a column")
         # One column, in which a comma is a decimal comma, and whose name may be any or none.
         file.header = ["1"]
+        rows = (row for row in file.rows() if any(row[1]))
         cells = ((n, [file.delimiter.join(row).strip(file.delimiter)]) for n, row in rows)
         rows = (row for n, row in enumerate(cells) if n or not _is_name(row[1][0]))
         found = {signature.outputs[0]: [0]}
     else:
         found = positions(file.header)
+        text = [n for tensor, columns in found.items() if tensor.datatype == TEXT for n in columns]
+        # Empty text is a value, and a blank line has no cells.
+        rows = (row for row in file.rows(text_first=0 in text) if any(row[1]) or (text and row[1]))
     readers = {}
     for tensor, columns in found.items():
         shape = tensor.shape[signature.batched :]

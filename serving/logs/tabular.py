@@ -55,23 +55,37 @@ class TabularFile:
         """Whether the header is one name, with no delimiter after it."""
         return self.header is not None and len(self.head[self._header_at][1]) == 1
 
-    def rows(self) -> Iterator[Row]:
-        """Yield the rows after the header, but for its repeats. A blank line has no cells."""
-        warned = False
+    def rows(self, *, text_first: bool = False) -> Iterator[Row]:
+        """Yield the rows after the header, but for its repeats. A blank line has no cells.
+
+        `text_first` says that the first column holds any text, such as "total" or its own name.
+        """
+        warned_of_text = warned_of_quote = False
         for number, cells in itertools.chain(self.head[self._header_at + 1 :], self._rest):
-            if header_names(cells) != self.header:
-                if cells and re.match(TOTALS, cells[0]):
+            is_header = header_names(cells) == self.header
+            if is_header and not (text_first and self.has_one_column):
+                continue
+            if is_header or (cells and re.match(TOTALS, cells[0])):
+                if not text_first:
                     raise InputError(f"{self.path}, line {number}: remove this row of totals")
-                if not warned and (lines := self._joined_rows(cells)):
-                    warned = True
+                if not warned_of_text:
+                    warned_of_text = True
                     log.warning(
-                        "warning: %s: a quoted cell makes one row of lines %d to %d; if they are "
-                        "several rows, remove the quote",
+                        "warning: %s: line %d and any others like it are read as rows; remove "
+                        "them if they are headers or totals",
                         self.path,
-                        number - lines + 1,
                         number,
                     )
-                yield number, cells
+            if not warned_of_quote and (lines := self._joined_rows(cells)):
+                warned_of_quote = True
+                log.warning(
+                    "warning: %s: a quoted cell makes one row of lines %d to %d; if they are "
+                    "several rows, remove the quote",
+                    self.path,
+                    number - lines + 1,
+                    number,
+                )
+            yield number, cells
 
     def _joined_rows(self, cells: list[str]) -> int:
         """Count a row's lines if each is as wide as a row, as after a stray quote, or return 0."""

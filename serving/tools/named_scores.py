@@ -48,7 +48,7 @@ class Difference:
 
     @classmethod
     def between(cls, own: Array, reference: Array) -> "Difference":
-        if own.dtype == object:
+        if object in (own.dtype, reference.dtype):
             errors = np.where(own == reference, 0.0, np.inf)
         else:
             with np.errstate(invalid="ignore"):

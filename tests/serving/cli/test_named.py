@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from embedding_backend.base.errors import Error, InputError
 from serving import Engine
 from serving.cli.main import app
+from serving.tools.named_scores import Difference
 from serving.tools.replay import read_batches
 from tests.support import small_graphs as graphs
 from tests.support.dlrm import Dlrm
@@ -163,3 +164,9 @@ def test_an_update_that_could_not_take_effect_is_refused(run):
         with pytest.raises(InputError, match=cause):
             run(f"update {arguments}")
     assert "user: 1 set" in run("update repo/tied row.npz --table user")
+
+
+def test_a_number_differs_from_text():
+    number, text = np.array([1.0]), np.array(["1.0"], object)
+    for pair in ((number, text), (text, number)):
+        assert Difference.between(*pair).errors.tolist() == [np.inf]

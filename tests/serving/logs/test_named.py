@@ -10,6 +10,7 @@ import pytest
 from embedding_backend.base.errors import InputError
 from serving.logs.ids import IdFormat
 from serving.logs.named import read_named
+from serving.logs.named_outputs import OutputWriter, RowValues, read_outputs
 from serving.protocol.named import NamedSignature, NamedTensor
 
 
@@ -185,3 +186,45 @@ def test_an_archive_has_an_array_for_each_input(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(InputError, match="damaged"):
         requests(path, fixed)
+
+
+def test_another_column_never_stands_in_for_a_numbered_one(saved):
+    path = saved(["x_0", "x_1", "hour"], [1, 2, 3])
+    with pytest.raises(InputError, match="3 columns x_0"):
+        requests(path, signature(x=("FP32", -1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("datatype", "row", "id_format"),
+    [("INT64", ["a3f0", "ff12"], IdFormat.HEX), ("BOOL", ["True", "False"], None)],
+)
+def test_a_row_of_values_is_not_taken_for_a_header(saved, datatype, row, id_format):
+    model = signature(x=(datatype, -1, 2))
+    with pytest.raises(InputError, match="expected a header"):
+        requests(saved([1, 0], row, [0, 1]), model, id_format)
+    assert requests(saved(["C1", "C2"], [0, 1]), model, id_format) == [{"x": [[0, 1]]}]
+
+
+@pytest.mark.parametrize("cell", ["[0,5 1,25]", "[1,234 5]"])
+def test_decimal_commas_in_brackets_do_not_double_a_list(saved, cell):
+    with pytest.raises(InputError, match="both commas and spaces"):
+        requests(saved(["x", "other"], [cell, 1], delimiter=";"), signature(x=("FP32", -1, -1)))
+
+
+def test_text_is_a_row_even_if_it_reads_like_a_header_or_a_total(saved, tmp_path, caplog):
+    words = ["shoes", "Query", "average", "total"]
+    pq.write_table(pa.table({"query": words}), tmp_path / "log.parquet")
+    for path in (saved(["query"], *([word] for word in words)), tmp_path / "log.parquet"):
+        assert requests(path, signature(query=("BYTES", -1))) == [{"query": words}]
+    assert "line 3 and any others like it are read as rows" in caplog.text
+    joined = saved(["query", "n"], ["sum", 1], ["query", "n"], ["b", 2])
+    assert requests(joined, signature(query=("BYTES", -1))) == [{"query": ["sum", "b"]}]
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_written_text_outputs_are_read_back(tmp_path, batched):
+    model = NamedSignature((), (NamedTensor("town", "BYTES", (-1,)),), batched)
+    towns = ["Total", "", "New York", "a|b", "town"]
+    with (tmp_path / "out.csv").open("w") as file:
+        OutputWriter(file, model).write({"town": RowValues.of(np.array(towns, object), 5)})
+    assert read_outputs(tmp_path / "out.csv", model)["town"].values.tolist() == towns
