@@ -29,7 +29,7 @@ class Meaning:
 
 
 @dataclass(frozen=True)
-class _Difference:
+class Difference:
     text: str
     breaks_callers: bool = True
 
@@ -39,10 +39,14 @@ def check_meaning(model: Path, new: Meaning, *, allow_changes: bool) -> list[str
 
     With `allow_changes`, every difference is a warning.
     """
-    if (served := _served_version(model)) is None:
+    if (served := served_version(model)) is None:
         return []
     folder, old = served
-    differences = list(dict.fromkeys(_differences(old, new)))
+    return judge(folder, list(dict.fromkeys(_differences(old, new))), allow_changes=allow_changes)
+
+
+def judge(folder: Path, differences: Sequence[Difference], *, allow_changes: bool) -> list[str]:
+    """Refuse differences from `folder` that would break its callers, or return all as warnings."""
     breaking = [difference.text for difference in differences if difference.breaks_callers]
     if breaking and not allow_changes:
         raise InputError(
@@ -54,7 +58,7 @@ def check_meaning(model: Path, new: Meaning, *, allow_changes: bool) -> list[str
     return [f"warning: compared with {folder}, {difference.text}." for difference in differences]
 
 
-def _served_version(model: Path) -> tuple[Path, Meaning] | None:
+def served_version(model: Path) -> tuple[Path, Meaning] | None:
     """Read the pinned version, or else the newest. A damaged one cannot be what callers use."""
     candidates = versions(model)
     with contextlib.suppress(FormatError):
@@ -80,7 +84,7 @@ def _dense_columns(folder: Path, schema: Schema) -> tuple[str, ...]:
     return found.pop() if len(found) == 1 else ()
 
 
-def _differences(old: Meaning, new: Meaning) -> Iterator[_Difference]:
+def _differences(old: Meaning, new: Meaning) -> Iterator[Difference]:
     before, after = ([feature.name for feature in each.schema.features] for each in (old, new))
     if len(before) != len(after):  # Then the tensors differ, which no version may do.
         return
@@ -93,38 +97,38 @@ def _differences(old: Meaning, new: Meaning) -> Iterator[_Difference]:
         yield from _names("dense column", old.dense_columns, new.dense_columns)
     if old.info.transform != new.info.transform:
         # Either logarithm takes raw counts, but with none the callers may send anything.
-        yield _Difference(
+        yield Difference(
             f"the dense values' transform is {new.info.transform}, not {old.info.transform}",
             "none" in (old.info.transform, new.info.transform),
         )
     shared_before, shared_after = old.info.shared_features, new.info.shared_features
     places = list(map(before.index, shared_before))
     if places and places != list(map(after.index, shared_after)):
-        yield _Difference(
+        yield Difference(
             f"it shares {short_list(shared_before, 10)}, and callers rely on that, but this one "
             f"shares {short_list(shared_after, 10)}"
         )
 
 
-def _names(kind: str, before: Sequence[str], after: Sequence[str]) -> Iterator[_Difference]:
+def _names(kind: str, before: Sequence[str], after: Sequence[str]) -> Iterator[Difference]:
     """Compare two lists by position. A name that is in both has moved; any other is a rename."""
     changed = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
     if moved := [old for old, _ in changed if old in after]:
         places = (f"{n} from {before.index(n) + 1} to {after.index(n) + 1}" for n in moved)
-        yield _Difference(f"the {kind}s are in another order ({short_list(places)})")
+        yield Difference(f"the {kind}s are in another order ({short_list(places)})")
     elif changed:
         renames = short_list(f"{old} to {new}" for old, new in changed)
-        yield _Difference(f"{kind}s are renamed ({renames}), which callers do not notice", False)
+        yield Difference(f"{kind}s are renamed ({renames}), which callers do not notice", False)
 
 
-def _table_order(old: Schema, new: Schema) -> Iterator[_Difference]:
+def _table_order(old: Schema, new: Schema) -> Iterator[Difference]:
     """Find features that have changed places, where their own names do not show it."""
     before, after = ([feature.table for feature in schema.features] for schema in (old, new))
     pairs = list(zip(before, after, strict=True))
     for place, (was, now) in enumerate(pairs, 1):
         has_left = was in after and (was, was) not in pairs
         if was != now and (has_left or (was in after and now in before)):
-            yield _Difference(f"feature {place} reads table {now}, not {was}")
+            yield Difference(f"feature {place} reads table {now}, not {was}")
             return
     # Some sources name their tables by position. The sizes of direct tables still tell them apart.
     sizes_before, sizes_after = (
@@ -132,10 +136,10 @@ def _table_order(old: Schema, new: Schema) -> Iterator[_Difference]:
         for s in (old, new)
     )
     if sizes_before != sizes_after and sorted(sizes_before) == sorted(sizes_after):
-        yield _Difference("the features' tables have the same sizes in another order")
+        yield Difference("the features' tables have the same sizes in another order")
 
 
-def _lookups(old: Meaning, new: Meaning) -> Iterator[_Difference]:
+def _lookups(old: Meaning, new: Meaning) -> Iterator[Difference]:
     """Compare how the ids at each position are split into bags, looked up and pooled."""
     returns_vectors = not new.info.has_dense_part
     tables_before, tables_after = (
@@ -144,22 +148,22 @@ def _lookups(old: Meaning, new: Meaning) -> Iterator[_Difference]:
     for was, now in zip(old.schema.features, new.schema.features, strict=True):
         subject = f"feature {now.name}"
         if was.bag != now.bag:
-            yield _Difference(f"{subject} takes {now.bag} id(s) without `lengths`, not {was.bag}")
+            yield Difference(f"{subject} takes {now.bag} id(s) without `lengths`, not {was.bag}")
         if was.pooling != now.pooling:
-            yield _Difference(
+            yield Difference(
                 f"{subject} pools by {now.pooling}, not {was.pooling}", returns_vectors
             )
     for before, after in zip(tables_before, tables_after, strict=True):
         subject = f"table {after.name}"
         if before.padding_id != after.padding_id:
-            yield _Difference(
+            yield Difference(
                 f"{subject} has the padding id {after.padding_id}, not {before.padding_id}"
             )
         if before.modulo != after.modulo:  # Ids that were in range read the same rows with modulo.
             wraps = "wraps" if after.modulo else "does not wrap"
-            yield _Difference(f"{subject} {wraps} its ids (modulo)", before.modulo)
+            yield Difference(f"{subject} {wraps} its ids (modulo)", before.modulo)
         if before.hashed != after.hashed:  # Its ids may be the row numbers, as after a compaction.
             kinds = "hashed, not direct" if after.hashed else "direct, not hashed"
-            yield _Difference(f"{subject} is {kinds}; check that its ids are the same", False)
+            yield Difference(f"{subject} is {kinds}; check that its ids are the same", False)
         if returns_vectors and before.width != after.width:
-            yield _Difference(f"{subject} gives {after.width} columns, not {before.width}")
+            yield Difference(f"{subject} gives {after.width} columns, not {before.width}")

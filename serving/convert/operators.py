@@ -41,8 +41,8 @@ def is_in_training_mode(model: onnx.ModelProto) -> bool:
     )
 
 
-def ends_in_sigmoid(model: onnx.ModelProto) -> bool:
-    """Tell whether the first output is a sigmoid's, or one class of a softmax.
+def ends_in_sigmoid(model: onnx.ModelProto, output: str = "") -> bool:
+    """Tell whether an output, by default the first, is a sigmoid's, or one class of a softmax.
 
     Changes of shape, type and precision may follow it.
     """
@@ -65,7 +65,7 @@ def ends_in_sigmoid(model: onnx.ModelProto) -> bool:
         makers[name] = node
         return found
 
-    return is_probability(graph.output[0].name, selected=False)
+    return is_probability(output or graph.output[0].name, selected=False)
 
 
 def _inlined(model: onnx.ModelProto) -> onnx.GraphProto:
