@@ -132,6 +132,7 @@ def convert(
                 dtype=row_type,
                 unbatched=unbatched,
                 prepare=prepare,
+                allow_changed_inputs=allow_changed_inputs,
             )
         _report_admission(named.sources)
         for line in summary(named):

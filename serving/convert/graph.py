@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from embedding_backend.base.arrays import Array
 from serving.convert.weights import Cross, DenseWeights, Linear
 from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
+from serving.scoring.onnx_edits import nested_graphs
 
 OPSET, IR_VERSION = 17, 8
 
@@ -131,6 +132,11 @@ def build_graph(weights: DenseWeights, features: int, transform: str) -> onnx.Mo
     )
 
 
+def standard_opset(model: onnx.ModelProto) -> int:
+    """Return the version of ONNX's own operators that a model uses."""
+    return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
+
+
 def _scalar(value: float) -> Array:
     return np.array(value, np.float32)
 
@@ -138,3 +144,16 @@ def _scalar(value: float) -> Array:
 def matrix(name: str, columns: int, rows: str = "batch") -> onnx.ValueInfoProto:
     """Declare a float32 input or output with a fixed width. `rows` names its first axis."""
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, columns])
+
+
+def rename(outer: onnx.GraphProto, old: str, new: str) -> None:
+    """Rename a value throughout a graph and the graphs nested in it."""
+    for graph in nested_graphs(outer):
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [new if name == old else name for name in names]
+        values: list[onnx.ValueInfoProto | TensorProto]
+        values = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+        for value in values:
+            if value.name == old:
+                value.name = new

@@ -12,15 +12,15 @@ from onnx import TensorProto
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.store.schema import Schema
-from serving.convert.graph import Builder, matrix
+from serving.convert.graph import Builder, matrix, rename, standard_opset
 from serving.convert.operators import dynamic_quantiser, ends_in_sigmoid, is_in_training_mode
 from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
-from serving.scoring.onnx_edits import nested_graphs
 
 log = logging.getLogger(__name__)
 
 _MAX_BYTES = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the wrapping
+_TRANSFORM_OPSET = 9  # the first that has Where and IsNaN
 _PROBE_ROWS = 7
 _ROUNDING = 1e-4  # how far float rounding may move an output
 # Relative differences of a probability. Another batch size may take other kernels, and so differ by
@@ -151,15 +151,22 @@ class OwnGraph:
 
     def wrapped(self, transform: str) -> onnx.ModelProto:
         """Return the graph as the engine calls it: raw dense values in, and `score` out."""
+        opset = standard_opset(self._model)
+        if transform != "none" and opset < _TRANSFORM_OPSET:
+            raise InputError(
+                f"{self.name} has opset {opset}, but the transform {transform} needs opset "
+                f"{_TRANSFORM_OPSET} or later. Export it again with a later opset, or raise that "
+                "with onnx.version_converter"
+            )
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
         graph = model.graph
         added = Builder()
-        _rename(graph, SCORE, "ctrserve_own_score")
+        rename(graph, SCORE, "ctrserve_own_score")
         dense = added.transform(DENSE, transform)
         if not self.dense_features:  # the engine sends no `dense`, so make an empty one
             dense = added.op("Gather", EMBEDDINGS, np.empty(0, np.int64), axis=1)
-        _rename(graph, DENSE, dense)
+        rename(graph, DENSE, dense)
         added.nodes.extend(graph.node)
         own = added.op("Cast", graph.output[0].name, to=TensorProto.FLOAT)
         own = added.op("Reshape", own, np.array([-1, 1]))
@@ -236,16 +243,3 @@ def read_graph(path: Path, output: str | None) -> OwnGraph:
     except Exception as error:  # protobuf, the checker and external data each have their own
         raise InputError(f"{path} is truncated, or not an ONNX model: {error}") from error
     return OwnGraph(model, path.name, output)
-
-
-def _rename(outer: onnx.GraphProto, old: str, new: str) -> None:
-    """Rename a value throughout a graph and the graphs nested in it."""
-    for graph in nested_graphs(outer):
-        for node in graph.node:
-            for names in (node.input, node.output):
-                names[:] = [new if name == old else name for name in names]
-        values: list[onnx.ValueInfoProto | TensorProto]
-        values = [*graph.input, *graph.output, *graph.initializer]
-        for value in values:
-            if value.name == old:
-                value.name = new

@@ -2,5 +2,6 @@
 
 `graph_file` reads it, `sites` finds the lookups, and `cut` makes the index graph and the dense
 graph. Neither graph is understood, only run: `fold` recognises patterns for speed alone, and
-`trial` runs the result to compare it with the source. `pipeline` takes those steps in order.
+`trial` runs the result to compare it with the source. `batching` decides whether requests are
+joined, and `meaning` compares with the last version. `pipeline` takes those steps in order.
 """

@@ -1,22 +1,30 @@
 """What is decided about a graph before it is written: its cut, signature and batching."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import ValueInfoProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from embedding_backend.base.errors import Error, InputError
 from embedding_backend.formats.source import short_list
-from serving.convert.named.batching import Batching, find_batching, shape_obstacle
+from serving.convert.named.batching import (
+    Batching,
+    by_shape,
+    find_batching,
+    reduction_obstacle,
+    shape_obstacle,
+)
 from serving.convert.named.constants import Constants
 from serving.convert.named.cut import Cut, folded_cut, plain_cut
+from serving.convert.named.dependence import sized_by_values
 from serving.convert.named.examples import RequestMaker, Run, runs
-from serving.convert.named.graph import EditedGraph, is_op, value_type
-from serving.convert.named.sites import GraphTable, Site
+from serving.convert.named.graph import EditedGraph, is_op, reads, value_type
+from serving.convert.named.sites import GraphTable, Site, tables_of
 from serving.convert.named.trial import SourceRun, TrialRun
 from serving.convert.operators import dynamic_quantiser
 from serving.protocol.named import NamedSignature, NamedTensor, Tensors, rows_of, take_rows
@@ -67,7 +75,7 @@ def analyse(
     The rows of the `replaced` tables come from elsewhere, so their ids may be beyond the graph's.
     """
     tables = tables_of(sites)
-    in_fp16 = any(array.dtype == np.float16 for array in graph.constants.values())
+    in_fp16 = _computes_in_fp16(graph)
     tolerance = FP16_TOLERANCE if in_fp16 else TOLERANCE
     inputs = tuple(_declared(value, example) for value in graph.inputs)
     plain = plain_cut(graph, sites)
@@ -86,33 +94,35 @@ def analyse(
             "the graph accepts none of the requests that were made up for it. Give --example "
             "ROWS.npz, with an array for each input"
         )
-    # Only the first candidates have values that vary enough to show a row's neighbours.
-    varied = next((request for request in candidates[:-1] if runs(trial, request)), None)
-    probes = [request for request in (given, varied) if request is not None]
-    if reason := _obstacle(
-        graph, plain, inputs, unbatched, has_varied=varied is not None, probes=probes
-    ):
+    # The last candidate's values do not vary, so it cannot show a row's neighbours by itself.
+    varied = [request for request in candidates[:-1] if runs(trial, request)]
+    probes = [*([] if given is None else [given]), *varied]
+    reason = _obstacle(graph, plain, inputs, unbatched, has_varied=bool(varied), probes=probes)
+    if reason:
         batching = Batching(reason)
     else:
+        other_lengths = [] if given is None else list(maker.independent())
+        if len(by_shape([probes[0], *other_lengths])) == 1:
+            other_lengths = []
+        probes += [request for request in (candidates[-1], *other_lengths) if runs(trial, request)]
         batching = find_batching(trial, probes, in_fp16=in_fp16)
+    if not batching.unbatched_because and (reason := reduction_obstacle(graph, sites, probes[0])):
+        batching = Batching(reason)
 
     requests = [request for request in (given, made_up) if request is not None]
-    source_run = SourceRun(source, constants)
+    source_run = SourceRun(source, constants, plain.constants)
     checked = [
         CheckedRequest(r, _source_outputs(source_run, r)) for r in requests if is_accepted(r)
     ]
-    by_row = () if batching.unbatched_because else _led_by_rows(trial, probes[0])
-    cut = _checked_cut(
-        folded_cut(graph, sites, constants, by_row), plain, tables, checked, tolerance
-    )
+    by_row = () if batching.unbatched_because else _led_by_rows(graph, sites, trial, probes)
+    # The source accepts only ids that its smallest table has, which may all be 0.
+    with_any_ids = [CheckedRequest(request, trial(request)) for request in varied[:1]]
+    folded = folded_cut(graph, sites, constants, by_row)
+    cut = _checked_cut(folded, plain, tables, checked, with_any_ids, tolerance)
     outputs = _outputs(graph, inputs, [trial(request) for request in requests], batching)
     signature = NamedSignature(inputs, outputs, not batching.unbatched_because)
     small = take_rows(requests[-1], slice(2)) if signature.batched else requests[-1]
     return Analysis(cut, signature, batching, small, checked, tolerance)
-
-
-def tables_of(sites: Sequence[Site]) -> list[GraphTable]:
-    return list({site.table.name: site.table for site in sites}.values())
 
 
 def largest_difference(run: Run, checked: Sequence[CheckedRequest]) -> float:
@@ -133,6 +143,13 @@ def largest_difference(run: Run, checked: Sequence[CheckedRequest]) -> float:
             elif np.any(differs):
                 return np.inf
     return float(largest)
+
+
+def _computes_in_fp16(graph: EditedGraph) -> bool:
+    """Tell a float16 graph from one that only stores some weights so."""
+    halves = {name for name, kind in graph.types().items() if kind.element == TensorProto.FLOAT16}
+    computing = (n for n in graph.nodes if not is_op(n, "Cast", "Gather", "Identity", "Shape"))
+    return any(halves.intersection(reads(node)) for node in computing)
 
 
 def _declared(value: ValueInfoProto, example: Mapping[str, ArrayLike] | None) -> NamedTensor:
@@ -158,6 +175,8 @@ def _usable_example(
     """Check the user's example, and cut it down if it has many rows that can stand alone."""
     try:
         request = NamedSignature(inputs, (), batched=False).check(example)
+        if not any(array.size for array in request.values()):
+            raise InputError("it has no rows")
         if len({array.shape[:1] for array in request.values()}) == 1 and not shape_obstacle(inputs):
             fewer = take_rows(request, slice(MOST_ROWS))
             request = fewer if rows_of(request) > MOST_ROWS and runs(trial, fewer) else request
@@ -204,15 +223,16 @@ def _source_outputs(run: SourceRun, request: Tensors) -> Tensors:
         raise InputError(f"the source graph fails on a request, in {failure}") from failure
 
 
-def _led_by_rows(trial: TrialRun, request: Tensors) -> set[int]:
-    """Return the sites whose index has a row for each row of a batch, whatever its size."""
-    sizes = (2, 3, 7)
-    found = [trial.indices(take_rows(request, np.arange(n) % rows_of(request))) for n in sizes]
-    return {
-        site
-        for site, indices in enumerate(zip(*found, strict=True))
-        if all(index.shape[:1] == (size,) for index, size in zip(indices, sizes, strict=True))
-    }
+def _led_by_rows(
+    graph: EditedGraph, sites: Sequence[Site], trial: TrialRun, probes: Sequence[Tensors]
+) -> set[int]:
+    """Return the sites whose index has a row for each row of a batch, whatever that holds."""
+    uneven = sized_by_values(graph)
+    led = {number for number, site in enumerate(sites) if site.index not in uneven}
+    for (request, *_), size in itertools.product(by_shape(probes), (2, 3, 7)):
+        indices = trial.indices(take_rows(request, np.arange(size) % rows_of(request)))
+        led = {number for number in led if indices[number].shape[:1] == (size,)}
+    return led
 
 
 def _checked_cut(
@@ -220,16 +240,17 @@ def _checked_cut(
     plain: Cut,
     tables: Sequence[GraphTable],
     checked: Sequence[CheckedRequest],
+    from_plain: Sequence[CheckedRequest],
     tolerance: float,
 ) -> Cut:
-    """Return the folded cut if it gives the source's outputs, or else the plain one."""
+    """Return the folded cut if it agrees with the source and the plain cut, or else the latter."""
     if not checked:
         raise InputError(
             "the graph accepts neither the example's ids nor made-up ones, so nothing can be "
             "checked. Give an example whose ids are rows of the graph's own tables"
         )
     with contextlib.suppress(InputError):
-        if largest_difference(TrialRun(folded, tables), checked) <= tolerance:
+        if largest_difference(TrialRun(folded, tables), [*checked, *from_plain]) <= tolerance:
             return folded
     if (error := largest_difference(TrialRun(plain, tables), checked)) > tolerance:
         raise Error(

@@ -14,7 +14,8 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from embedding_backend.base.arrays import Array, Int64s
 from serving.convert.named.graph import EditedGraph, attribute, is_op, is_repeatable
-from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
+from serving.convert.named.sessions import open_graph
+from serving.scoring.named_graphs import Graph
 
 Rows = slice | Int64s
 
@@ -77,6 +78,13 @@ class Constants:
         while is_op(node := self._makers.get(name), "Identity"):
             name = node.input[0]  # type: ignore[union-attr]
         return name
+
+    def fits_fp16(self, name: str) -> bool:
+        """Tell whether float16 holds a constant exactly, since it has 8 bits or is cast from it."""
+        node = self._makers.get(self.origin(name))
+        if self[name].dtype in (np.float16, np.int8, np.uint8):
+            return True
+        return node is not None and is_op(node, "Cast") and self.fits_fp16(node.input[0])
 
     def _of_array(self, array: Array) -> Constant:
         def read(rows: Rows) -> Array:
@@ -158,15 +166,13 @@ class Constants:
                 return lambda feed: feed[node.input[0]].astype(dtype)
 
         @functools.cache
-        def session(types: tuple[tuple[str, int], ...]) -> Any:
+        def session(types: tuple[tuple[str, int], ...]) -> Graph:
             inputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in types]
-            model = self._graph.part([ValueInfoProto(name=output)], inputs)
-            return open_session(model.SerializeToString(), 1, [CPU_PROVIDER])
+            return open_graph(self._graph.part([ValueInfoProto(name=output)], inputs))
 
         def run(feed: dict[str, Array]) -> Array:
             types = ((n, helper.np_dtype_to_tensor_dtype(a.dtype)) for n, a in feed.items())
-            result: Array = session(tuple(types)).run([output], feed)[0]
-            return result
+            return session(tuple(types)).run(feed)[output]
 
         return run
 

@@ -17,7 +17,8 @@ from serving.scoring.onnx_edits import nested_graphs
 
 ROWS = 12
 _LENGTH = 5  # of any other axis whose size is not fixed
-_BOUNDS = (40, 8, 3, 2, 1)  # Ids are below the first of these that the graph accepts.
+# Integers are drawn from each of these in turn. Some graphs take no length of 0.
+_RANGES = (range(40), range(8), range(1, 5), range(3), range(1, 3), range(2), range(1))
 _LARGEST_FLOAT = 3
 _MOST_FEATURES = 128  # whose flat ids or lengths may lie end to end in one input
 
@@ -50,14 +51,15 @@ class RequestMaker:
     def independent(self, rows: int = ROWS, like: Tensors | None = None) -> Iterator[Tensors]:
         """Yield requests of random values, from ever narrower ranges, all with so many rows.
 
-        Sizes that are not fixed are those of `like`, if it is given.
+        The integers of the last one are all 0. Sizes that are not fixed are those of `like`, if
+        it is given.
         """
-        for bound in _BOUNDS:
+        for integers in _RANGES:
             request = {}
             for tensor in self._inputs:
                 shape = _sized(tensor, rows, _LENGTH)
                 shape = shape if like is None else shape[:1] + like[tensor.name].shape[1:]
-                request[tensor.name] = self._random(tensor, shape, bound)
+                request[tensor.name] = self._random(tensor, shape, integers)
             yield request
 
     def structured(self) -> Iterator[Tensors]:
@@ -69,19 +71,20 @@ class RequestMaker:
                 shape = _sized(tensor, 2 * features if is_flat else 2, 2)
                 values = np.ones(shape, NUMPY_TYPES[tensor.datatype])
                 if tensor.datatype == TEXT:
-                    values = self._random(tensor, shape, 1)
+                    values = self._random(tensor, shape, range(1))
                 elif fill == "counting" and values.dtype.kind == "i" and shape:
                     values *= np.arange(shape[-1], dtype=values.dtype)
                 request[tensor.name] = values
             yield request
 
-    def _random(self, tensor: NamedTensor, shape: tuple[int, ...], bound: int) -> Array:
+    def _random(self, tensor: NamedTensor, shape: tuple[int, ...], integers: range) -> Array:
         dtype = NUMPY_TYPES[tensor.datatype]
         if tensor.datatype == TEXT:
             return np.array(self._rng.choice(self._words, shape).tolist(), dtype)
         if dtype.kind == "f":  # These may be ids too, which a Cast rounds down.
-            return np.array(self._rng.random(shape) * min(bound, _LARGEST_FLOAT) * 0.99, dtype)
-        return np.array(self._rng.integers(0, 2 if dtype.kind == "b" else bound, shape), dtype)
+            largest = min(integers.stop, _LARGEST_FLOAT) - 0.01
+            return np.array(self._rng.uniform(integers.start, largest, shape), dtype)
+        return np.array(self._rng.choice(range(2) if dtype.kind == "b" else integers, shape), dtype)
 
 
 def runs(run: Run, request: Tensors) -> bool:

@@ -55,7 +55,7 @@ def fold(
     while True:
         folded = _Folder(graph, constants, types, apart).run(sites, plain)
         uses = {view.parts for view in folded.views.values()}
-        used = sorted(part.site for parts in uses for part in set(parts))
+        used = sorted(part.site for parts in uses for part in parts)
         repeated = {a for a, b in itertools.pairwise(used) if a == b}
         lone = {p[0].site for p in uses if len(p) == 1 and p[0].columns.count > MOST_LONE_IDS}
         if repeated:

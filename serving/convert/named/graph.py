@@ -11,6 +11,7 @@ import onnx
 from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from embedding_backend.base.arrays import Array
+from serving.convert.graph import standard_opset
 from serving.scoring.onnx_edits import nested_graphs
 
 SMALL_BYTES = 1 << 10  # Only constants up to this size can be shapes, axes or bounds.
@@ -49,7 +50,7 @@ class EditedGraph:
 
     @property
     def opset(self) -> int:
-        return next((o.version for o in self.shell.opset_import if o.domain in ("", "ai.onnx")), 1)
+        return standard_opset(self.shell)
 
     def copy(self) -> "EditedGraph":
         nodes, constants = copy.deepcopy(self.nodes), dict(self.constants)
@@ -58,7 +59,7 @@ class EditedGraph:
     def new_name(self, hint: str) -> str:
         return f"ctrserve/{hint}_{next(self._numbers)}"
 
-    def new_constant(self, values: Sequence[int]) -> str:
+    def new_constant(self, values: int | Sequence[int]) -> str:
         name = self.new_name("constant")
         self.constants[name] = np.array(values, np.int64)
         return name
@@ -120,7 +121,8 @@ class EditedGraph:
         model = self.part([ValueInfoProto(name=v.name) for v in self.outputs], self.inputs + large)
         del model.graph.output[:]
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-        return {value.name: value_type(value) for value in (*self.inputs, *graph.value_info)}
+        stored = (declared(name, array) for name, array in self.constants.items())
+        return {v.name: value_type(v) for v in (*stored, *self.inputs, *graph.value_info)}
 
     def merge_repeats(self) -> None:
         """Make each node that repeats an earlier one an Identity of that one's result."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import graphlib
+import itertools
 import math
 import mmap
 import zipfile
@@ -15,7 +16,8 @@ from onnx import TensorProto, helper, inliner, numpy_helper
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from embedding_backend.native.mapped_file import advise, map_file
-from serving.convert.named.graph import EditedGraph, attribute, is_op, reads
+from serving.convert.graph import rename
+from serving.convert.named.graph import SMALL_BYTES, EditedGraph, attribute, is_op, reads
 from serving.scoring.onnx_edits import nested_graphs
 
 SUFFIX = ".onnx"
@@ -115,6 +117,7 @@ def from_model(model: onnx.ModelProto, files: ExternalFiles) -> EditedGraph:
     del model.graph.initializer[:]
     if model.functions:
         model = inliner.inline_local_functions(model)
+    constants |= _lift_from_subgraphs(model.graph, {*constants}, files)
     nodes = []
     for node in model.graph.node:
         if (values := _constant(node, files)) is not None:
@@ -140,6 +143,41 @@ def from_model(model: onnx.ModelProto, files: ExternalFiles) -> EditedGraph:
         for values in (graph.inputs, graph.outputs)
     )
     return graph
+
+
+def _lift_from_subgraphs(
+    top: onnx.GraphProto, weights: set[str], files: ExternalFiles
+) -> dict[str, Array]:
+    """Take the weights out of loops and branches, and give no two values the same name.
+
+    Sizes and axes stay, since shape inference reads only a subgraph's own constants.
+    """
+    taken, lifted = weights | _defined_in(top), dict[str, Array]()
+    for body in list(nested_graphs(top))[1:]:
+        for name in sorted(_defined_in(body) & taken):
+            used = taken | _defined_in(body)
+            numbered = (f"{name}_{number}" for number in itertools.count(2))
+            rename(body, name, next(new for new in numbered if new not in used))
+        taken |= _defined_in(body)
+        stored = {tensor.name: files.array(tensor) for tensor in body.initializer}
+        stored |= {n.output[0]: a for n in body.node if (a := _constant(n, files)) is not None}
+        ends = {value.name for value in (*body.input, *body.output)}
+        own = {
+            name: array
+            for name, array in stored.items()
+            if name not in ends and (array.ndim > 1 or array.nbytes > SMALL_BYTES)
+        }
+        for tensor in [tensor for tensor in body.initializer if tensor.name in own]:
+            body.initializer.remove(tensor)
+        for node in [node for node in body.node if node.output[0] in own]:
+            body.node.remove(node)
+        lifted |= own
+    return lifted
+
+
+def _defined_in(graph: onnx.GraphProto) -> set[str]:
+    names = {name for node in graph.node for name in node.output if name}
+    return names | {value.name for value in graph.input} | {t.name for t in graph.initializer}
 
 
 def _constant(node: onnx.NodeProto, files: ExternalFiles) -> Array | None:

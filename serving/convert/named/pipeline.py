@@ -1,5 +1,6 @@
 """The conversion of a whole graph from end to end: cut, write, check and publish."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from onnx import numpy_helper
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error, InputError
@@ -20,23 +22,27 @@ from serving.convert.named.analysis import (
     CheckedRequest,
     analyse,
     largest_difference,
-    tables_of,
 )
 from serving.convert.named.constants import Constants
+from serving.convert.named.cut import Cut
 from serving.convert.named.examples import read_example
 from serving.convert.named.graph import EditedGraph, is_op
 from serving.convert.named.graph_file import read_graph_file
-from serving.convert.named.sites import GraphTable, find_sites
+from serving.convert.named.meaning import NamedMeaning, check_meaning
+from serving.convert.named.sites import GraphTable, Site, find_sites, id_types, tables_of
 from serving.convert.spec import Spec
 from serving.convert.spec_tables import spec_tables
 from serving.convert.writing import Progress, RowSample, write_tables
-from serving.protocol.named import NamedSignature, StoredValues
-from serving.repository.config import model_config, parse_config, read_config
+from serving.protocol.named import StoredValues
+from serving.repository.config import model_config
 from serving.repository.conversion_notes import ConversionNotes, write_notes
-from serving.repository.layout import CONFIG, DENSE_GRAPH, ModelInfo
+from serving.repository.layout import DENSE_GRAPH, ModelInfo
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo
 from serving.repository.new_version import NewVersion
 from serving.scoring.engine import Engine
+from serving.scoring.onnx_edits import nested_graphs
+
+log = logging.getLogger(__name__)
 
 LARGE_BYTES = 1 << 20  # A constant of this size that stays in the graph is reported.
 _CHECKED_ROWS = 32  # of each table
@@ -93,11 +99,13 @@ def convert_graph(
     dtype: RowType | None = None,
     unbatched: bool = False,
     prepare: Callable[[SourceTable], SourceTable] = lambda table: table,
+    allow_changed_inputs: bool = False,
 ) -> ConvertedGraph:
     """Publish a graph as the next version of REPO/NAME. A failure leaves the repository as it was.
 
     `dtype` is how rows are stored, unless the spec says; by default they keep their precision.
-    `prepare` is applied to each table's rows.
+    `prepare` is applied to each table's rows. `allow_changed_inputs` publishes a version that gives
+    callers' tensors another meaning than the last one did.
     """
     report = progress or (lambda *_: None)
     report("Cutting the graph", 0, None)
@@ -106,11 +114,7 @@ def convert_graph(
     constants = Constants(graph, source.release)
     sites = find_sites(graph, constants)
     if not (tables := tables_of(sites)):
-        raise InputError(
-            f"{source.description} has no table: no Gather reads a constant's rows by an index "
-            "that comes from an input. If it takes embeddings, convert their tables with this "
-            "graph as --dense; if not, Triton's ONNX backend serves it as it is"
-        )
+        raise InputError(f"{source.description} has no table: {_without_tables(graph)}")
     replacements = _by_table(source.tables, tables)
     analysis = analyse(
         source.graph,
@@ -122,8 +126,10 @@ def convert_graph(
         replaced=replacements,
     )
     tied = _tied(graph, tables, analysis, replacements)
-    sources = [prepare(_rows(table, replacements.get(table.name), dtype)) for table in tables]
-    stored = replace(spec, tables=_by_table(spec.tables, tables)).apply([s.table for s in sources])
+    settings = _by_table(spec.tables, tables)
+    dtypes = {t.name: settings.get(t.name, {}).get("dtype", dtype) for t in tables}
+    sources = [prepare(_rows(t, replacements.get(t.name), dtypes[t.name])) for t in tables]
+    stored = replace(spec, tables=settings).apply([item.table for item in sources])
     wrap_rows = {t.name: 0 if t.name in replacements else t.id_count for t in tables}
     info = NamedInfo(
         analysis.signature,
@@ -135,14 +141,25 @@ def convert_graph(
     )
     model = ModelInfo(description=source.description, named=info)
     config = model_config(info.signature.on_wire())
+    meaning = NamedMeaning(
+        info, {t.name: t for t in stored}, analysis.cut.index, analysis.cut.dense
+    )
+
+    def compare_with_served() -> list[str]:
+        return check_meaning(repository / name, meaning, allow_changes=allow_changed_inputs)
+
+    for warning in compare_with_served():
+        log.warning("%s", warning)
     with NewVersion(
         repository, name, config, info.signature.as_parameters(info.example)
     ) as version:
         folder = version.folder
-        _check_signature(repository / name, info.signature)
         (folder / INDEX_GRAPH).write_bytes(analysis.cut.index.SerializeToString())
         (folder / DENSE_GRAPH).write_bytes(analysis.cut.dense.SerializeToString())
         written, samples = write_tables(folder, sources, stored, report, source.description)
+        for sample in samples:
+            if sample.table.hashed and sample.table.name in replacements:
+                _check_raw_ids(graph, sites, sample)
         write_notes(folder, ConversionNotes(tied_tables=tied))
         report("Syncing and checksumming", 0, None)
         features = [Feature(table.name, table.name) for table in written]
@@ -154,9 +171,29 @@ def convert_graph(
             folder, samples, expected, np.inf if rounding else analysis.tolerance
         )
         schema = read_manifest(folder).schema
-        published = version.publish()
-    large = {n: a for n, a in analysis.cut.constants.items() if a.nbytes >= LARGE_BYTES}
+        published = version.publish(compare_with_served)
+    large = _large_constants(analysis.cut)
     return ConvertedGraph(published, schema, info, sources, error, rounding, tied, large)
+
+
+def _without_tables(graph: EditedGraph) -> str:
+    """Say why no table was found in a graph, and what to do."""
+    cause = "no Gather reads a constant's rows by an index that comes from an input."
+    large = {
+        f"{name} is read by {node.op_type}": None
+        for name, nodes in graph.readers().items()
+        if name in graph.constants and graph.constants[name].nbytes >= LARGE_BYTES
+        for node in nodes
+    }
+    if large:
+        cause += (
+            f" Of its large constants, {short_list(large)}; if that is a table, export the model "
+            "with a plain Gather, and with no operators fused."
+        )
+    return (
+        f"{cause} If it takes embeddings, convert their tables with this graph as --dense; if "
+        "not, Triton's ONNX backend serves it as it is"
+    )
 
 
 def _check_spec(spec: Spec) -> None:
@@ -186,6 +223,11 @@ def _by_table(given: Mapping[str, T], tables: Sequence[GraphTable]) -> dict[str,
 def _rows(table: GraphTable, replacement: SourceTable | None, dtype: RowType | None) -> SourceTable:
     """Return a table's rows, from the graph or from elsewhere, under the graph's name for it."""
     own = table.describe()
+    if table.values.dtype.kind in "iu" and (replacement is not None or dtype == "int8"):
+        raise InputError(
+            f"the graph computes with the {table.values.dtype} values of table {own.name}, so they "
+            "cannot be rounded or replaced. Convert the model as it was before quantisation"
+        )
     if replacement is None:
         return SourceTable(replace(own, dtype=dtype or own.dtype), table.chunks())
     if replacement.table.width != own.width:
@@ -193,9 +235,8 @@ def _rows(table: GraphTable, replacement: SourceTable | None, dtype: RowType | N
             f"the graph's table {own.name} is {own.width} wide, but the rows of "
             f"{replacement.origin or 'its source'} are {replacement.table.width} wide"
         )
-    return replace(
-        replacement, table=replace(replacement.table, name=own.name, dtype=dtype or own.dtype)
-    )
+    dtype = dtype or ("fp16" if table.values.dtype == np.float16 else "fp32")
+    return replace(replacement, table=replace(replacement.table, name=own.name, dtype=dtype))
 
 
 def _tied(
@@ -209,9 +250,9 @@ def _tied(
     tied = []
     for table in tables:
         others = {t.stored_in[0] for t in tables if t is not table and t.stored_in}
-        if not any(name in kept or name in others for name in table.stored_in[:1]):
+        weight = next((name for name in table.stored_in if name in kept or name in others), None)
+        if weight is None:
             continue
-        weight = table.stored_in[0]
         if any(is_op(node, "ScatterND") for node in readers.get(weight, ())):
             raise InputError(
                 f"the graph writes into a copy of its table {weight} for each request, as torch's "
@@ -227,20 +268,35 @@ def _tied(
     return tuple(tied)
 
 
-def _check_signature(model: Path, signature: NamedSignature) -> None:
-    """Refuse a version that callers would have to call in another way than the earlier ones."""
-    if (model / CONFIG).exists():
-        parameters = parse_config(read_config(model / CONFIG)).parameters
-        old = NamedSignature.from_parameters({k: v.string_value for k, v in parameters.items()})
-        if old is None or set(old.inputs + old.outputs) != set(
-            signature.inputs + signature.outputs
-        ):
-            was = "is packed" if old is None else f"has {short_list(old.inputs + old.outputs, 50)}"
+def _check_raw_ids(graph: EditedGraph, sites: Sequence[Site], sample: RowSample) -> None:
+    """Refuse rows whose ids the graph would round or cut short on their way to the lookup."""
+    ids = np.array(list(sample.rows), np.int64)
+    own = (site for site in sites if site.table.name == sample.table.name)
+    for dtype in {dtype for site in own for dtype in id_types(graph, site)}:
+        if dtype.kind == "f":
+            largest = 2 << np.finfo(dtype).nmant
+            lost = ids[(ids > largest) | (ids < -largest)]
+        else:
+            lost = ids[ids.astype(dtype).astype(np.int64) != ids]
+        if len(lost):
             raise InputError(
-                f"{model} {was}, but this version has "
-                f"{short_list(signature.inputs + signature.outputs, 50)}. Versions share one "
-                "config, so give it another --name"
+                f"table {sample.table.name} has the id {lost[0]}, but the graph holds its ids as "
+                f"{dtype}, which would make that another id. Export the model with int64 ids"
             )
+
+
+def _large_constants(cut: Cut) -> dict[str, Array]:
+    """Return what is large and stays in the graphs, in constants and in operators' attributes."""
+    found = dict(cut.constants)
+    bodies = [body for model in (cut.index, cut.dense) for body in nested_graphs(model.graph)]
+    for node in (node for body in bodies for node in body.node):
+        for item in node.attribute:
+            if values := item.ints or item.floats or item.strings:
+                name = f"{item.name} of the {node.op_type} for {node.output[0]}"
+                found[name] = np.array(values)
+    for sparse in cut.dense.graph.sparse_initializer:
+        found[sparse.values.name] = numpy_helper.to_array(sparse.values)
+    return {name: array for name, array in found.items() if array.nbytes >= LARGE_BYTES}
 
 
 def _check_written(

@@ -4,16 +4,20 @@ Each keeps the graph's results. They rest on one fact: a Gather along the first 
 whatever treats all rows alike, and with whatever only selects among its indices.
 """
 
+import copy
+
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from embedding_backend.base.arrays import Array
 from serving.convert.named.constants import Constants
-from serving.convert.named.graph import EditedGraph, attribute, is_op
+from serving.convert.named.dependence import varying_values
+from serving.convert.named.graph import EditedGraph, ValueType, attribute, is_op
 from serving.scoring.onnx_edits import nested_graphs
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_SCALING_STEPS = {"Add": "shift", "Sub": "shift", "Mul": "scale", "Div": "scale"}
 
 
 def reads_rows(node: NodeProto, constants: Constants) -> bool:
@@ -111,44 +115,93 @@ class _Hoist:
         return self._constants[name].whole() if name in self._constants else None
 
 
+def as_row_gathers(graph: EditedGraph, constants: Constants) -> None:
+    """Turn a GatherND of whole rows, and a Gather of a matrix's columns, into Gathers of rows."""
+    types, varying = graph.types(), varying_values(graph)
+    nodes: list[NodeProto] = []
+    for node in graph.nodes:
+        nodes.append(node)
+        if not is_op(node, "Gather", "GatherND") or node.input[0] not in constants:
+            continue
+        data, index = node.input
+        if index not in varying or (shape := types.get(index, ValueType()).shape) is None:
+            continue
+        if node.op_type == "GatherND":
+            if shape[-1:] == (1,) and not attribute(node, "batch_dims"):
+                nodes.pop()
+                index = graph.new_node(nodes, "Gather", index, graph.new_constant(0), axis=-1)
+                nodes.append(helper.make_node("Gather", [data, index], node.output))
+        elif len(constants[data].shape) == 2 and not reads_rows(node, constants):
+            nodes.pop()
+            rows = graph.new_node(nodes, "Gather", graph.new_node(nodes, "Transpose", data), index)
+            order = [len(shape), *range(len(shape))]
+            nodes.append(helper.make_node("Transpose", [rows], node.output, perm=order))
+    graph.nodes = nodes
+    constants.update()
+
+
 def decode_before_gathers(graph: EditedGraph, constants: Constants) -> None:
-    """Move the step that turns a table's stored values into floats from after its Gather to before.
+    """Move the steps that turn stored values into floats from after a table's Gather to before it.
 
     The table then holds what the model sees, so a delta's rows and the default vector do too.
     """
     makers, readers = graph.makers(), graph.readers()
+    steps_left: dict[str, set[str]] = {}  # for each table that is partly decoded
+
+    def step_of(node: NodeProto, gather: NodeProto) -> str | None:
+        """Name the step of decoding that a node does to a Gather's rows, if it does one."""
+        if not is_op(gather, "Gather"):
+            return None
+        if (table := gather.input[0]) in steps_left:
+            return _scaling_step(node, constants, steps_left[table])
+        is_encoded = reads_rows(gather, constants) and constants[table].dtype.kind != "f"
+        return _first_step(node, constants) if is_encoded else None
+
+    def is_only_decoded(gather: NodeProto) -> bool:
+        return all(is_op(r, "Identity") or step_of(r, gather) for r in readers[gather.output[0]])
+
     nodes: list[NodeProto] = []
     for node in graph.nodes:
-        gather = makers.get(node.input[0]) if node.input else None
+        operands = [
+            place for place, name in enumerate(node.input) if name and name not in constants
+        ]
+        gather = makers.get(node.input[operands[0]]) if len(operands) == 1 else None
         while gather is not None and is_op(gather, "Identity"):
             gather = makers.get(gather.input[0])
-        if (
-            gather is not None
-            and reads_rows(gather, constants)
-            and constants[gather.input[0]].dtype.kind != "f"
-            and _decodes(node, constants)
-            and all(
-                _decodes(r, constants) or is_op(r, "Identity") for r in readers[gather.output[0]]
-            )
-        ):
-            decode = NodeProto()
-            decode.CopyFrom(node)
-            decode.input[0], decode.output[0] = gather.input[0], graph.new_name("table")
-            nodes += [
-                decode,
-                helper.make_node("Gather", [*decode.output, gather.input[1]], node.output),
-            ]
-        else:
+        if gather is None or not (step := step_of(node, gather)) or not is_only_decoded(gather):
             nodes.append(node)
+            continue
+        stored, table = gather.input[0], graph.new_name("table")
+        decode = copy.deepcopy(node)
+        decode.input[operands[0]], decode.output[0] = stored, table
+        makers[node.output[0]] = helper.make_node("Gather", [table, gather.input[1]], node.output)
+        nodes += [decode, makers[node.output[0]]]
+        if stored in steps_left:
+            steps_left[table] = steps_left[stored] - {step}
+        else:
+            by_hand = step == "Cast" and constants[stored].dtype.itemsize == 1
+            steps_left[table] = set(_SCALING_STEPS.values()) if by_hand else set()
     graph.nodes = nodes
     graph.merge_repeats()
     graph.prune()
     constants.update()
 
 
-def _decodes(node: NodeProto, constants: Constants) -> bool:
-    if is_op(node, "Cast"):
-        return attribute(node, "to") in _FLOATS
-    return node.op_type == "DequantizeLinear" and all(
-        name in constants and np.prod(constants[name].shape) == 1 for name in node.input[1:] if name
+def _first_step(node: NodeProto, constants: Constants) -> str | None:
+    """Return a node's operator, if it turns all values into floats alike."""
+    is_cast = is_op(node, "Cast") and attribute(node, "to") in _FLOATS
+    is_dequantiser = node.op_type == "DequantizeLinear" and all(
+        _is_one_number(name, constants) for name in node.input[1:] if name
     )
+    return node.op_type if is_cast or is_dequantiser else None
+
+
+def _scaling_step(node: NodeProto, constants: Constants, allowed: set[str]) -> str | None:
+    """Say whether a node is the shift or the scale of a dequantisation that is written out."""
+    if not is_op(node, *_SCALING_STEPS) or (step := _SCALING_STEPS[node.op_type]) not in allowed:
+        return None
+    return step if any(_is_one_number(name, constants) for name in node.input) else None
+
+
+def _is_one_number(name: str, constants: Constants) -> bool:
+    return name in constants and constants[name].shape in ((), (1,))

@@ -6,22 +6,31 @@ that depends on an input's values. Its size does not matter.
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, helper
 
 from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.store.codecs import RowType
 from embedding_backend.store.schema import MAX_WIDTH, Table
 from embedding_backend.store.writer import Chunk, chunk_rows
 from serving.convert.named import rewrites
 from serving.convert.named.constants import Constant, Constants
-from serving.convert.named.graph import EditedGraph, is_op, reads
+from serving.convert.named.dependence import varying_values
+from serving.convert.named.graph import EditedGraph, attribute, is_op, reads
 
 _KEY_CHUNK = 1 << 22
 _NAME_ENDINGS = re.compile(r"([._/]weight)?(_quantized)?(:\d+)?$")
 _LONGEST_NAME = 100
+_MASK_SAMPLE = 4096  # values
+# These move the values of their first input, and change none.
+_MOVES = (
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
+    *("Slice", "Split", "Gather", "GatherND", "Compress", "Unique", "Concat"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class GraphTable:
     values: Constant
     stored_in: tuple[str, ...]  # the graph's constants that hold it, the largest first
     key_map: KeyMap | None = None
+    dtype: RowType = "fp32"  # the narrowest that loses nothing
+    zero_point: tuple[float, ...] = (0.0,)  # what stands for 0, if the graph takes rows as bytes
 
     @property
     def id_count(self) -> int:
@@ -56,15 +67,12 @@ class GraphTable:
         return math.prod(self.tail)
 
     def describe(self) -> Table:
-        # Values of 8 bits are whole numbers, which float16 holds exactly.
-        is_narrow = self.values.dtype == np.float16 or self.values.dtype.kind in "iu"
-        default = [0.0]
+        default = self.zero_point
         if self.key_map:
-            default = self._floats(self.values.take(np.array([self.key_map.default_row])))[
-                0
-            ].tolist()
-        rows, dtype = self.values.shape[0], "fp16" if is_narrow else "fp32"
-        return Table(self.name, self.width, bool(self.key_map), rows, dtype, default=tuple(default))  # type: ignore[arg-type]
+            row = self._floats(self.values.take(np.array([self.key_map.default_row])))
+            default = tuple(row[0].tolist())
+        rows, hashed = self.values.shape[0], self.key_map is not None
+        return Table(self.name, self.width, hashed, rows, self.dtype, default=default)
 
     def rows(self, ids: Int64s) -> Floats:
         """Return the rows of ids from 0 to `id_count`, as float32 [n, width]."""
@@ -105,10 +113,11 @@ def find_sites(graph: EditedGraph, constants: Constants) -> list[Site]:
     """Rewrite a graph so that its lookups are plain to see, and return them in order."""
     graph.prune()
     rewrites.fold_shapes(graph, constants)
+    rewrites.as_row_gathers(graph, constants)
     rewrites.hoist_from_subgraphs(graph, constants)
     graph.merge_repeats()
     rewrites.decode_before_gathers(graph, constants)
-    varying = _varying_values(graph)
+    varying = varying_values(graph)
     gathers = [
         node
         for node in graph.nodes
@@ -126,23 +135,30 @@ def find_sites(graph: EditedGraph, constants: Constants) -> list[Site]:
             key = (data, constants.origin(mapping.input[0]))
             if key not in tables:
                 key_map = _key_map(constants[key[1]], constants[data].shape[0])
-                tables[key] = _table(graph, constants, data, tables, key_map) if key_map else None
+                tables[key] = _table(graph, constants, gather, tables, key_map) if key_map else None
             if table := tables[key]:
                 index = mapping.input[1]
         if table is None:
-            table = tables.get((data, "")) or _table(graph, constants, data, tables, None)
+            table = tables.get((data, "")) or _table(graph, constants, gather, tables, None)
             tables[data, ""] = table
         sites.append(Site(table, index, gather.output[0]))
     return sites
 
 
-def _varying_values(graph: EditedGraph) -> set[str]:
-    """Return the values that depend on the inputs' values, and not only on their shapes."""
-    varying = {value.name for value in graph.inputs}
-    for node in graph.nodes:
-        if not is_op(node, "Shape", "Size") and varying.intersection(reads(node)):
-            varying.update(node.output)
-    return varying
+def tables_of(sites: Sequence[Site]) -> list[GraphTable]:
+    return list({site.table.name: site.table for site in sites}.values())
+
+
+def id_types(graph: EditedGraph, site: Site) -> set[np.dtype[Any]]:
+    """Return the types of number that a site's ids have, since they were given or computed."""
+    makers, types = graph.makers(), graph.types()
+    names = [site.index]
+    for name in names:
+        if (node := makers.get(name)) is not None and is_op(node, "Cast", *_MOVES):
+            names += node.input if node.op_type == "Concat" else node.input[:1]
+    elements = {types[name].element for name in names if name in types} - {TensorProto.UNDEFINED}
+    dtypes = {np.dtype(helper.tensor_dtype_to_np_dtype(element)) for element in elements}
+    return {dtype for dtype in dtypes if dtype.kind in "iuf"}
 
 
 def _may_be_table(values: Constant) -> bool:
@@ -172,11 +188,16 @@ def _in_one_stage(
 def _key_lookup(makers: dict[str, NodeProto], index: str, constants: Constants) -> NodeProto | None:
     """Return the Gather that makes an index, if it reads a constant list of integers."""
     node = makers.get(index)
-    while node is not None and is_op(node, "Identity"):
+    while node is not None and (is_op(node, "Identity") or _is_cast_to_int64(node)):
         node = makers.get(node.input[0])
     if node is None or not rewrites.reads_rows(node, constants):
         return None
-    return node if len(constants[node.input[0]].shape) == 1 else None
+    rows = constants[node.input[0]]
+    return node if len(rows.shape) == 1 and rows.dtype.kind in "iu" else None
+
+
+def _is_cast_to_int64(node: NodeProto) -> bool:
+    return is_op(node, "Cast") and attribute(node, "to") == TensorProto.INT64
 
 
 def _key_map(rows: Constant, row_count: int) -> KeyMap | None:
@@ -185,9 +206,9 @@ def _key_map(rows: Constant, row_count: int) -> KeyMap | None:
         return None
     seen, shared = np.zeros(row_count, bool), set()
     for _, chunk in _map_chunks(rows):
-        if chunk.min() < 0 or chunk.max() >= row_count:
+        if chunk.min() < -row_count or chunk.max() >= row_count:
             return None
-        distinct, counts = np.unique(chunk, return_counts=True)
+        distinct, counts = np.unique(chunk.astype(np.int64) % row_count, return_counts=True)
         shared.update(distinct[(counts > 1) | seen[distinct]][:2].tolist())
         if len(shared) > 1:
             return None
@@ -203,17 +224,48 @@ def _map_chunks(rows: Constant) -> Iterator[tuple[int, Array]]:
 def _table(
     graph: EditedGraph,
     constants: Constants,
-    data: str,
+    gather: NodeProto,
     others: dict[tuple[str, str], GraphTable | None],
     key_map: KeyMap | None,
 ) -> GraphTable:
     """Make a table, with a name that is safe as a file's and as a metric's label."""
-    values = constants[data]
-    parts = graph.constants_for([data])
-    by_size = sorted(parts, key=lambda name: -parts[name].size)
-    stored_in = tuple(n for n in by_size if n == by_size[0] or parts[n].size >= values.shape[0] > 1)
+    data = constants.origin(gather.input[0])
+    values, stored_in = constants[data], _weights(graph, data, constants[data].shape[0])
     base = _NAME_ENDINGS.sub("", stored_in[0] if stored_in else data, count=1)
     base = re.sub(r"[^A-Za-z0-9_.-]+", "_", base)[-_LONGEST_NAME:].strip("_.-") or "table"
     taken = {table.name for table in others.values() if table}
     names = (base if number == 1 else f"{base}_{number}" for number in range(1, len(taken) + 2))
-    return GraphTable(next(name for name in names if name not in taken), values, stored_in, key_map)
+    return GraphTable(
+        next(name for name in names if name not in taken),
+        values,
+        stored_in,
+        key_map,
+        "fp16" if constants.fits_fp16(data) else "fp32",
+        _zero_point(graph, constants, gather) if values.dtype.kind in "iu" else (0.0,),
+    )
+
+
+def _weights(graph: EditedGraph, table: str, rows: int) -> tuple[str, ...]:
+    """Return the stored constants that hold a table's values, the largest first."""
+    parts = graph.constants_for([table])
+    masks = {name for name, a in parts.items() if np.isin(a.flat[:_MASK_SAMPLE], (0, 1)).all()}
+    by_size = sorted(parts, key=lambda name: (-parts[name].size, name in masks))
+    others = [n for n in by_size[1:] if parts[n].ndim > 1 or parts[n].size >= rows > 1]
+    return (*by_size[:1], *(name for name in others if name not in masks))
+
+
+def _zero_point(graph: EditedGraph, constants: Constants, gather: NodeProto) -> tuple[float, ...]:
+    """Follow a Gather's bytes to a quantised operator, which takes values, scale and zero point."""
+    readers, table = graph.readers(), constants[gather.input[0]]
+    names = [gather.output[0]]
+    for name in names:
+        for node in readers.get(name, ()):
+            if is_op(node, *_MOVES):
+                names += node.output
+            elif name in node.input[:-2]:
+                point = node.input[list(node.input).index(name) + 2]
+                if point in constants and constants[point].dtype == table.dtype:
+                    values = constants[point].whole().reshape(-1)
+                    if len(values) in (1, math.prod(table.shape[1:])):
+                        return tuple(map(float, values))
+    return (0.0,)

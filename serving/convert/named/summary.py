@@ -33,6 +33,8 @@ def summary(converted: ConvertedGraph) -> Iterator[str]:
     yield "An id that the graph would refuse is unknown, and reads its table's default vector."
     if converted.largest_error is None:
         yield "The cut matches the source graph on its own rows; the rows from elsewhere read back."
+        if converted.rounding:
+            yield f"Rounding moved sampled values by up to {converted.rounding:.1e}."
     elif converted.rounding:
         yield (
             f"Rounding moved sampled values by up to {converted.rounding:.1e}, and the outputs by "

@@ -2,31 +2,36 @@
 
 import contextlib
 import mmap
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import onnx
+from onnx import TensorProto
+from onnxruntime import OrtValue
 
 from embedding_backend.base.arrays import Array, Floats, Int64s
-from embedding_backend.base.errors import FormatError, InputError
-from serving.convert.named import rewrites
 from serving.convert.named.constants import Constant, Constants
 from serving.convert.named.cut import Cut
-from serving.convert.named.graph import EditedGraph, declared, is_op
+from serving.convert.named.graph import EditedGraph, attribute, declared, is_op
+from serving.convert.named.sessions import open_graph
 from serving.convert.named.sites import GraphTable
 from serving.protocol.named import Tensors
-from serving.repository.named_info import NamedLookup
-from serving.scoring.named_graphs import Graph
-from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
+from serving.repository.named_info import Columns, NamedLookup
 from serving.scoring.onnx_edits import nested_graphs
 
 LARGE_BYTES = 16 << 20  # The source graph is given only the needed rows of a larger table.
 
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13 on.
-_MISSING_OPERATOR = re.compile(
-    r"No Op registered for (\S+)|(\S+?)\(-?\d+\) is not a registered|implementation for (\w+)"
-)
+
+
+def lookup_parts(lookup: NamedLookup, index: Int64s) -> Iterator[tuple[Columns, Int64s]]:
+    """Yield each of a lookup's `columns`, with its part of the index."""
+    if lookup.form != "columns":
+        yield lookup.columns[0], index
+        return
+    stops = np.cumsum([columns.count * columns.bag for columns in lookup.columns])
+    for columns, ids in zip(lookup.columns, np.split(index, stops[:-1], axis=1), strict=True):
+        yield columns, ids.reshape(len(ids), columns.count, columns.bag)
 
 
 class TrialRun:
@@ -36,7 +41,7 @@ class TrialRun:
     """
 
     def __init__(self, cut: Cut, tables: Sequence[GraphTable]) -> None:
-        self._index, self._dense = _open(cut.index), _open(cut.dense)
+        self._index, self._dense = open_graph(cut.index), open_graph(cut.dense)
         self._lookups = cut.lookups
         self._tables = {table.name: table for table in tables}
         self.stray_tables: set[str] = set()  # in the last run
@@ -55,13 +60,11 @@ class TrialRun:
             rows = self._rows(lookup.columns[0].table, index)
             pooled = rows if lookup.form == "rows" else rows.sum(axis=-2)
             return pooled.reshape(pooled.shape[:-1] + lookup.tail)
-        parts, start = [], 0
-        for columns in lookup.columns:
-            ids = index[:, start : start + columns.count * columns.bag]
-            rows = self._rows(columns.table, ids.reshape(len(ids), columns.count, columns.bag))
+        parts = []
+        for columns, ids in lookup_parts(lookup, index):
+            rows = self._rows(columns.table, ids)
             pooled = rows.mean(axis=2) if columns.pooling == "mean" else rows.sum(axis=2)
             parts.append(pooled.reshape(len(ids), columns.count * rows.shape[-1]))
-            start += ids.shape[1]
         return np.concatenate(parts, axis=1)
 
     def _rows(self, name: str, index: Int64s) -> Floats:
@@ -81,35 +84,57 @@ class TrialRun:
 class SourceRun:
     """The source graph, as it was read, in ONNX Runtime.
 
-    A large constant that only Gathers read is given as an input, in which only the rows that have
-    been taken from it are filled in. So run a `TrialRun` on the same inputs first.
+    A large table is given as an input, in which only the rows that have been taken from it are
+    filled in. So run a `TrialRun` on the same inputs first. The constants that are `kept` in the
+    cut graphs stay whole.
     """
 
-    def __init__(self, graph: EditedGraph, constants: Constants) -> None:
-        inner = [n for node in graph.nodes for body in nested_graphs(node) for n in body.node]
-        gathered = {
-            node.input[0]
-            for node in (*graph.nodes, *inner)
-            if is_op(node, "Gather") and node.input[0] in constants
+    def __init__(self, graph: EditedGraph, constants: Constants, kept: Collection[str]) -> None:
+        self._tables = {
+            name: constants[name]
+            for name in _only_gathered(graph, constants)
+            if constants[name].nbytes > LARGE_BYTES and _largest_part(graph, name) not in kept
         }
-        large = {name: constants[name] for name in gathered if constants[name].nbytes > LARGE_BYTES}
-        for node in (*graph.nodes, *inner):
-            is_row_lookup = rewrites.reads_rows(node, constants)
-            if not is_op(node, "Shape", "Identity"):
-                for name in node.input[is_row_lookup:]:
-                    large.pop(name, None)
-        self._large = large
-        self._sparse = {name: _untouched_zeros(values) for name, values in large.items()}
-        given = [declared(name, array) for name, array in self._sparse.items()]
-        self._graph = _open(graph.part(graph.outputs, graph.inputs + given))
+        # A table that is read in another way is an input too, since a graph holds at most 2 GB.
+        self._given = {
+            name: array
+            for name, array in graph.constants.items()
+            if array.nbytes > LARGE_BYTES and name not in kept
+        }
+        self._given |= {name: _untouched_zeros(values) for name, values in self._tables.items()}
+        given = [declared(name, array) for name, array in self._given.items()]
+        self._graph = open_graph(graph.part(graph.outputs, graph.inputs + given))
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        for name, values in self._large.items():
+        for name, values in self._tables.items():
             if values.taken:
                 rows = np.unique(np.concatenate(values.taken))
-                self._sparse[name][rows] = values.take(rows)
-                values.taken.clear()
-        return self._graph.run(inputs | self._sparse)
+                self._given[name][rows] = values.take(rows)
+        return self._graph.run(inputs | {n: _as_input(array) for n, array in self._given.items()})
+
+
+def _only_gathered(graph: EditedGraph, constants: Constants) -> set[str]:
+    """Return the constants whose rows are gathered, and whose values are read in no other way."""
+    inner = [n for node in graph.nodes for body in nested_graphs(node) for n in body.node]
+    gathered, read = set[str](), set[str]()
+    for node in (*graph.nodes, *inner):
+        if is_op(node, "Gather", "GatherND") and node.input[0] in constants:
+            along_rows = attribute(node, "axis", 0) in (0, -len(constants[node.input[0]].shape))
+            (gathered if along_rows else read).add(node.input[0])
+        elif not is_op(node, "Shape", "Identity"):
+            read.update(node.input)
+    return gathered - read
+
+
+def _largest_part(graph: EditedGraph, name: str) -> str:
+    parts = graph.constants_for([name])
+    return max(parts, key=lambda part: parts[part].size, default="")
+
+
+def _as_input(array: Array) -> Any:
+    if array.dtype.name == "bfloat16":  # ONNX Runtime does not know NumPy's type for it.
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(array.view("u2"), TensorProto.BFLOAT16)
+    return array
 
 
 def _untouched_zeros(values: Constant) -> Array:
@@ -119,21 +144,3 @@ def _untouched_zeros(values: Constant) -> Array:
     with contextlib.suppress(OSError):  # Not every kernel has huge pages.
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, values.dtype).reshape(values.shape)
-
-
-def _open(model: onnx.ModelProto) -> Graph:
-    try:
-        return Graph(open_session(model.SerializeToString(), 1, [CPU_PROVIDER]))
-    except FormatError as error:
-        raise InputError(_load_failure(str(error.__cause__))) from error
-
-
-def _load_failure(message: str) -> str:
-    if found := _MISSING_OPERATOR.search(message):
-        operator = next(filter(None, found.groups()))
-        return (
-            f"ONNX Runtime has no operator {operator} for this graph's opset and types. Export the "
-            "model without it, as by doing that step before the request; Keras's Hashing and "
-            "Discretization layers, for instance, have no ONNX form"
-        )
-    return f"ONNX Runtime cannot load the graph: {message}"
