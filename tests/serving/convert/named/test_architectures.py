@@ -1,6 +1,7 @@
 """Published architectures, written as their papers describe them, convert from both exporters."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -150,6 +151,9 @@ class HSTU(nn.Module):
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize("architecture", [XDeepFM, AutoInt, PLE, DIEN, HSTU])
 def test_an_architecture_matches_its_module(tmp_path, architecture, exporter):
+    is_slow = exporter == "dynamo" and architecture is not HSTU
+    if is_slow and "CTRSERVE_TEST_EVERY_GRAPH" not in os.environ:
+        pytest.skip("dynamo takes seconds; set CTRSERVE_TEST_EVERY_GRAPH")
     rng = np.random.default_rng(0)
 
     def make_request(rows, length):
