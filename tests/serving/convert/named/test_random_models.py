@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from serving import Engine
 from tests.support.exports import EXPORTERS, check_conversion
 
 SEEDS = range(*map(int, os.environ.get("CTRSERVE_TEST_SEEDS", "7:9").split(":")))
@@ -114,7 +115,8 @@ def test_a_random_model_matches_its_module(tmp_path, seed, exporter):
     sequences = ("history",) if seed % 2 else ()
     converted = check_conversion(model, make_request, outputs, tmp_path, exporter, sequences)
     assert converted.info.signature.batched, converted.info.unbatched_because
-    used = {number for _, number, _, _ in model.features}
-    assert sorted(table.width for table in converted.schema.tables) == sorted(
-        model.tables[number].shape[1] for number in used
-    )
+    # Dynamo may write a second copy of a small table, so equal tables count once.
+    stored = Engine.load(converted.folder, device="cpu").tables
+    assert {stored.rows(name, np.arange(ROWS)).tobytes() for name in stored.names} == {
+        model.tables[number].detach().numpy().tobytes() for _, number, _, _ in model.features
+    }
