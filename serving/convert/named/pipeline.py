@@ -1,6 +1,7 @@
 """The conversion of a whole graph from end to end: cut, write, check and publish."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 
 LARGE_BYTES = 1 << 20  # A constant of this size that stays in the graph is reported.
 _CHECKED_ROWS = 32  # of each table
+_EVICTED_BYTES = 16 << 20
 
 T = TypeVar("T")
 
@@ -299,11 +301,21 @@ def _large_constants(cut: Cut) -> dict[str, Array]:
     return {name: array for name, array in found.items() if array.nbytes >= LARGE_BYTES}
 
 
+def _evict_large_files(folder: Path) -> None:
+    """Drop freshly written tables from the page cache, where one row would map megabytes."""
+    for path in folder.rglob("*"):
+        if path.stat().st_size > _EVICTED_BYTES:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _check_written(
     folder: Path, samples: Sequence[RowSample], expected: Sequence[CheckedRequest], tolerance: float
 ) -> float | None:
     """Check a written version's rows, and return how far its outputs are from `expected`."""
     engine = Engine.load(folder, device="cpu", cache=0)
+    engine.tables.store.expect_disk_reads()
+    _evict_large_files(folder)
     for sample in samples:
         ids = list(sample.rows)[:: len(sample.rows) // _CHECKED_ROWS + 1]
         if ids and not np.array_equal(
