@@ -16,6 +16,7 @@ from embedding_backend.base.errors import Error, InputError
 from embedding_backend.formats.source import SourceTable, short_list
 from embedding_backend.store.codecs import RowType
 from embedding_backend.store.manifest import read_manifest
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Feature, Schema
 from embedding_backend.store.writer import seal
 from serving.convert.named.analysis import (
@@ -314,7 +315,8 @@ def _check_written(
 ) -> float | None:
     """Check a written version's rows, and return how far its outputs are from `expected`."""
     engine = Engine.load(folder, device="cpu", cache=0)
-    engine.tables.store.expect_disk_reads()
+    if isinstance(store := engine.tables.store, LocalStore):
+        store.expect_disk_reads()
     _evict_large_files(folder)
     for sample in samples:
         ids = list(sample.rows)[:: len(sample.rows) // _CHECKED_ROWS + 1]
