@@ -192,6 +192,8 @@ class WatchedModel:
 
     def _load(self, choice: VersionChoice, control: Control) -> bool:
         """Have Triton load a choice in place of what it has, and return whether it did."""
+        # A replaced version keeps its links until now, as its backends poll for deltas to the end.
+        self._triton_repository.prune(self.name, self._loaded_versions)
         self._triton_repository.write(choice, self._loaded_versions)
         try:
             control.load(self.name)
@@ -204,8 +206,6 @@ class WatchedModel:
             if self._loaded or self._last_served is None:
                 self._note_interruption(choice.versions[0])
             raise
-        finally:
-            self._triton_repository.prune(self.name, self._loaded_versions)
 
     def _new_versions(self, choice: VersionChoice) -> _Versions:
         return tuple(v for v in choice.versions if v not in self._loaded_versions)
