@@ -68,24 +68,28 @@ def convert_module(
         raise InputError("convert_module takes a torch.nn.Module on the CPU; call .cpu() first")
     if signature == "packed" and spec is not None:
         raise InputError('a spec is for signature="named"')
-    packed, reason = None, "that was asked for"
-    if signature == "packed":
-        with evaluating(module):
-            packed = read_packed(module, example, output, transform)
-    elif signature is None:
-        packed, reason = _packed_if_right(module, example, spec, output, transform)
-    if packed is not None:
-        if signature is None:
-            log.warning('%s is packed, since it can be; signature="named" keeps its inputs.', name)
-        folder = pipeline.convert(
-            packed.source.with_dtype(row_type or "fp32"),
-            packed.spec,
-            Path(repository),
-            name,
-            allow_changed_inputs=allow_changed_inputs,
-        ).folder
-        features = tuple(feature.name for feature in packed.spec.features)
-        return ConvertedModule(folder, packed.spec.dense_columns, features)
+    reason = "that was asked for"
+    if signature != "named":
+        with evaluating(module):  # The tables are the module's own, until they are written.
+            packed: PackedModule | None
+            if signature == "packed":
+                packed = read_packed(module, example, output, transform)
+            else:
+                packed, reason = _packed_if_right(module, example, spec, output, transform)
+            if packed is not None:
+                if signature is None:
+                    log.warning(
+                        '%s is packed, since it can be; signature="named" keeps its inputs.', name
+                    )
+                folder = pipeline.convert(
+                    packed.source.with_dtype(row_type or "fp32"),
+                    packed.spec,
+                    Path(repository),
+                    name,
+                    allow_changed_inputs=allow_changed_inputs,
+                ).folder
+                features = tuple(feature.name for feature in packed.spec.features)
+                return ConvertedModule(folder, packed.spec.dense_columns, features)
 
     if transform != "none":
         raise InputError(
@@ -111,14 +115,13 @@ def _packed_if_right(
         return None, "it has a spec"
     if any(map(is_sharded, module.modules())):
         return None, "its tables are sharded"
-    with evaluating(module):
-        try:
-            packed = read_packed(module, example, output, transform)
-        except Exception as error:  # The module's own code may fail, as on NumPy arrays.
-            cause = first_line(error).removeprefix("this module cannot be converted: ")
-            return None, f"it cannot be packed: {cause.partition('. ')[0]}"
-        if packed.reads_values:
-            _refuse_a_branch(module, example)
+    try:
+        packed = read_packed(module, example, output, transform)
+    except Exception as error:  # The module's own code may fail, as on NumPy arrays.
+        cause = first_line(error).removeprefix("this module cannot be converted: ")
+        return None, f"it cannot be packed: {cause.partition('. ')[0]}"
+    if packed.reads_values:
+        _refuse_a_branch(module, example)
     return packed, ""
 
 

@@ -18,6 +18,7 @@ CPU_PROVIDER = "CPUExecutionProvider"
 CHUNK_ROWS = 512  # for each thread; a larger batch's activations fall out of the processor's cache
 
 RUN_ERRORS = (Fail, InvalidArgument, RuntimeException)  # Operators differ in which they raise.
+OFFSETS_CHECK = "ctrserve/offsets_check"  # starts the name of a node that fails on bad offsets
 _FAILED_NODE = re.compile(r"while running (\w+) node.*Status Message: (.*)", re.DOTALL)
 _DEVICE_FAILURE = re.compile(r"(CUDA|CUBLAS|CUDNN) (failure|error)", re.IGNORECASE)
 
@@ -27,6 +28,11 @@ def failure_on_values(error: Exception) -> str | None:
     found = _FAILED_NODE.search(str(error))
     if found is None or is_out_of_memory(error) or _DEVICE_FAILURE.search(found[2]):
         return None
+    if f"Name:'{OFFSETS_CHECK}" in found[0]:
+        return (
+            "its check of the bags: offsets must start at 0, never fall, and stay within the ids; "
+            "lengths must not be negative, and must add up to the number of ids"
+        )
     return f"{found[1]}: {found[2].strip()}"
 
 

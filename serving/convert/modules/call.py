@@ -20,7 +20,7 @@ from serving.protocol.named import Tensors
 
 log = logging.getLogger(__name__)
 
-_LARGEST_RESTORED = 1 << 20  # bytes of a buffer
+_LARGEST_RESTORED = 1 << 20  # bytes of a weight or a buffer
 
 
 class ModuleCall:
@@ -119,33 +119,50 @@ def first_line(error: Exception) -> str:
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode. Afterwards, its parts get their attributes back.
-
-    So do its small buffers, in which `forward` may count calls or keep statistics.
-    """
-    parts = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
+    """Put a module in evaluation mode, and afterwards undo that and what `forward` changed."""
     modes = {part: part.training for part in module.modules()}
-    saved = [(state, dict(state)) for part in parts for state in (vars(part), part._buffers)]
-    buffers = [
-        (buffer, buffer.clone())
-        for part in parts
-        for buffer in part._buffers.values()
-        if type(buffer) is Tensor and not buffer.is_sparse and buffer.nbytes <= _LARGEST_RESTORED
-    ]
     try:
         module.eval()
         # In inference mode, torch would hide the operators that a trace knows inside larger ones.
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _restored(module):
             yield
+    finally:
+        # A part's own `train` may have more to undo, as where LoRA has merged its weights.
+        for part, mode in modes.items():
+            if part.training != mode:
+                part.train(mode)
+            part.training = mode
+
+
+@contextlib.contextmanager
+def _restored(module: nn.Module) -> Iterator[None]:
+    """Give a module's parts their attributes back after the block, and small tensors their values.
+
+    `forward` may count calls, keep statistics or clip a weight.
+    """
+    parts = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
+    states: list[dict[str, Any]] = [
+        state for part in parts for state in (vars(part), part._parameters, part._buffers)
+    ]
+    saved = [(state, dict(state)) for state in states]
+    tensors = {
+        tensor: (tensor.data, tensor.data.clone() if tensor.nbytes <= _LARGEST_RESTORED else None)
+        for state in states
+        for tensor in state.values()
+        if type(tensor) in (Tensor, nn.Parameter)
+        if tensor.layout == torch.strided and not tensor.is_meta
+    }
+    try:
+        yield
     finally:
         for state, before in saved:
             state.clear()
             state.update(before)
-        for part, mode in modes.items():
-            part.training = mode
-        for buffer, values in buffers:
-            if not buffer.is_meta and not torch.equal(buffer, values):
-                buffer.data.copy_(values)
+        for tensor, (data, values) in tensors.items():
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
+            if values is not None and not torch.equal(data, values):
+                data.copy_(values)
 
 
 def _arguments(module: nn.Module, example: Any) -> tuple[dict[str, Any], bool]:

@@ -29,7 +29,7 @@ from serving.convert.modules.exporter_faults import (
     mended_calls,
     mended_exporter,
 )
-from serving.convert.modules.plain_lookups import PlainLookups
+from serving.convert.modules.plain_lookups import PlainLookups, name_offsets_checks
 from serving.convert.modules.torchrec_tables import reading_raw_ids
 from serving.convert.named.graph import declared, is_op, reads
 from serving.protocol.named import Tensors
@@ -109,6 +109,7 @@ def export(
         cause = first_line(error).partition("  [Caused by")[0]
         raise unsupported_module(f"torch cannot export it to ONNX: {cause}") from error
     model = onnx.load_from_string(file.getvalue())
+    name_offsets_checks(model)
     mend_integer_bounds(model)
     _rename(model.graph, given | returned)
     used = {value.name for value in model.graph.input}

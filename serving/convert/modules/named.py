@@ -16,6 +16,7 @@ from serving.convert.modules.branches import require_one_path
 from serving.convert.modules.call import ModuleCall
 from serving.convert.modules.export import Export, export, exportable, weight_names
 from serving.convert.modules.plain_lookups import PlainLookups
+from serving.convert.modules.rounding import rounding_slack
 from serving.convert.modules.sizes import (
     AxisGroup,
     huge_ids,
@@ -24,7 +25,12 @@ from serving.convert.modules.sizes import (
     varying_axes,
 )
 from serving.convert.modules.torchrec_tables import hashed_tables, is_sharded, unsharded
-from serving.convert.named.analysis import CheckedRequest, largest_difference
+from serving.convert.named.analysis import (
+    FP16_TOLERANCE,
+    TOLERANCE,
+    CheckedRequest,
+    largest_difference,
+)
 from serving.convert.named.graph import EditedGraph
 from serving.convert.named.graph_file import ExternalFiles, from_model
 from serving.convert.named.pipeline import ConvertedGraph, GraphSource, convert_graph
@@ -36,8 +42,8 @@ from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 
 log = logging.getLogger(__name__)
 
-# torch and ONNX Runtime round at different steps, most of all in float16.
-TOLERANCE, FP16_TOLERANCE = 1e-4, 1e-2
+# The most that is put down to rounding, however long a module's sums are.
+_MOST_ROUNDING, _FP16_MOST_ROUNDING = 1e-4, 1e-2
 
 
 def convert_named(
@@ -88,8 +94,9 @@ def _graph_source(call: ModuleCall, spec: Spec) -> GraphSource:
     exported = exported_with(groups)
     in_fp16 = any(array.dtype == np.float16 for array in exported.weights.values())
     tolerance = FP16_TOLERANCE if in_fp16 else TOLERANCE
+    most_rounding = _FP16_MOST_ROUNDING if in_fp16 else _MOST_ROUNDING
     if not hashed:  # Raw ids are no rows of the trace's tables, so only the result can be checked.
-        run = _ExportRun(exported, tolerance)
+        run = _ExportRun(exported, most_rounding)
         _check_values(run, same_size)
         _warn_of_huge_ids(run, call, example.inputs)
         if len(kept := _followed_groups(run, groups)) < len(groups):
@@ -103,7 +110,7 @@ def _graph_source(call: ModuleCall, spec: Spec) -> GraphSource:
         example.inputs,
         {key: table for key, table in hashed.items() if key in exported.weights} | elsewhere,
         expected=() if elsewhere else expected,
-        expected_tolerance=tolerance,
+        expected_tolerance=min(tolerance + rounding_slack(call, expected), most_rounding),
     )
 
 

@@ -7,13 +7,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from serving.scoring.onnx_cpu import OFFSETS_CHECK
+
 _LOOKUPS: tuple[Callable[..., Any], ...] = (functional.embedding, functional.embedding_bag)
 _RENORM_EPSILON = 1e-7  # as in torch
+_OWN_DOMAIN = "ctrserve"  # of the operator that marks a check of offsets in an export
 
 
 class WeightsKept(TorchFunctionMode):
@@ -80,10 +84,34 @@ class _AnyIdLookup(torch.autograd.Function):
 
 
 def checked_offsets(offsets: Tensor, count: Any) -> Tensor:
-    """Return offsets that rise from 0 to `count`. On any others, the graph fails in a Gather."""
+    """Return offsets that rise from 0 to `count`. On any others, the graph fails."""
     faults = (offsets[1:] < offsets[:-1]).sum() + (offsets[:1] != 0).sum()
     faults = faults + (offsets[-1:] != count).sum()
-    return offsets + torch.zeros(1, dtype=offsets.dtype).index_select(0, faults.reshape(1))
+    zero = torch.zeros(1, dtype=offsets.dtype)
+    checked: Tensor = offsets + _OffsetsCheck.apply(zero, faults.reshape(1))  # type: ignore[no-untyped-call]
+    return checked
+
+
+class _OffsetsCheck(torch.autograd.Function):
+    """A read of one zero, which is out of bounds unless the number of faults is 0."""
+
+    @staticmethod
+    def forward(_: Any, zero: Tensor, faults: Tensor) -> Tensor:
+        return zero.index_select(0, faults)
+
+    @staticmethod
+    def symbolic(graph: Any, zero: Any, faults: Any) -> Any:
+        return graph.op(f"{_OWN_DOMAIN}::Gather", zero, faults).setType(zero.type())
+
+
+def name_offsets_checks(model: onnx.ModelProto) -> None:
+    """Make each check of offsets a plain Gather, whose name tells the scorer why it failed."""
+    for number, node in enumerate(model.graph.node):
+        if node.domain == _OWN_DOMAIN:
+            node.domain, node.name = "", f"{OFFSETS_CHECK}_{number}"
+    imports = [opset for opset in model.opset_import if opset.domain != _OWN_DOMAIN]
+    del model.opset_import[:]
+    model.opset_import.extend(imports)
 
 
 def _bound(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch_rechub.models.multi_task import MMOE
 from torch_rechub.models.ranking import DIN
 
 import serving
-from embedding_backend.base.errors import InputError
+from embedding_backend.base.errors import Error, InputError
 from serving.repository.conversion_notes import read_notes
 
 t = torch.tensor
@@ -140,7 +140,7 @@ def test_bags(repo, form, mode, options):
     assert engine.named.signature.batched == (form == "matrix")
     assert_serves(engine, net, *request([[2, 2, 2], [7, 2, 19], [0, 8, 8]], 0, 0, 3, 7, 7, 9))
     if form != "matrix":
-        with pytest.raises(InputError, match="no score"):
+        with pytest.raises(InputError, match=r"no score.*offsets must start at 0"):
             engine.infer(arrays(dict(zip("xyz", request([[1, 3, 4]], 0, 2, 1), strict=True))))
 
 
@@ -215,6 +215,61 @@ def test_refusals(repo, forward, cause):
         named(net, torch.arange(1, 5), repo)
     assert torch.equal(net.e.weight, before)
     assert not repo.exists()
+
+
+class Merging(nn.Linear):
+    """A layer that, like LoRA's, adds its adapter to its weight in evaluation mode."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -1 if mode else 1
+            self.merged = not mode
+        return super().train(mode)
+
+
+def test_weights_that_eval_merges_are_merged_once_and_unmerged(repo):
+    net = Net(lambda n, x: n.top(n.e(x % 7)), e=nn.Embedding(20, 3), top=Merging(3, 1))
+    before = copy.deepcopy(net)
+    serving.convert_module(net, torch.arange(4), repo, "m")
+    assert_serves(serving.Engine.load(repo / "m"), before, torch.arange(20))
+    torch.testing.assert_close(net.state_dict(), before.state_dict())
+
+
+def test_weights_that_forward_changes_are_restored_after_a_refusal(repo):
+    def forward(net, x):
+        net.e.weight.data.clamp_(-0.1, 0.1)
+        net.w.data = net.w.data.abs()
+        return (net.e(x) * net.w).tolist()
+
+    net = Net(forward, e=nn.Embedding(20, 3), w=nn.Parameter(-torch.ones(3)))
+    before = copy.deepcopy(net.state_dict())
+    with pytest.raises(InputError, match="is a float"):
+        named(net, torch.arange(4), repo)
+    torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
+
+
+def test_the_attempt_to_pack_rescales_no_row(repo):
+    net = Net(
+        lambda n, x: functional.embedding(x, n.e.weight, max_norm=0.5), e=nn.Embedding(70_000, 4)
+    )
+    before = net.e.weight.clone()
+    assert serving.convert_module(net, torch.arange(4), repo, "m").signature == "named"
+    assert torch.equal(net.e.weight, before)
+
+
+def test_a_small_difference_that_is_not_rounding_is_refused(repo):
+    net = Net(lambda n, x: n.e(x).sigmoid() + (0 if torch.jit.is_tracing() else 4e-5))
+    with pytest.raises(Error, match=r"by 4\.0e-05, more than the 1e-05 allowed"):
+        named(net, torch.arange(4), repo)
+
+
+def test_a_long_bag_is_allowed_its_rounding(repo):
+    net = Net(lambda n, x: n.e(x), e=nn.EmbeddingBag(1000, 64, mode="sum"))
+    ids = torch.randint(1000, (16, 500))
+    outputs = named(net, ids, repo).infer({"x": ids.numpy()})
+    assert_allclose(outputs["output"], net(ids).detach(), atol=1e-4, rtol=1e-5)
 
 
 def masked_in_place(net, x):

@@ -97,7 +97,7 @@ def test_collections(repo, pooled):
     )
     request = tensors(*batch(5, weighted=weighted))
     request["features_lengths"][0] += 1
-    with pytest.raises(InputError, match="no score"):
+    with pytest.raises(InputError, match=r"no score.*add up to the number of ids"):
         serving.Engine.load(repo / "m").infer(request)
 
 
