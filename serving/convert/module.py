@@ -102,7 +102,15 @@ def convert_module(
         log.warning("warning: a named model returns what the module does, with no sigmoid added.")
     parsed = spec if isinstance(spec, Spec) else Spec() if spec is None else read_spec(Path(spec))
     with evaluating(module):
-        named = convert_named(unwrapped(module), example, parsed, Path(repository), name, row_type)
+        named = convert_named(
+            unwrapped(module),
+            example,
+            parsed,
+            Path(repository),
+            name,
+            row_type,
+            allow_changed_inputs=allow_changed_inputs,
+        )
     log.warning("%s", "\n".join(summary(named)))
     return ConvertedModule(named.folder, signature="named")
 

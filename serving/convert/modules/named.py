@@ -53,6 +53,8 @@ def convert_named(
     repository: Path,
     name: str,
     dtype: RowType | None,
+    *,
+    allow_changed_inputs: bool,
 ) -> ConvertedGraph:
     """Publish a module, which is in evaluation mode, as the next version of REPO/NAME."""
     with unsharded(module):
@@ -65,7 +67,9 @@ def convert_named(
             "it gives other outputs once its tables are unsharded. Does it rely on the order of a "
             "KeyedTensor's values? Take them by key"
         )
-    return convert_graph(source, spec, repository, name, dtype=dtype)
+    return convert_graph(
+        source, spec, repository, name, dtype=dtype, allow_changed_inputs=allow_changed_inputs
+    )
 
 
 def require_traceable(call: ModuleCall, request: Tensors) -> None:

@@ -12,7 +12,7 @@ from embedding_backend.base.errors import Error, InputError
 from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Feature
 from serving import Engine
-from serving.convert import pipeline
+from serving.convert import pipeline, writing
 from serving.convert.spec import read_spec
 from serving.logs.criteo import read_log
 from serving.training.checkpoint import save_checkpoint
@@ -87,11 +87,11 @@ def test_the_check_catches_a_wrong_graph(repo, monkeypatch):
 
 @pytest.mark.parametrize("scored", [True, False])
 def test_the_check_catches_rows_stored_under_the_wrong_ids(repo, monkeypatch, scored):
-    def shifted(folder, number, table, chunks, write=pipeline.write_table):
+    def shifted(folder, number, table, chunks, write=writing.write_table):
         moved = (replace(chunk, rows=np.roll(chunk.rows, 1, axis=0)) for chunk in chunks)
         return write(folder, number, table, moved)
 
-    monkeypatch.setattr(pipeline, "write_table", shifted)
+    monkeypatch.setattr(writing, "write_table", shifted)
     model = Dlrm()
     source = model.source() if scored else replace(model.source(), weights=None)
     with pytest.raises(Error, match="differ from"):

@@ -173,7 +173,7 @@ def test_a_graph_over_several_tables_needs_their_order(tmp_path, repo, run, grap
     [
         (("--from", "keras"), "--from must be one of ctrserve, torchrec, dlrm, hugectr"),
         (("--from", "sok"), "has no SOK table: expected NAME-key"),
-        (("--dtype", "int4"), "--dtype must be one of"),
+        (("--dtype", "int4"), "--dtype must be fp32, fp16 or int8"),
         (("--option", "ids"), "takes KEY=VALUE"),
         (("--option", "ids=a", "--option", "ids=b"), "given twice"),
         (("--option", "tables=user"), "has no table 'user', only item"),
