@@ -9,8 +9,9 @@ TORCH := torch==2.13.0
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
 
+# More workers than two cores can run at once, since tests of servers spend much time waiting.
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 4 --dist loadfile
 
 test-quick: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not server'

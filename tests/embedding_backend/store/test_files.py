@@ -91,7 +91,7 @@ def test_a_truncated_or_missing_file_is_refused_by_name(folder, name):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=2, tables=None), "has format version 2"),
+        (lambda m: m.update(format_version=3, tables=None), "has format version 3"),
         (lambda m: m["tables"][0].update(rows=101), "0.rows is truncated"),
         (lambda m: m["tables"][0].update(width=-8), "damaged.*width"),
         (lambda m: m.pop("features"), "lacks 'features'"),
