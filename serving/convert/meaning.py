@@ -14,7 +14,7 @@ from embedding_backend.formats.source import short_list
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.schema import Schema
 from serving.logs.columns import from_parameters
-from serving.repository.config import parse_config, read_config
+from serving.repository.config import read_parameters
 from serving.repository.conversion_notes import read_notes
 from serving.repository.layout import CONFIG, ModelInfo, model_info, pinned_version, versions
 
@@ -77,8 +77,8 @@ def _dense_columns(folder: Path, schema: Schema) -> tuple[str, ...]:
     if (notes := read_notes(folder)) is not None:
         return notes.dense_columns
     config = folder.parent / CONFIG
-    parameters = parse_config(read_config(config)).parameters if config.is_file() else {}
-    listed = from_parameters({key: value.string_value for key, value in parameters.items()})
+    parameters = read_parameters(config)
+    listed = from_parameters(parameters)
     features = tuple(feature.name for feature in schema.features)
     found = {columns.dense for columns in listed if columns.features == features and columns.dense}
     return found.pop() if len(found) == 1 else ()

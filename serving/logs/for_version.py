@@ -8,7 +8,7 @@ from serving.logs.columns import LogColumns, from_parameters
 from serving.logs.criteo import Log
 from serving.logs.for_model import read_for_model
 from serving.logs.ids import IdFormat
-from serving.repository.config import parse_config, read_config
+from serving.repository.config import read_parameters
 from serving.repository.layout import CONFIG, model_info
 from serving.repository.named_info import NamedInfo
 
@@ -18,8 +18,8 @@ def read_for_version(log: Path, folder: Path, id_format: IdFormat | None = None)
     manifest = read_manifest(folder)
     config = folder.resolve().parent / CONFIG
     plain = LogColumns(tuple(feature.name for feature in manifest.schema.features))
-    parameters = parse_config(read_config(config)).parameters if config.is_file() else {}
-    listed = from_parameters({key: value.string_value for key, value in parameters.items()})
+    parameters = read_parameters(config)
+    listed = from_parameters(parameters)
     candidates = [columns for columns in listed if columns.features == plain.features]
     if not candidates and not plain.are_criteo:
         candidates = [plain]

@@ -60,6 +60,16 @@ def parse_config(text: str) -> Any:
     return text_format.Parse(text, model_config_pb2.ModelConfig())
 
 
+def parameters_in(config: Any) -> dict[str, str]:
+    """Return the parameters of a parsed config."""
+    return {key: value.string_value for key, value in config.parameters.items()}
+
+
+def read_parameters(path: Path) -> dict[str, str]:
+    """Read a config's parameters. There are none if the file is absent."""
+    return parameters_in(parse_config(read_config(path))) if path.is_file() else {}
+
+
 def config_signature(text: str) -> Signature:
     """Read the signature that a config's text declares."""
     config = json_format.MessageToDict(parse_config(text), preserving_proto_field_name=True)

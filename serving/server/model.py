@@ -63,18 +63,18 @@ class TritonPythonModel:
         if self._options.on_outage == "default":
             _require_defaulted_output(config)
         self._instance = Instance(args, self._options)
-        self._engine = engine = self._instance.engine
+        engine = self._instance.engine
         self._calls: Calls = (
             PackedCalls(engine, self._options)
             if engine.named is None
             else NamedCalls(engine.named, self._options)
         )
         self._reshaped = [tensor["name"] for tensor in config["input"] if tensor.get("reshape")]
-        self._metrics = Metrics(self._engine, args)
+        self._metrics = Metrics(engine, args)
         self._abandoned = AbandonedRequests(args)
         self._shedder = open_shedder(args, config)
         self._heartbeat = Heartbeat(status_folder(), args["model_name"], int(args["model_version"]))
-        log.info("version %s is warm on %s", args["model_version"], self._engine.tables.device)
+        log.info("version %s is warm on %s", args["model_version"], engine.tables.device)
 
     def _answer_if_wanted(self, requests: list[Any]) -> list[Any]:
         with self._heartbeat:

@@ -12,7 +12,7 @@ from serving.protocol.options import reply_rows
 from serving.protocol.packed import COUNT_SPEC, EMBEDDINGS
 from serving.protocol.settings import Settings
 from serving.protocol.signature import ANY_SIZE
-from serving.repository.config import config_signature, parse_config
+from serving.repository.config import config_signature, parameters_in, parse_config
 
 
 def with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: bool) -> str:
@@ -21,7 +21,7 @@ def with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: b
     config.version_policy.specific.versions[:] = sorted(versions)
     for key, value in settings.parameters.items():
         config.parameters[key].string_value = value
-    parameters = {key: value.string_value for key, value in config.parameters.items()}
+    parameters = parameters_in(config)
     outputs = config_signature(text).outputs
     _place_instances(config, settings.instances, gpu=gpu)
     with contextlib.suppress(InputError, FormatError):  # The backend reports a bad parameter.

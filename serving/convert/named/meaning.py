@@ -22,7 +22,7 @@ from serving.convert.named.trial import lookup_parts
 from serving.convert.operators import ends_in_sigmoid
 from serving.protocol.named import NamedSignature, NamedTensor, Tensors
 from serving.protocol.signature import TEXT
-from serving.repository.config import parse_config, read_config
+from serving.repository.config import read_parameters
 from serving.repository.layout import CONFIG, DENSE_GRAPH
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo
 from serving.scoring.named_graphs import Graph, GraphFailure
@@ -44,8 +44,8 @@ def _check_signature(model: Path, info: NamedInfo) -> None:
     """Refuse a version that callers would have to call in another way than the earlier ones."""
     if not (model / CONFIG).exists():
         return
-    new, parameters = info.signature, parse_config(read_config(model / CONFIG)).parameters
-    old = NamedSignature.from_parameters({k: v.string_value for k, v in parameters.items()})
+    new, parameters = info.signature, read_parameters(model / CONFIG)
+    old = NamedSignature.from_parameters(parameters)
     if old is None:
         difference = "is packed, but this version has its graph's own tensors"
     elif old.batched and not new.batched:
