@@ -106,7 +106,7 @@ class Engine:
         """
         if self.named is None:
             return {self.info.output: self._predict(packed.from_mapping(inputs))}
-        (result,) = self.named.score([self.named.signature.check(inputs)]).results
+        (result,) = self.named.score([self.named.check(inputs)]).results
         if isinstance(result, Error):
             raise result
         return result.outputs

@@ -3,10 +3,11 @@
 import collections
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Int32s, Int64s
@@ -72,6 +73,10 @@ class NamedScorer:
             vector_bytes = sum(4 * b.rows * b.layout.width for b in self.bags(self.example))
             values = sum(array.size for array in self.example.values())
             self._tile_values = 1 + threads * TILE_BYTES * values // max(1, vector_bytes)
+
+    def check(self, given: Mapping[str, ArrayLike]) -> Tensors:
+        """Turn a caller's values into a checked request, as the graphs take it."""
+        return self.signature.check(given)
 
     def score(
         self, requests: Sequence[Tensors], *, dry_run: bool = False, default_lost_rows: bool = False

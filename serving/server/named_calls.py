@@ -28,7 +28,7 @@ class NamedCalls:
 
     def check(self, _request: Any, tensors: Tensors) -> Tensors:
         signature = self._signature
-        checked = signature.check(
+        checked = self._scorer.check(
             {
                 name: signature.from_wire(self._inputs[name], array)
                 for name, array in tensors.items()
