@@ -7,6 +7,7 @@ interface, and the supervisor serves them on the metrics port, with its own.
 import contextlib
 import ipaddress
 import socket
+from collections.abc import Iterator
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
 
@@ -17,10 +18,17 @@ LOOPBACK = "127.0.0.1"
 
 
 def free_ports(count: int) -> list[int]:
-    """Find loopback ports that were free a moment ago."""
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
+    """Find free loopback ports, which Linux gives to no other search for the next minute.
+
+    A connection to each is left in TIME_WAIT, which does not stop a server from listening there.
+    """
+    ports = []
+    for _ in range(count):
+        with socket.create_server((LOOPBACK, 0)) as listener:
+            with socket.create_connection(listener.getsockname()):
+                listener.accept()[0].close()
+            ports.append(listener.getsockname()[1])
+    return ports
 
 
 def on_free_ports(settings: Settings) -> Settings:
@@ -29,10 +37,19 @@ def on_free_ports(settings: Settings) -> Settings:
     return replace(settings, host=LOOPBACK, http_port=http, grpc_port=grpc, metrics_port=metrics)
 
 
-def private_port(settings: Settings) -> int:
-    """Find a free loopback port that is none of the server's three."""
+@contextlib.contextmanager
+def private_port(settings: Settings) -> Iterator[int]:
+    """Reserve a loopback port that is none of the server's three.
+
+    Triton listens only once its models are warm. If another program took the port meanwhile, Triton
+    would seem ready, and then exit. A socket that is bound but does not listen prevents that.
+    """
     own = {settings.http_port, settings.grpc_port, settings.metrics_port}
-    return min(set(free_ports(len(own) + 1)) - own)
+    port = min(set(free_ports(len(own) + 1)) - own)
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((LOOPBACK, port))
+        yield port
 
 
 def address_family(host: str) -> socket.AddressFamily:

@@ -77,6 +77,7 @@ class Server:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self._configure(stack.enter_context(cleanup.scratch_folder()))
+            self._private_metrics_port = stack.enter_context(ports.private_port(self.settings))
             stack.callback(self._close)
             self._start(first=True)
             stack.enter_context(MetricsPort(self.settings, self._metrics_page))
@@ -188,7 +189,7 @@ class Server:
 
     def _launch(self) -> None:
         """Run Triton on the versions that the watcher has prepared, and wait until it is ready."""
-        self._private_metrics_port = port = ports.private_port(self.settings)
+        port = self._private_metrics_port
         self._process = process = TritonProcess(
             [*self._command, *ports.address_flags(self.settings, port)],
             self._environment | {environment.METRICS_ADDRESS: f"{ports.LOOPBACK}:{port}"},

@@ -120,3 +120,4 @@ def serve(repository, *flags, **options):
             yield RunningServer(process, log, *(f"127.0.0.1:{port}" for port in ports))
         finally:
             interrupt(process)
+            print(log.read_text())  # pytest shows this if a test fails.
