@@ -144,7 +144,7 @@ def test_the_client_retries_a_refusal_a_bounded_number_of_times(
         with pytest.raises(ServerError) as late:
             client.predict(*REQUEST)
         assert late.value.status == "DEADLINE_EXCEEDED"
-        patch.setattr("serving.client.random.uniform", lambda *_: pauses.append(1) or 0)
+        patch.setattr("serving.connection.random.uniform", lambda *_: pauses.append(1) or 0)
         eventually(lambda: send_many(plain, "own", 5) and refused(client))
         assert len(pauses) == 2
     with Client(server.url(protocol), "own", protocol, retries=20) as client:
