@@ -19,6 +19,7 @@ test-quick: lint
 # From the source tree, with the venv's Python if there is one and otherwise the machine's own.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/embedding_backend tests/serving/scoring/test_gpu.py \
+	tests/serving/scoring/test_gpu_shared.py \
 	--ignore=tests/embedding_backend/formats --ignore=tests/embedding_backend/remote
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a CUDA GPU that torch can use")'

@@ -162,8 +162,8 @@ class Tables:
         """Look up all of `batch` under one delta, and apply `compute` to the pooled vectors.
 
         Without `compute` the output is the vectors themselves. Only then, or on the CPU, do they
-        come to the host; and only `compute` on the CPU can take more than one `Bags`. A dry run
-        changes no cache and no counter.
+        come to the host; and only `compute` can take more than one `Bags`, the largest of which
+        should come last. A dry run changes no cache and no counter.
 
         If a remote store cannot give some rows, this raises `LostRows`. With `default_lost_rows`,
         which takes one `Bags`, they read their tables' default vectors and are counted instead.

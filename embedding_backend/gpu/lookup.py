@@ -43,6 +43,8 @@ class GpuLookup:
         self._use_graphs = graphs
         self._graphs: dict[tuple[object, ...], Callable[[], None]] = {}
         self.workspace = Workspace(gpu, Capacity(), staged=staged is not None)
+        # By place in the batch and shape. They never move, so that graphs can be replayed on them.
+        self._set_aside: dict[tuple[int, torch.Size], Tensor] = {}
 
     @contextmanager
     def pooled(self, bags: Bags, *, dry_run: bool = False) -> Iterator[Tensor]:
@@ -75,9 +77,11 @@ class GpuLookup:
     def feed(
         self, batch: Sequence[Bags], compute: Compute, *, dry_run: bool = False
     ) -> Callable[[], Floats]:
-        (bags,) = batch  # There is one workspace, so a second lookup would overwrite the first.
-        with self.pooled(bags, dry_run=dry_run) as pooled:
-            pinned_output = compute([pooled])
+        # There is one workspace, so the vectors of all but the last are copied out of its way.
+        *earlier, last = batch
+        vectors = [self._pool_aside(place, bags, dry_run) for place, bags in enumerate(earlier)]
+        with self.pooled(last, dry_run=dry_run) as pooled:
+            pinned_output = compute([*vectors, pooled])
         output = pinned_output.copy()  # The stream has filled it now, and the next batch reuses it.
         return lambda: output
 
@@ -135,6 +139,14 @@ class GpuLookup:
             raise DeviceError(f"a CUDA launch failed while rows were admitted: {error}") from error
         if self.staged is not None:
             self.staged.source.commit()
+
+    def _pool_aside(self, place: int, bags: Bags, dry_run: bool) -> Tensor:
+        """Return what `pooled` yields, in a buffer on the device that outlasts the next lookup."""
+        with self.pooled(bags, dry_run=dry_run) as pooled:
+            key = (place, pooled.shape)
+            if key not in self._set_aside:
+                self._set_aside[key] = torch.empty_like(pooled)
+            return self._set_aside[key].copy_(pooled, non_blocking=True)
 
     def _run(self, key: tuple[object, ...], launches: Callable[[], None]) -> None:
         """Launch directly the first time, which compiles, and record a graph for later times."""

@@ -23,7 +23,7 @@ from serving.repository.layout import (
 )
 from serving.scoring.dense import SHARED_EMBEDDINGS, DenseExecutor
 from serving.scoring.executors import open_executor
-from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE, LoadChecks
+from serving.scoring.load_checks import FP16_TOLERANCE, SHARED_TOLERANCE, TOLERANCE, LoadChecks
 from serving.scoring.named_loading import load_named
 from serving.scoring.named_scorer import NamedScorer
 from serving.scoring.onnx_cpu import OnnxCpuExecutor
@@ -84,18 +84,12 @@ class Engine:
         executor = shared_executor = None
         if info.has_dense_part:
             executor = open_executor(folder / DENSE_GRAPH, tables.gpu, options)
-            if info.shares and tables.gpu is None:
-                shared_executor = _open_shared_executor(folder, info, options)
+            if info.shares:
+                shared_executor = open_executor(
+                    folder / SHARED_GRAPH, tables.gpu, options, _per_request_inputs(info)
+                )
         engine = cls(tables, info, executor, shared_executor)
-        # Not isinstance: a subclass of the reference is another executor, and must match it too.
-        if executor is None or type(executor) is OnnxCpuExecutor:
-            engine.checks.warm_up()
-        else:
-            reference = OnnxCpuExecutor(folder / DENSE_GRAPH, options.threads)
-            in_fp16 = options.dense_fp16 and tables.gpu is not None
-            engine.checks.compare_with(reference, FP16_TOLERANCE if in_fp16 else TOLERANCE)
-        if shared_executor is not None:
-            engine.checks.compare_shared_graph(folder / SHARED_GRAPH)
+        engine._check_at_load(folder, options)
         return engine
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -132,6 +126,26 @@ class Engine:
             packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
         )
 
+    def _check_at_load(self, folder: Path, options: EngineOptions) -> None:
+        """Warm a packed model up, and refuse it if an executor or a graph gives other scores."""
+        executor, shared_executor = self.scorer.executor, self.scorer.shared_executor
+        in_fp16 = options.dense_fp16 and self.tables.gpu is not None
+        tolerance = FP16_TOLERANCE if in_fp16 else TOLERANCE
+        # Not isinstance: a subclass of the reference is another executor, and must match it too.
+        if executor is None or type(executor) is OnnxCpuExecutor:
+            self.checks.warm_up()
+        else:
+            reference = OnnxCpuExecutor(folder / DENSE_GRAPH, options.threads)
+            self.checks.compare_with(reference, tolerance)
+        if shared_executor is None:
+            return
+        graph = folder / SHARED_GRAPH
+        if type(shared_executor) is not OnnxCpuExecutor:
+            reference = OnnxCpuExecutor(graph, options.threads, _per_request_inputs(self.info))
+            self.checks.compare_shared_with(reference, tolerance)
+        # In float16, each of the two graphs may be off by the whole tolerance.
+        self.checks.compare_shared_graph(graph, 2 * tolerance if in_fp16 else SHARED_TOLERANCE)
+
     def _predict(self, tensors: Mapping[str, ArrayLike]) -> Floats:
         (result,) = self.scorer.score([self.inputs.check(tensors)]).results
         if isinstance(result, Error):
@@ -139,8 +153,9 @@ class Engine:
         return result
 
 
-def _open_shared_executor(folder: Path, info: ModelInfo, options: EngineOptions) -> DenseExecutor:
-    per_request = [packed.DENSE] if info.shared_dense else []
+def _per_request_inputs(info: ModelInfo) -> list[str]:
+    """Name the inputs of the graph for shared calls that have a row for each request."""
+    names = [packed.DENSE] if info.shared_dense else []
     if info.shared_features:
-        per_request.append(SHARED_EMBEDDINGS)
-    return open_executor(folder / SHARED_GRAPH, None, options, per_request)
+        names.append(SHARED_EMBEDDINGS)
+    return names

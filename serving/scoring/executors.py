@@ -18,11 +18,10 @@ def open_executor(
     """Load a dense graph on a GPU, or with none on the CPU.
 
     `per_request` names the inputs that have a row for each request, in the graph for shared calls.
-    That graph is loaded only on the CPU.
     """
     if gpu is None:
         return OnnxCpuExecutor(graph, options.threads, per_request)
 
     from serving.scoring.onnx_cuda import open_cuda_executor  # Only now, since it imports torch.
 
-    return open_cuda_executor(graph, gpu, options)
+    return open_cuda_executor(graph, gpu, options, per_request)

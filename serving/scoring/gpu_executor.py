@@ -1,24 +1,28 @@
-"""What every dense executor on a GPU does: it moves dense values there, and scores back."""
+"""What every dense executor on a GPU does: it moves the host's inputs there, and scores back."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.gpu.device import Gpu
-from serving.protocol.packed import DENSE, EMBEDDINGS
+from embedding_backend.gpu.workspace import padded_size
+from serving.protocol.packed import SCORE
 
 
 class _Buffer:
-    """A float32 matrix on the GPU, and its pinned twin on the host."""
+    """A tensor on the GPU, and its pinned twin on the host."""
 
-    def __init__(self, gpu: Gpu, rows: int, columns: int) -> None:
-        size = rows * columns
-        self.host = gpu.pinned(size, torch.float32)[:size].view(rows, columns).zero_()
-        self.device = gpu.zeros(size, torch.float32)[:size].view(rows, columns)
-        self.host_array: Floats = self.host.numpy()
+    def __init__(self, gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        size, kind = math.prod(shape), getattr(torch, dtype.name)
+        self.host = gpu.pinned(size, kind)[:size].view(shape).zero_()
+        self.device = gpu.zeros(size, kind)[:size].view(shape)
+        self.host_array: Array = self.host.numpy()
 
 
 class GpuExecutor(ABC):
@@ -26,26 +30,33 @@ class GpuExecutor(ABC):
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        # By padded number of rows. They never move, so that CUDA graphs can be replayed.
-        self._dense: dict[int, _Buffer] = {}
-        self._scores: dict[int, _Buffer] = {}
+        # By name and padded number of rows. They never move, so that CUDA graphs can be replayed.
+        self._buffers: dict[tuple[str, int], _Buffer] = {}
 
     @abstractmethod
-    def launch(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
-        """Fill the first `rows` of `scores`, in order with the GPU's stream.
+    def launch(self, rows: int, inputs: Mapping[str, Tensor], scores: Tensor) -> None:
+        """Fill the first `rows` of `scores` from the graph's inputs, in order with the stream.
 
-        All three tensors have a padded number of rows, which is a power of two, and rarely move.
+        Every tensor's rows, or requests, are padded to a power of two, and it rarely moves. The
+        padding of pooled vectors holds anything. That of other inputs repeats their last row.
         """
 
     def run(self, rows: int, inputs: Mapping[str, Array], vectors: Mapping[str, Tensor]) -> Floats:
-        embeddings = vectors[EMBEDDINGS]
-        padded_rows = len(embeddings)
-        if padded_rows not in self._scores:
-            self._dense[padded_rows] = _Buffer(self.gpu, padded_rows, inputs[DENSE].shape[1])
-            self._scores[padded_rows] = _Buffer(self.gpu, padded_rows, 1)
-        dense, scores = self._dense[padded_rows], self._scores[padded_rows]
-        dense.host_array[:rows] = inputs[DENSE]
-        dense.device.copy_(dense.host, non_blocking=True)
-        self.launch(rows, dense.device, embeddings, scores.device)
+        uploaded = {name: self._to_device(name, values) for name, values in inputs.items()}
+        scores = self._buffer(SCORE, (rows, 1), np.dtype(np.float32))
+        self.launch(rows, {**uploaded, **vectors}, scores.device)
         scores.host.copy_(scores.device, non_blocking=True)
         return scores.host_array[:rows]
+
+    def _to_device(self, name: str, values: Array) -> Tensor:
+        buffer = self._buffer(name, values.shape, values.dtype)
+        buffer.host_array[: len(values)] = values
+        # What an earlier batch left there could name a request that this one does not have.
+        buffer.host_array[len(values) :] = values[-1]
+        return buffer.device.copy_(buffer.host, non_blocking=True)
+
+    def _buffer(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Buffer:
+        rows = padded_size(shape[0])
+        if (name, rows) not in self._buffers:
+            self._buffers[name, rows] = _Buffer(self.gpu, (rows, *shape[1:]), dtype)
+        return self._buffers[name, rows]

@@ -4,18 +4,20 @@ These are all dry runs, so they change no cache and no counter.
 """
 
 import contextlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from embedding_backend.base.arrays import Floats
 from embedding_backend.base.errors import DeviceError, FormatError
-from embedding_backend.tables import Tables
+from embedding_backend.tables import BatchResult, Tables
 from serving.protocol import packed
 from serving.repository.layout import DENSE_GRAPH, ModelInfo
 from serving.scoring.dense import DenseExecutor, GraphError, run_on_host
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.request import Request
-from serving.scoring.scorer import Scorer
+from serving.scoring.scorer import Scorer, shared_graph_inputs
 
 TOLERANCE = 2e-5  # between an executor's probabilities and the reference's
 FP16_TOLERANCE = 5e-3  # the same, with dense_fp16
@@ -24,7 +26,9 @@ SHARED_TOLERANCE = 1e-4  # between the two graphs, which do the same sums in ano
 _CHECK_ROUNDS = 3  # ONNX Runtime replays a CUDA graph only from its third run.
 # Each sample's rows, and whether its bags are ragged. Between them they run every kernel.
 _SAMPLES = ((1, False), (7, True), (256, False), (256, False), (100, True))
-_SHARED_SAMPLE_ROWS = (5, 1, 20)
+# The rows of each call, in batches of shared calls. The second batch has the padded sizes of the
+# first, and the third has its padded rows but fewer requests.
+_SHARED_SAMPLES = ((5, 1, 20), (9, 2, 7, 3), (19,))
 
 
 class LoadChecks:
@@ -44,30 +48,41 @@ class LoadChecks:
         """Refuse an executor whose scores are not those of `reference`. This also warms it."""
         tables, requests = self._tables, self._samples()
         expected = [run_on_host(reference, r.dense, tables.reference(r.bags)) for r in requests]
-        for _ in range(_CHECK_ROUNDS):
-            for request, scores in zip(requests, expected, strict=True):
-                error = np.abs(self._scorer.run(request, dry_run=True).output - scores).max()
-                if not error <= tolerance:
-                    raise self._mismatch(error, tolerance)
+        self._compare(self._scorer.run, requests, expected, tolerance)
 
-    def compare_shared_graph(self, graph: Path) -> None:
+    def compare_shared_with(self, reference: DenseExecutor, tolerance: float) -> None:
+        """Do the same for the executor of shared calls, with a `reference` for their graph."""
+        requests, expected = [self._shared_sample(sizes) for sizes in _SHARED_SAMPLES], []
+        for request in requests:
+            inputs, bags = shared_graph_inputs(request)
+            vectors = {name: self._tables.reference(bags[name]) for name in bags}
+            expected.append(reference.run(request.bags.rows, inputs, vectors))
+        self._compare(self._scorer.run_shared, requests, expected, tolerance)
+
+    def compare_shared_graph(self, graph: Path, tolerance: float) -> None:
         """Refuse a graph for shared calls that does not score as their broadcast rows do."""
-        shared, rng = self._inputs.shared, np.random.default_rng(0)
-        assert shared is not None
-        calls = []
-        for rows in _SHARED_SAMPLE_ROWS:
-            ids, _ = self._tables.sample_request(rows, seed=rows, ragged=False)
-            dense = rng.random((rows, self._info.dense_features)).astype(np.float32)
-            calls.append(shared.from_rows(dense, ids))
-        joined = shared.join(calls)
+        joined = self._shared_sample(_SHARED_SAMPLES[0])
         scores = self._scorer.run_shared(joined, dry_run=True).output
-        expected = self._scorer.run(shared.broadcast(joined), dry_run=True).output
+        expected = self._scorer.run(self._inputs.join([joined]), dry_run=True).output
         error = np.abs(scores - expected).max()
-        if not error <= SHARED_TOLERANCE:
+        if not error <= tolerance:
             raise FormatError(
                 f"{graph}, run by {type(self._scorer.shared_executor).__name__}, scores "
                 f"{error:.1e} away from {DENSE_GRAPH}"
             )
+
+    def _compare(
+        self,
+        run: Callable[..., BatchResult],
+        requests: Sequence[Request],
+        expected: Sequence[Floats],
+        tolerance: float,
+    ) -> None:
+        for _ in range(_CHECK_ROUNDS):
+            for request, scores in zip(requests, expected, strict=True):
+                error = np.abs(run(request, dry_run=True).output - scores).max()
+                if not error <= tolerance:
+                    raise self._mismatch(error, tolerance)
 
     def _mismatch(self, error: float, tolerance: float) -> DeviceError:
         difference = f"by {error:.1e}, and {tolerance:.0e} is allowed"
@@ -80,6 +95,17 @@ class LoadChecks:
             f"{self._tables.device} failed the check at load: its scores differ from the CPU's "
             f"{difference}. Leave dense_mode and dense_fp16 unset, or serve on the CPU"
         )
+
+    def _shared_sample(self, sizes: Sequence[int]) -> Request:
+        """Make up shared calls with these numbers of rows, and join them."""
+        shared, rng = self._inputs.shared, np.random.default_rng(0)
+        assert shared is not None
+        calls = []
+        for rows in sizes:
+            ids, _ = self._tables.sample_request(rows, seed=rows, ragged=False)
+            dense = rng.random((rows, self._info.dense_features)).astype(np.float32)
+            calls.append(shared.from_rows(dense, ids))
+        return shared.join(calls)
 
     def _samples(self) -> list[Request]:
         requests = []

@@ -3,9 +3,10 @@
 There are three modes. `synchronised` waits for the lookup, and runs on the provider's own stream.
 `stream` puts the provider on the lookup's stream instead, and `graph` also replays it as a CUDA
 graph. Those two run the padded size, since a graph gives stale results if a shape or an address
-changes.
+changes. For shared calls that is a pair of sizes: the rows, and the requests.
 """
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from torch import Tensor
 from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.device import Gpu
 from serving.protocol.options import DenseMode, EngineOptions
-from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
-from serving.scoring.dense import GraphError
+from serving.protocol.packed import SCORE
+from serving.scoring.dense import REQUEST_OF_ROW, GraphError
 from serving.scoring.gpu_executor import GpuExecutor
 from serving.scoring.onnx_cpu import RUN_ERRORS, failure_on_values, open_session
 from serving.scoring.onnx_edits import with_fp16_products
@@ -26,56 +27,64 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 class OnnxCudaExecutor(GpuExecutor):
-    """A `DenseExecutor` that runs an ONNX Runtime session on the lookup's own vectors."""
+    """A `DenseExecutor` that runs an ONNX Runtime session on the lookup's own vectors.
 
-    def __init__(self, session: Any, gpu: Gpu, mode: DenseMode) -> None:
+    The inputs in `per_request` have a row for each request. They always run at their padded size,
+    which changes no score, since no row belongs to a request in the padding.
+    """
+
+    def __init__(
+        self, session: Any, gpu: Gpu, mode: DenseMode, per_request: Collection[str] = ()
+    ) -> None:
         super().__init__(gpu)
-        self._session, self._mode = session, mode
-        # A binding and its run options, for each padded size and address of the vectors.
-        self._bindings: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._session, self._mode, self._per_request = session, mode, per_request
+        # A binding and its run options, for each set of the inputs' padded sizes and addresses.
+        self._bindings: dict[tuple[tuple[int, int], ...], tuple[Any, Any]] = {}
 
-    def launch(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+    def launch(self, rows: int, inputs: Mapping[str, Tensor], scores: Tensor) -> None:
         try:
-            self._run(rows, dense, embeddings, scores)
+            self._run(rows, inputs, scores)
         except RUN_ERRORS as error:
             if (cause := failure_on_values(error)) is None:
                 raise
             raise GraphError(cause) from error
 
-    def _run(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+    def _run(self, rows: int, inputs: Mapping[str, Tensor], scores: Tensor) -> None:
         if self._mode == "synchronised":
-            binding = self._bind(rows, dense, embeddings, scores)
+            binding = self._bind(rows, inputs, scores)
             self.gpu.synchronize()
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             return
-        key = (len(scores), embeddings.data_ptr())
+        key = tuple((len(tensor), tensor.data_ptr()) for tensor in inputs.values())
         if key not in self._bindings:
             options = onnxruntime.RunOptions()
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
             if self._mode == "graph":
                 options.add_run_config_entry("gpu_graph_id", str(len(self._bindings) + 1))
-            self._bindings[key] = (self._bind(len(scores), dense, embeddings, scores), options)
+            self._bindings[key] = (self._bind(len(scores), inputs, scores), options)
         self._session.run_with_iobinding(*self._bindings[key])
 
-    def _bind(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> Any:
+    def _bind(self, rows: int, inputs: Mapping[str, Tensor], scores: Tensor) -> Any:
         """Bind the first `rows` of each tensor to the session, but not a tensor with no columns."""
-        binding, device = self._session.io_binding(), self.gpu.device
-        for bind, name, tensor in (
-            (binding.bind_input, DENSE, dense),
-            (binding.bind_input, EMBEDDINGS, embeddings),
-            (binding.bind_output, SCORE, scores),
-        ):
-            if columns := tensor.shape[1]:
-                shape = [rows, columns]
-                bind(name, device.type, device.index or 0, np.float32, shape, tensor.data_ptr())
+        binding = self._session.io_binding()
+        device = (self.gpu.device.type, self.gpu.device.index or 0)
+        for name, tensor in inputs.items():
+            if tensor.numel():
+                dtype = np.int64 if name == REQUEST_OF_ROW else np.float32
+                shape = [len(tensor) if name in self._per_request else rows, *tensor.shape[1:]]
+                binding.bind_input(name, *device, dtype, shape, tensor.data_ptr())
+        binding.bind_output(SCORE, *device, np.float32, [rows, 1], scores.data_ptr())
         return binding
 
 
-def open_cuda_executor(graph: Path, gpu: Gpu, options: EngineOptions) -> OnnxCudaExecutor:
+def open_cuda_executor(
+    graph: Path, gpu: Gpu, options: EngineOptions, per_request: Collection[str] = ()
+) -> OnnxCudaExecutor:
     """Load a dense graph on a GPU, in the mode and precision that the options ask for."""
     edited = with_fp16_products(graph) if options.dense_fp16 else graph
-    return OnnxCudaExecutor(cuda_session(edited, gpu, options.dense_mode), gpu, options.dense_mode)
+    session = cuda_session(edited, gpu, options.dense_mode)
+    return OnnxCudaExecutor(session, gpu, options.dense_mode, per_request)
 
 
 def cuda_session(graph: Path | bytes, gpu: Gpu, mode: DenseMode) -> Any:

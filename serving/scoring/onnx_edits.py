@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 
 from embedding_backend.base.errors import InputError
 from serving.protocol.packed import DENSE
+from serving.scoring.dense import REQUEST_OF_ROW
 
 
 def with_fp16_products(graph: Path) -> bytes:
@@ -24,13 +25,15 @@ def with_fp16_products(graph: Path) -> bytes:
 def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> int:
     """Make float32 operators of some kinds compute in `precision`, and return how many changed.
 
-    Casts are put around each one that does not read the raw `dense` input. ONNX Runtime folds the
-    casts of weights when it loads the result.
+    Casts are put around each one that does not read the raw `dense` input, or its broadcast in a
+    shared call. ONNX Runtime folds the casts of weights when it loads the result.
     """
     edited = onnx.GraphProto()
-    count = 0
+    count, raw = 0, {DENSE}
     for node in model.graph.node:
-        if node.op_type not in kinds or DENSE in node.input:
+        if list(node.input) == [DENSE, REQUEST_OF_ROW]:
+            raw.update(node.output)
+        if node.op_type not in kinds or raw.intersection(node.input):
             edited.node.append(node)
             continue
         count += 1

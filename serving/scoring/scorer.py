@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.errors import InputError, StoreError
 from embedding_backend.store.losses import LostRows
@@ -45,8 +46,8 @@ class ScoredBatch:
 class Scorer:
     """The tables and the dense executors of one version, on any device.
 
-    With no `executor` the output is the pooled vectors. With no `shared_executor`, which runs the
-    graph for shared calls, those calls are broadcast.
+    With no `executor` the output is the pooled vectors. `shared_executor` runs the graph for shared
+    calls. They are broadcast if there is none, or if their batch has an ordinary request too.
     """
 
     def __init__(
@@ -100,11 +101,7 @@ class Scorer:
         """Run shared calls, whose shared inputs are looked up and computed once a request."""
         executor = self.shared_executor
         assert executor is not None
-        assert request.request_of_row is not None
-        inputs: dict[str, Array] = {DENSE: request.dense, REQUEST_OF_ROW: request.request_of_row}
-        bags = {EMBEDDINGS: request.bags}
-        if request.shared_bags is not None:
-            bags[SHARED_EMBEDDINGS] = request.shared_bags
+        inputs, bags = shared_graph_inputs(request)
 
         def dense_part(vectors: Sequence[Any]) -> Floats:
             return executor.run(request.bags.rows, inputs, dict(zip(bags, vectors, strict=True)))
@@ -156,6 +153,14 @@ class Scorer:
                 batch.deltas.insert(place, 0)
                 batch.lost_ids.insert(place, None)
         return batch
+
+
+def shared_graph_inputs(request: Request) -> tuple[dict[str, Array], dict[str, Bags]]:
+    """Return by name what the graph for shared calls takes as it is, and what it takes pooled."""
+    assert request.request_of_row is not None
+    bags = {} if request.shared_bags is None else {SHARED_EMBEDDINGS: request.shared_bags}
+    bags[EMBEDDINGS] = request.bags
+    return {DENSE: request.dense, REQUEST_OF_ROW: request.request_of_row}, bags
 
 
 def _split(rows: Array, requests: Sequence[Request]) -> list[Array]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+from dataclasses import fields
 
+import onnxruntime
 import pytest
 import torch
 
@@ -11,8 +13,11 @@ from embedding_backend.native.memory import aligned_copy
 from embedding_backend.options import TableOptions
 from embedding_backend.tables import Tables
 from embedding_backend.tiers import open_tiers
+from serving import Engine
+from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
+HAS_PROVIDER = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 
@@ -64,3 +69,27 @@ def open_on(device, folder, cache=None, *, check_at_load=False, **options):
         if not check_at_load:
             patch.setattr(setup, "check_lookup", lambda *_: None)
         return Tables(tiers.store, setup.gpu_lookup(tiers, gpu()), "interpreter")
+
+
+def engine_on(device, folder, cache=None, *, check_at_load=False, **options):
+    """Load an engine as `open_on` opens tables.
+
+    In the interpreter, ONNX Runtime's CPU provider stands in for CUDA's, on the same bindings.
+    """
+    if device == "gpu" and ON_GPU and not HAS_PROVIDER:
+        pytest.skip("needs onnxruntime-gpu")
+    if device == "cpu" or ON_GPU:
+        return Engine.load(folder, "cpu" if device == "cpu" else "cuda", cache, **options)
+    of_tables = {f.name: options[f.name] for f in fields(TableOptions) if f.name in options}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "serving.scoring.engine.open_with_options",
+            lambda version, *_: open_on("gpu", version, cache, **of_tables),
+        )
+        patch.setattr(
+            "serving.scoring.onnx_cuda.cuda_session",
+            lambda graph, *_: open_session(graph, 1, [CPU_PROVIDER]),
+        )
+        if not check_at_load:
+            patch.setattr(Engine, "_check_at_load", lambda *_: None)
+        return Engine.load(folder, **options)

@@ -1,7 +1,6 @@
 """What is particular to a GPU: the checks at load, the dense part's bindings, and races."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from embedding_backend import DeviceError, open_tables
@@ -19,13 +18,11 @@ from serving.scoring.dense import run_on_host
 from serving.scoring.gpu_executor import GpuExecutor
 from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
 from serving.scoring.onnx_cpu import CPU_PROVIDER, OnnxCpuExecutor, open_session
-from serving.scoring.onnx_cuda import CUDA_PROVIDER, OnnxCudaExecutor
+from serving.scoring.onnx_cuda import OnnxCudaExecutor
 from serving.scoring.onnx_edits import with_fp16_products
-from tests.support.devices import ON_GPU, needs_gpu, open_on
+from tests.support.devices import HAS_PROVIDER, ON_GPU, needs_gpu, open_on
 from tests.support.dlrm import Dlrm
 from tests.support.models import assert_same_bits
-
-HAS_PROVIDER = CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +106,10 @@ def test_a_dense_part_that_returns_stale_scores_is_refused_at_load(model, tables
     dense, seen = OnnxCpuExecutor(model[1] / "dense.onnx", 1), []
 
     class Stale(GpuExecutor):
-        def launch(self, rows, values, embeddings, scores):
+        def launch(self, rows, inputs, scores):
             if not seen:
-                seen.append(run_on_host(dense, values.cpu().numpy(), embeddings.cpu().numpy()))
+                on_host = (inputs[name].cpu().numpy() for name in ("dense", "embeddings"))
+                seen.append(run_on_host(dense, *on_host))
             scores.copy_(scores.new_tensor(seen[0]))
 
     with pytest.raises(DeviceError, match="failed the check at load"):
