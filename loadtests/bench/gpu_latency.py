@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from serving.convert.graph import build_graph
 from serving.convert.reference import transformed
 from serving.convert.weights import DenseWeights, Linear
 from serving.protocol.options import DENSE_MODES, EngineOptions
+from serving.protocol.packed import DENSE, EMBEDDINGS
 from serving.repository.layout import ModelInfo
 from serving.scoring.engine import Engine
 from serving.scoring.gpu_executor import GpuExecutor
@@ -69,7 +70,8 @@ class TorchCopy(GpuExecutor):
             x = (x @ weight).add_(bias).relu_()
         torch.sigmoid(torch.addmm(self._top[-1][0], x, self._top[-1][1]), out=scores)
 
-    def launch(self, rows: int, dense: Tensor, embeddings: Tensor, scores: Tensor) -> None:
+    def launch(self, rows: int, inputs: Mapping[str, Tensor], scores: Tensor) -> None:
+        dense, embeddings = inputs[DENSE], inputs[EMBEDDINGS]
         key = (scores.data_ptr(), embeddings.data_ptr())
         if key not in self._graphs:
             self._forward(dense, embeddings, scores)

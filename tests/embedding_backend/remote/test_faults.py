@@ -10,10 +10,9 @@ import valkey
 from embedding_backend import StoreError, open_tables
 from embedding_backend.remote.client import fetch, pipeline
 from embedding_backend.remote.layout import catalog
-from serving import Engine
 from serving.convert.spec import Spec
 from tests.support.batches import checked, score_together
-from tests.support.devices import open_on
+from tests.support.devices import engine_on, open_on
 from tests.support.dlrm import FEATURES, Dlrm, shared_call
 from tests.support.models import Twin, assert_same_bits, random_table
 from tests.support.servers import eventually
@@ -139,16 +138,15 @@ def test_a_planned_handover_and_the_way_back_after_a_fault_fail_nothing(data, fo
 class TestOneBatch:
     """The partition of some of the `user` ids is gone."""
 
-    @pytest.fixture
-    def outage(self, tmp_path, server, monkeypatch):
+    @pytest.fixture(params=["cpu", "gpu"])
+    def outage(self, request, tmp_path, server, monkeypatch):
         monkeypatch.setattr("embedding_backend.remote.layout.partitions.PARTITION_ROWS", 200)
         dlrm = Dlrm()
         dlrm.spec = Spec("none", features=FEATURES, shared_features=("user",), shared_dense=True)
         folder = dlrm.publish(tmp_path / "repo", "m")
         push(folder, server.url)
-        engine = Engine.load(
-            replica_of(folder, tmp_path), store=server.url, host_cache=0, **PATIENT
-        )
+        replica = replica_of(folder, tmp_path)
+        engine = engine_on(request.param, replica, 0, store=server.url, host_cache=0, **PATIENT)
         (key,) = server("KEYS", "*}00000000")
         gone = np.frombuffer(b"".join(f for f in server("HKEYS", key) if len(f) == 8), np.int64)
         server("DEL", key)
