@@ -97,6 +97,29 @@ def peek(_typing: Any, address: Any, dtype: Any) -> Any:
 
 
 @_intrinsic
+def poke(_typing: Any, address: Any, value: Any) -> Any:
+    """Write a number to an address, in as many bytes as its type has."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+
+    return types.void(types.int64, value), emit
+
+
+@_intrinsic
+def same_bytes(_typing: Any, one: Any, other: Any, count: Any) -> Any:
+    """Tell whether the `count` bytes at two addresses are equal."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_I32, [_I8.as_pointer(), _I8.as_pointer(), _I64])
+        memcmp = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        pointers = [builder.inttoptr(address, _I8.as_pointer()) for address in args[:2]]
+        return builder.icmp_signed("==", builder.call(memcmp, [*pointers, args[2]]), _I32(0))
+
+    return types.boolean(types.int64, types.int64, types.int64), emit
+
+
+@_intrinsic
 def copy_bytes(_typing: Any, target: Any, source: Any, count: Any) -> Any:
     """Copy `count` bytes from one address to another, as memcpy does."""
 

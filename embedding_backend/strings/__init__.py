@@ -1,0 +1,1 @@
+"""Strings in, ids out: hashes and vocabularies, with no Python object for each string."""
