@@ -15,12 +15,15 @@ from msgspec import Meta
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.validation import Section, checked, parse_record, parse_section
 from embedding_backend.store.schema import Feature, NumberOrVector, Table
+from serving.repository.encodings import HashKind
 from serving.repository.layout import Transform
 
 MAX_BYTES = 16 << 20
 
 GraphOutput = Literal["logit", "probability"]
 
+_LARGEST_ID = (1 << 63) - 1
+_ABOVE_0 = "a whole number above 0"
 _TABLE_KEYS = ("modulo", "default", "padding_id", "dtype")  # fields of `Table`
 _SOURCE_KEYS = ("source", "from", "options")
 _FeatureSections = Annotated[
@@ -46,6 +49,17 @@ class TableLocation:
 
 
 @dataclass(frozen=True)
+class InputSettings:
+    """An [inputs.NAME] section, which describes an input of a named model."""
+
+    vocabulary: str | None = None  # a path, as written in the spec
+    oov: int | None = None
+    hash: HashKind | None = None
+    buckets: Annotated[int, Meta(ge=1, le=_LARGEST_ID, description=_ABOVE_0)] | None = None
+    shared: bool = False
+
+
+@dataclass(frozen=True)
 class Spec:
     """A spec file's contents. The default one says nothing."""
 
@@ -58,6 +72,7 @@ class Spec:
     path: Path | None = None
     shared_features: tuple[str, ...] = ()
     shared_dense: bool = False
+    inputs: dict[str, InputSettings] = field(default_factory=dict)
 
     @property
     def table_names(self) -> list[str]:
@@ -94,7 +109,7 @@ def read_spec(path: Path) -> Spec:
 
 
 def _parse(content: dict[str, Any], path: Path) -> Spec:
-    parse_section(content, ("dense", "tables", "features"), "the top level")
+    parse_section(content, ("dense", "tables", "features", "inputs"), "the top level")
     dense = parse_record(_DenseSection, content.get("dense", {}), "[dense]")
     tables, sources = {}, {}
     for name, given in checked(content.get("tables", {}), Section, "[tables]").items():
@@ -112,6 +127,7 @@ def _parse(content: dict[str, Any], path: Path) -> Spec:
         if checked(section.pop("shared", False), bool, f"{where}: shared"):
             shared_features.append(section["name"])
         features.append(Feature(**{"table": section["name"], **section}))
+    inputs = checked(content.get("inputs", {}), Section, "[inputs]")
     return Spec(
         transform=dense.transform,
         tables=tables,
@@ -122,7 +138,26 @@ def _parse(content: dict[str, Any], path: Path) -> Spec:
         path=path,
         shared_features=tuple(shared_features),
         shared_dense=dense.shared,
+        inputs={name: _input_settings(given, f"[inputs.{name}]") for name, given in inputs.items()},
     )
+
+
+def _input_settings(section: object, where: str) -> InputSettings:
+    given = parse_record(InputSettings, section, where)
+    if given.vocabulary is not None and given.hash is not None:
+        raise InputError(f"{where} has both a vocabulary and a hash; give one of them")
+    if given.vocabulary is not None and not given.vocabulary.isprintable():
+        raise InputError(f'{where} needs vocabulary = "PATH", with forward slashes')
+    if given.buckets is not None and given.hash is None:
+        raise InputError(f"{where} has buckets, which are for a hash, but no hash")
+    if given.oov is None:
+        return given
+    if given.vocabulary is None:
+        raise InputError(f"{where} has oov, which is for a vocabulary, but no vocabulary")
+    if not -(1 << 63) <= given.oov < 1 << 64:
+        raise InputError(f"{where}: oov must be a 64-bit integer, not {given.oov}")
+    # Ids are held as signed numbers.
+    return replace(given, oov=given.oov - (1 << 64)) if given.oov > _LARGEST_ID else given
 
 
 def _table_settings(section: dict[str, Any], where: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Callers give and get the graph's own shapes. On the wire, Triton wants an axis a
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import msgspec
@@ -90,6 +90,11 @@ class NamedSignature:
             tensors[tensor.name] = values.reshape(stored[tensor.name].shape)
         return tensors
 
+    def retyped(self, datatypes: Mapping[str, str]) -> Self:
+        """Return the signature in which some inputs have other types."""
+        inputs = (replace(t, datatype=datatypes.get(t.name, t.datatype)) for t in self.inputs)
+        return replace(self, inputs=tuple(inputs))
+
     def own_output(self, name: str) -> str:
         """Return the name of one of ctrserve's outputs, which moves aside for the graph's names."""
         taken = {tensor.name for tensor in (*self.inputs, *self.outputs)}
@@ -121,14 +126,13 @@ class NamedSignature:
 
     def from_wire(self, tensor: NamedTensor, array: Array) -> Array:
         added = len(tensor.shape) == self.batched and array.shape[self.batched :] == (1,)
-        return array[..., 0] if added else array
+        return array.reshape(array.shape[:-1]) if added else array
 
     def check(self, given: Mapping[str, ArrayLike]) -> Tensors:
         """Convert a caller's values to the graph's types. A fault names the input and the cause."""
+        self.check_names(given)
         tensors = {}
         for tensor in self.inputs:
-            if tensor.name not in given:
-                raise InputError(f"{tensor.name}: missing; this model takes {tensor}")
             array = as_datatype(given[tensor.name], tensor.datatype, tensor.name)
             if not tensor.fits(array.shape):
                 raise InputError(
@@ -136,12 +140,19 @@ class NamedSignature:
                     f"got {list(array.shape)}"
                 )
             tensors[tensor.name] = array
-        if len(given) > len(tensors):
-            name = next(str(name) for name in given if name not in tensors)
-            raise InputError(f"{name}: this model has no such input; {suggestion(name, tensors)}")
         if self.batched:
             _check_rows(tensors)
         return tensors
+
+    def check_names(self, given: Mapping[str, object]) -> None:
+        """Refuse a request that lacks an input, or has one too many."""
+        for tensor in self.inputs:
+            if tensor.name not in given:
+                raise InputError(f"{tensor.name}: missing; this model takes {tensor}")
+        if len(given) > len(self.inputs):
+            names = [tensor.name for tensor in self.inputs]
+            name = next(str(name) for name in given if name not in names)
+            raise InputError(f"{name}: this model has no such input; {suggestion(name, names)}")
 
 
 def defaulted_output(parameters: Mapping[str, str]) -> str:

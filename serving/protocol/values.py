@@ -1,5 +1,8 @@
 """A caller's values as a tensor of a given type, with no conversion that could change an id."""
 
+import struct
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,10 +12,30 @@ from embedding_backend.base.inputs import as_array
 from serving.protocol.signature import NUMPY_TYPES, TEXT
 
 
+@dataclass(frozen=True, slots=True)
+class WireText:
+    """A BYTES tensor as it was sent, in which each string follows its length, a uint32."""
+
+    raw: Array  # uint8
+    shape: tuple[int, ...]
+
+    def reshape(self, shape: tuple[int, ...]) -> "WireText":
+        return WireText(self.raw, shape)
+
+    def as_array(self) -> Array:
+        """Make an array of `bytes` objects, as Triton would have."""
+        raw, items, end = self.raw.tobytes(), [], 0
+        while end < len(raw):
+            start = end + 4
+            end = start + struct.unpack_from("<I", raw, end)[0]
+            items.append(raw[start:end])
+        return np.array(items, object).reshape(self.shape)
+
+
 def as_datatype(values: ArrayLike, datatype: str, name: str) -> Array:
     """Convert values to one of Triton's types. Text becomes an array of `str` objects."""
     if datatype == TEXT:
-        return _as_text(values, name)
+        return as_text(values, name)
     array, dtype = as_array(values, name), NUMPY_TYPES[datatype]
     if array.dtype == dtype:
         return array
@@ -39,8 +62,12 @@ def at(place: tuple[int, ...]) -> str:
     return f"row {place[0]}" + (f", column {columns}" if columns else "")
 
 
-def _as_text(values: ArrayLike, name: str) -> Array:
-    array = np.array(values, object, order="C")  # In any other order, `flat` would be a copy.
+def as_text(values: ArrayLike | WireText, name: str) -> Array:
+    try:
+        given = values.as_array() if isinstance(values, WireText) else values
+        array = np.array(given, object, order="C")  # In any other order, `flat` would be a copy.
+    except (ValueError, struct.error) as error:
+        raise InputError(f"{name}: its strings do not make up an array: {error}") from error
     flat = array.reshape(-1)
     for number, value in enumerate(flat):
         try:

@@ -13,6 +13,7 @@ from embedding_backend.store.manifest import MANIFEST, Manifest, read_manifest
 from embedding_backend.store.schema import Schema
 from serving.protocol.packed import SCORE, packed_signature
 from serving.protocol.signature import Signature
+from serving.repository.encodings import VOCABULARIES
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo
 
 CONFIG = "config.pbtxt"
@@ -21,6 +22,8 @@ SHARED_GRAPH = "dense_shared.onnx"
 BACKEND_FILE = "model.py"
 PIN = "pinned"  # in a model's folder: the number of the version to serve instead of the newest
 FACEBOOK_DLRM = "facebookresearch/dlrm"  # in the description of a version converted from one
+# Vocabularies up to this size in all are checksummed at every load, which takes a tenth of a second.
+PROMPT_VOCABULARY_BYTES = 32 << 20
 
 Transform = Literal["none", "log1p", "log3p"]  # what the dense part applies to `dense` first
 
@@ -81,11 +84,15 @@ def version_signature(info: ModelInfo, schema: Schema) -> Signature:
 def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:
     """Read a version's manifest, and compare its graphs with their checksums.
 
-    Graphs are small enough for that at every load, and tables are not.
+    Graphs are small enough for that at every load, and tables are not. Nor are large vocabularies,
+    whose lookups check what they read.
     """
     manifest = read_manifest(folder, tables=tables)
+    vocabularies = [name for name in manifest.files if name.startswith(VOCABULARIES)]
+    if sum(manifest.files[name].bytes for name in vocabularies) > PROMPT_VOCABULARY_BYTES:
+        vocabularies = []
     for name, entry in manifest.files.items():
-        if name in (DENSE_GRAPH, SHARED_GRAPH, INDEX_GRAPH):
+        if name in (DENSE_GRAPH, SHARED_GRAPH, INDEX_GRAPH, *vocabularies):
             with (folder / name).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
                     raise FormatError(

@@ -1,15 +1,16 @@
 """What a manifest says of a named model: its signature, and the lookups between its two graphs.
 
-    inputs ─► index.onnx ─► lookups ─► dense.onnx ─► outputs
+    inputs ─► encodings ─► index.onnx ─► lookups ─► dense.onnx ─► outputs
 
-The dense graph may also read the inputs.
+The dense graph may also read the inputs. Both graphs take ids where an input has an encoding.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from embedding_backend.store.schema import Pooling
 from serving.protocol.named import NamedSignature, StoredValues
+from serving.repository.encodings import Encoding
 
 INDEX_GRAPH = "index.onnx"
 
@@ -47,14 +48,27 @@ class NamedLookup:
 class NamedInfo:
     """The part of a manifest's `model` section that only a named model has."""
 
-    signature: NamedSignature
+    signature: NamedSignature  # as callers see it
     lookups: tuple[NamedLookup, ...]
     # For each table, the rows that a negative index counts back from. With 0, it is an id as it is.
     wrap_rows: dict[str, int]
-    example: dict[str, StoredValues]  # a small request that the graph accepts
+    example: dict[
+        str, StoredValues
+    ]  # a small request that the graphs accept, so with ids for strings
     unbatched_because: str = ""
     # Whether the graph fails on a batch of one row, or loses the batch's axis. It then gets two.
     needs_two_rows: bool = False
+    encodings: dict[str, Encoding] = field(default_factory=dict)  # by input
+
+    @property
+    def graph_signature(self) -> NamedSignature:
+        """The signature of a request whose strings have become ids."""
+        return self.signature.retyped({name: e.datatype for name, e in self.encodings.items()})
+
+    def encoding_lines(self) -> list[str]:
+        """Say how each input's strings become ids, under a heading."""
+        lines = [f"  {name}: {encoding}" for name, encoding in self.encodings.items()]
+        return ["Strings:", *lines] if lines else []
 
     @property
     def batching_sentence(self) -> str:

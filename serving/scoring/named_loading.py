@@ -24,7 +24,12 @@ def load_named(
     """Load and warm a version. On a GPU, the dense graph runs there, and must match the CPU's."""
     index = Graph(open_session(folder / INDEX_GRAPH, 1, [CPU_PROVIDER]))
     dense = Graph(open_session(folder / DENSE_GRAPH, options.threads, [CPU_PROVIDER]))
-    scorer = NamedScorer(tables, info, index, dense, options.threads)
+    strings = None
+    if info.encodings:
+        from serving.scoring.named_strings import StringInputs  # Other models skip its kernels.
+
+        strings = StringInputs(folder, info)
+    scorer = NamedScorer(tables, info, index, dense, options.threads, strings)
     expected = _warm_up(scorer, folder)
     if tables.gpu is None or tables.gpu.device.type == "cpu":  # The latter is the interpreter.
         return scorer
@@ -34,7 +39,7 @@ def load_named(
     from serving.scoring.onnx_cuda import cuda_session  # Only now, since it imports torch.
 
     dense = Graph(cuda_session(folder / DENSE_GRAPH, tables.gpu, "synchronised"))
-    scorer = NamedScorer(tables, info, index, dense, None)
+    scorer = NamedScorer(tables, info, index, dense, None, strings)
     in_fp16 = any(table.dtype == "fp16" for table in tables.schema.tables)
     tolerance = FP16_TOLERANCE if in_fp16 else TOLERANCE
     for name, output in _warm_up(scorer, folder).items():

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +20,9 @@ from serving.protocol.values import at
 from serving.repository.named_info import NamedInfo
 from serving.scoring.named_graphs import Graph, GraphFailure
 from serving.scoring.named_lookups import PlannedLookup
+
+if TYPE_CHECKING:
+    from serving.scoring.named_strings import StringInputs
 
 TILE_BYTES = 200 << 10  # of looked-up vectors in one run of the dense graph, for each thread
 FEWEST_TILE_ROWS = 16
@@ -59,10 +63,16 @@ class NamedScorer:
     """
 
     def __init__(
-        self, tables: Tables, info: NamedInfo, index: Graph, dense: Graph, threads: int | None
+        self,
+        tables: Tables,
+        info: NamedInfo,
+        index: Graph,
+        dense: Graph,
+        threads: int | None,
+        strings: "StringInputs | None" = None,
     ) -> None:
-        self.info, self.signature = info, info.signature
-        self.example = info.signature.restore(info.example)
+        self.info, self.signature, self.strings = info, info.signature, strings
+        self.example = info.graph_signature.restore(info.example)  # as `check` would return it
         self._tables, self._index, self._dense = tables, index, dense
         self._lookups = [
             PlannedLookup(item, tables.schema, info.wrap_rows) for item in info.lookups
@@ -76,7 +86,7 @@ class NamedScorer:
 
     def check(self, given: Mapping[str, ArrayLike]) -> Tensors:
         """Turn a caller's values into a checked request, as the graphs take it."""
-        return self.signature.check(given)
+        return (self.strings or self.signature).check(given)
 
     def score(
         self, requests: Sequence[Tensors], *, dry_run: bool = False, default_lost_rows: bool = False

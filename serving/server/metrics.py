@@ -84,6 +84,14 @@ class Metrics:
             column: Family(name, meaning, labelled("table", self._tables.names))
             for column, (name, meaning) in _PER_TABLE.items()
         }
+        strings = engine.named and engine.named.strings
+        self._per_input: dict[Family, Mapping[str, int]] = {}
+        if strings:
+            inputs = labelled("input", list(strings.encoders))
+            self._per_input = {
+                Family("tokens_total", "Strings turned into ids", inputs): strings.token_counts,
+                Family("oov_tokens_total", "Strings out of vocabulary", inputs): strings.oov_counts,
+            }
         self._readings = {
             reading: Family(reading.name, reading.meaning, [own])
             for reading in self._declare_readings(self._tables)
@@ -169,7 +177,7 @@ class Metrics:
         """Take this instance's series off the page."""
         self._closing.set()
         self._thread.join()
-        for family in (*self._per_table.values(), *self._readings.values()):
+        for family in (*self._per_table.values(), *self._per_input, *self._readings.values()):
             family.close()
         self._requests.close()
         self._stages.close()
@@ -204,6 +212,7 @@ class Metrics:
         counts = self._tables.counters()
         return (
             sum(family.update(counts[:, column]) for column, family in self._per_table.items())
+            + sum(family.update(list(own.values())) for family, own in self._per_input.items())
             + self._requests.update([self._totals[outcome] for outcome in _OUTCOMES])
             + self._stages.update([self._totals[stage] for stage in _STAGES])
             + sum(histogram.update() for histogram in self._histograms)

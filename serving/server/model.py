@@ -13,7 +13,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from embedding_backend.base.arrays import Array
-from embedding_backend.base.errors import Error, InputError, StoreError
+from embedding_backend.base.errors import Error, FormatError, InputError, StoreError
 from serving.protocol.heartbeat import Heartbeat
 from serving.protocol.named import defaulted_output
 from serving.protocol.packed import COUNT_SPEC
@@ -27,6 +27,7 @@ from serving.server.instance import Instance, model_options
 from serving.server.metrics import Metrics
 from serving.server.named_calls import NamedCalls
 from serving.server.packed_calls import PackedCalls
+from serving.server.raw_text import take_text_raw, unwrapped
 from serving.server.responses import error_response
 from serving.server.shedding import open_shedder
 
@@ -69,6 +70,9 @@ class TritonPythonModel:
             if engine.named is None
             else NamedCalls(engine.named, self._options)
         )
+        if engine.named is not None and engine.named.strings is not None:
+            take_text_raw()
+        self._damaged_requests = 0
         self._reshaped = [tensor["name"] for tensor in config["input"] if tensor.get("reshape")]
         self._metrics = Metrics(engine, args)
         self._abandoned = AbandonedRequests(args)
@@ -94,6 +98,8 @@ class TritonPythonModel:
                 accepted[place] = self._prepare(request)
             except InputError as error:
                 responses[place] = _refusal(error)
+            except FormatError as error:
+                responses[place] = self._refuse_for_damage(error)
         validated = time.perf_counter()
         batch, reply = self._calls.score(list(accepted.values()))
         scored = time.perf_counter()
@@ -119,8 +125,15 @@ class TritonPythonModel:
         code = pb_utils.TritonError.UNAVAILABLE
         return [error_response(message, code) for _ in range(requests)]
 
+    def _refuse_for_damage(self, error: FormatError) -> Any:
+        """Fail a request that needs a damaged part of a vocabulary. Others may not need it."""
+        self._damaged_requests += 1
+        if self._damaged_requests.bit_count() == 1:  # ever more rarely
+            log.warning("warning: %s", error)
+        return error_response(str(error), pb_utils.TritonError.INTERNAL)
+
     def _prepare(self, request: Any) -> Any:
-        tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        tensors = {tensor.name(): unwrapped(tensor.as_numpy()) for tensor in request.inputs()}
         for name in self._reshaped:
             if name in tensors:
                 tensors[name] = _without_added_axis(name, tensors[name])
@@ -141,9 +154,9 @@ def _without_added_axis(name: str, tensor: Array) -> Array:
 
     When B is 0, Triton leaves that axis out.
     """
-    if tensor.ndim < 3:
+    if len(tensor.shape) < 3:
         raise InputError(f"{name}: the request has no rows")
-    return tensor[:, 0]
+    return tensor.reshape(tensor.shape[:1] + tensor.shape[2:])
 
 
 def _refusal(error: Error) -> Any:

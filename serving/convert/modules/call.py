@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,21 +22,25 @@ log = logging.getLogger(__name__)
 
 _LARGEST_RESTORED = 1 << 20  # bytes of a weight or a buffer
 
+Encoders = Mapping[str, Callable[[Any], Any]]
+
 
 class ModuleCall:
     """A module, and the places of its inputs among `forward`'s arguments.
 
     `example` holds an array for each input. Any other value in the user's example is a constant.
+    `encoders` turn the strings that the example has for some inputs into ids.
     """
 
-    def __init__(self, module: nn.Module, example: Any) -> None:
+    def __init__(self, module: nn.Module, example: Any, encoders: Encoders | None = None) -> None:
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             raise unsupported_module(
                 "it holds TorchScript. Pass the module as it was before torch.jit, or export it "
                 "to ONNX for `ctrserve convert`"
             )
         self.module = module
-        self._arguments, self._by_keyword = _arguments(module, example)
+        arguments, self._by_keyword = _arguments(module, example)
+        self._arguments = _with_ids(arguments, encoders) if encoders else arguments
         found: list[tuple[str, Any]] = []
         constants: list[str] = []
 
@@ -177,6 +181,18 @@ def _arguments(module: nn.Module, example: Any) -> tuple[dict[str, Any], bool]:
     return dict(zip(argument_names(module, len(arguments)), arguments, strict=True)), False
 
 
+def _with_ids(value: Any, encoders: Encoders, name: str = "") -> Any:
+    """Encode inputs, named as by `map_leaves`, which would take a list of strings apart."""
+    if isinstance(value, Mapping):
+        return {key: _with_ids(item, encoders, str(key)) for key, item in value.items()}
+    if name in encoders:
+        return encoders[name](value)
+    if isinstance(value, list | tuple):
+        items = [_with_ids(item, encoders, f"{name}_{n}") for n, item in enumerate(value)]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return value
+
+
 def _named_outputs(result: Any) -> dict[str, Tensor]:
     found: list[tuple[str, Any]] = []
     map_leaves(result, lambda name, leaf: found.append((name, leaf)), "output")
@@ -205,5 +221,8 @@ def _as_array(name: str, value: Any) -> Any:
             raise unsupported_module(f"{name} is bfloat16; call .float() or .half() first")
         value = value.numpy(force=True)
     if value.dtype.kind not in "biuf":
-        raise InputError(f"the example's {name} holds {value.dtype}; give the module's numbers")
+        raise InputError(
+            f"the example's {name} holds {value.dtype}; give the module's numbers or, for strings, "
+            f"a spec with a vocabulary or a hash under [inputs.{name}]"
+        )
     return np.array(value, order="C")

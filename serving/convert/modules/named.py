@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ from serving.convert.named.analysis import (
 from serving.convert.named.graph import EditedGraph
 from serving.convert.named.graph_file import ExternalFiles, from_model
 from serving.convert.named.pipeline import ConvertedGraph, GraphSource, convert_graph
+from serving.convert.named.strings import spec_inputs
 from serving.convert.spec import Spec
 from serving.convert.spec_tables import spec_tables
 from serving.protocol.named import Tensors
@@ -57,9 +59,10 @@ def convert_named(
     allow_changed_inputs: bool,
 ) -> ConvertedGraph:
     """Publish a module, which is in evaluation mode, as the next version of REPO/NAME."""
+    texts = spec_inputs(spec, Path())
     with unsharded(module):
-        call = ModuleCall(module, example)
-        source = _graph_source(call, spec)
+        call = ModuleCall(module, example, {key: each.as_ids for key, each in texts.items()})
+        source = replace(_graph_source(call, spec), text_inputs=texts)
         given = CheckedRequest(call.example, call.outputs(call.example))
     has_shards = any(map(is_sharded, module.modules()))
     if has_shards and largest_difference(call.outputs, [given]) > source.expected_tolerance:

@@ -5,7 +5,7 @@ Tensors have names, but the columns within one do not, and nothing says what an 
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +38,7 @@ class NamedMeaning:
     tables: dict[str, Table]
     index: onnx.ModelProto
     dense: onnx.ModelProto
+    text_tables: Collection[str] = ()  # whose ids all come from strings, so that callers see none
 
 
 def _check_signature(model: Path, info: NamedInfo) -> None:
@@ -60,6 +61,8 @@ def _check_signature(model: Path, info: NamedInfo) -> None:
             f"has {short_list((t for t in before if t not in after), 10)} where this version has "
             f"{short_list((t for t in after if t not in before), 10)}"
         )
+        if any(t.datatype == TEXT and t not in new.inputs for t in old.inputs):
+            difference += "; it may lack its --spec"
     raise InputError(f"{model} {difference}. Versions share one config, so give it another --name")
 
 
@@ -72,17 +75,18 @@ def check_meaning(model: Path, new: NamedMeaning, *, allow_changes: bool) -> lis
     tables = {table.name: table for table in served.schema.tables}
     index, dense = (onnx.load(folder / name) for name in (INDEX_GRAPH, DENSE_GRAPH))
     old = NamedMeaning(served.info.named, tables, index, dense)
-    differences = [*_ids(old, new), *_columns(old, new), *_outputs(old, new)]
+    differences = [*_ids(old, new), *_encodings(old, new), *_columns(old, new), *_outputs(old, new)]
     return judge(folder, differences, allow_changes=allow_changes)
 
 
 def _ids(old: NamedMeaning, new: NamedMeaning) -> Iterator[Difference]:
     for name in filter(old.tables.__contains__, new.tables):
+        is_seen = name not in new.text_tables
         before, after = old.tables[name], new.tables[name]
         was_own, is_own = (bool(each.info.wrap_rows[name]) for each in (old, new))
         if before.hashed != after.hashed and was_own != is_own:
             kinds = ["its source's ids", "row numbers"][:: 1 if after.hashed else -1]
-            yield Difference(f"table {name} takes {kinds[0]}, not {kinds[1]}")
+            yield Difference(f"table {name} takes {kinds[0]}, not {kinds[1]}", is_seen)
         elif before.hashed != after.hashed:  # as after a compaction, which keeps the ids
             kind = "hashed, not direct" if after.hashed else "direct, not hashed"
             yield Difference(f"table {name} is {kind}; check that its ids are the same", False)
@@ -90,15 +94,30 @@ def _ids(old: NamedMeaning, new: NamedMeaning) -> Iterator[Difference]:
             yield Difference(f"negative ids do not count back from the end of table {name}", False)
         if before.modulo != after.modulo:  # Ids that were in range read the same rows with modulo.
             wraps = "wraps" if after.modulo else "does not wrap"
-            yield Difference(f"table {name} {wraps} its ids (modulo)", before.modulo)
+            yield Difference(f"table {name} {wraps} its ids (modulo)", before.modulo and is_seen)
+
+
+def _encodings(old: NamedMeaning, new: NamedMeaning) -> Iterator[Difference]:
+    """Compare how strings become ids. That is each version's own affair, if it takes any string."""
+    for name, after in new.info.encodings.items():
+        before = old.info.encodings.get(name)
+        if after.hash == "hex" and (before is None or before.hash != "hex"):
+            yield Difference(f"{name} takes only hexadecimal digits, and took any string")
+        elif before is not None and (before.hash, before.buckets) != (after.hash, after.buckets):
+            yield Difference(f"{name} has {after}, where it had {before}", False)
 
 
 def _columns(old: NamedMeaning, new: NamedMeaning) -> Iterator[Difference]:
     """Find inputs that hold several features, and hold them in another order."""
-    request = old.info.signature.restore(old.info.example)
-    graphs = [(each, open_graph(each.index)) for each in (old, new)]
+    # One version may take ids where the other's graph holds a vocabulary.
+    alike = set(old.info.graph_signature.inputs) == set(new.info.graph_signature.inputs)
+    infos = (old.info, old.info if alike else new.info)
+    requests = [info.graph_signature.restore(info.example) for info in infos]
+    trials = [(v, open_graph(v.index), r) for v, r in zip((old, new), requests, strict=True)]
     for tensor in old.info.signature.inputs:
-        before, after = (_tables_by_column(*pair, request, tensor) for pair in graphs)
+        before, after = (_tables_by_column(*trial, tensor) for trial in trials)
+        if not before or not after:
+            continue
         pairs = list(zip(before, after, strict=False))
         stayed = {name for was, now in pairs for name in was & now}
         moved = sorted((set().union(*before) & set().union(*after)) - stayed)
@@ -117,7 +136,7 @@ def _tables_by_column(
 ) -> list[set[str]]:
     """Return the tables that each place along an input's first fixed axis gives ids to."""
     axis = next((axis for axis, size in enumerate(tensor.shape) if size > 1), None)
-    if axis is None or tensor.datatype in (TEXT, "BOOL"):
+    if axis is None or request[tensor.name].dtype in (object, bool):
         return []
     try:
         usual = _ids_by_table(version, index, request)

@@ -30,12 +30,14 @@ from serving.convert.named.cut import Cut
 from serving.convert.named.examples import read_example
 from serving.convert.named.graph import EditedGraph, is_op
 from serving.convert.named.graph_file import read_graph_file
+from serving.convert.named.id_checks import IdChecks
 from serving.convert.named.meaning import NamedMeaning, check_meaning
 from serving.convert.named.sites import GraphTable, Site, find_sites, id_types, tables_of
+from serving.convert.named.strings import Strings, TextInput, require_inputs, spec_inputs
 from serving.convert.spec import Spec
 from serving.convert.spec_tables import spec_tables
 from serving.convert.writing import Progress, RowSample, write_tables
-from serving.protocol.named import StoredValues
+from serving.protocol.named import StoredValues, Tensors
 from serving.repository.config import model_config
 from serving.repository.conversion_notes import ConversionNotes, write_notes
 from serving.repository.layout import DENSE_GRAPH, ModelInfo
@@ -68,6 +70,8 @@ class GraphSource:
     expected: Sequence[CheckedRequest] = ()
     expected_tolerance: float = 0.0  # if another runtime gave those outputs, and rounds otherwise
     release: Callable[[], None] = lambda: None  # frees the pages of the graph's mapped files
+    # The inputs to which the spec gives a vocabulary or a hash. `expected` has ids for them.
+    text_inputs: Mapping[str, TextInput] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,15 +86,16 @@ class ConvertedGraph:
     rounding: float  # the most that fp16 or int8 moved a value, among the rows sampled
     tied: tuple[str, ...]
     large_constants: dict[str, Array]  # that stay in the graph
+    notes: Sequence[str] = ()  # on its vocabularies
 
 
 def read_graph_source(path: Path, spec: Spec, example: Path | None = None) -> GraphSource:
-    """Open an ONNX file, with its example and the tables that the spec takes from elsewhere."""
+    """Open an ONNX file, with its example and the tables and vocabularies that the spec names."""
     graph, files = read_graph_file(path)
     names = [value.name for value in graph.inputs]
     rows = None if example is None else read_example(example, names)
-    tables = spec_tables(spec, path.parent)
-    return GraphSource(path.name, graph, rows, tables, release=files.release)
+    tables, texts = spec_tables(spec, path.parent), spec_inputs(spec, path.parent)
+    return GraphSource(path.name, graph, rows, tables, release=files.release, text_inputs=texts)
 
 
 def convert_graph(
@@ -114,6 +119,9 @@ def convert_graph(
     report = progress or (lambda *_: None)
     report("Cutting the graph", 0, None)
     _check_spec(spec)
+    require_inputs(spec, [value.name for value in source.graph.inputs])
+    strings = Strings(source.graph, source.text_inputs)
+    source = replace(source, graph=strings.graph, example=strings.as_ids(source.example))
     graph = source.graph.copy()
     constants = Constants(graph, source.release)
     sites = find_sites(graph, constants)
@@ -136,18 +144,26 @@ def convert_graph(
     sources = [prepare(_rows(t, replacements.get(t.name), dtypes[t.name])) for t in tables]
     stored = replace(spec, tables=settings).apply([item.table for item in sources])
     wrap_rows = {t.name: 0 if t.name in replacements else t.id_count for t in tables}
+    id_checks = IdChecks(strings.inputs, graph, sites, analysis)
+    wrap_rows |= dict.fromkeys(id_checks.unwrapped_tables(), 0)
+    id_checks.check_own((t for t in stored if t.name not in replacements), wrap_rows)
     info = NamedInfo(
-        analysis.signature,
+        strings.for_callers(analysis.signature),
         analysis.cut.lookups,
         wrap_rows | _by_table(source.wrap_rows, tables),
         {key: StoredValues.of(array) for key, array in analysis.example.items()},
         analysis.batching.unbatched_because,
         analysis.batching.needs_two_rows,
+        strings.encodings,
     )
     model = ModelInfo(description=source.description, named=info)
     config = model_config(info.signature.on_wire())
     meaning = NamedMeaning(
-        info, {t.name: t for t in stored}, analysis.cut.index, analysis.cut.dense
+        info,
+        {t.name: t for t in stored},
+        analysis.cut.index,
+        analysis.cut.dense,
+        id_checks.text_tables,
     )
 
     def compare_with_served() -> list[str]:
@@ -155,10 +171,10 @@ def convert_graph(
 
     for warning in compare_with_served():
         log.warning("%s", warning)
-    with NewVersion(
-        repository, name, config, info.signature.as_parameters(info.example)
-    ) as version:
+    parameters = info.signature.as_parameters(strings.callers_example(analysis.example))
+    with NewVersion(repository, name, config, parameters) as version:
         folder = version.folder
+        strings.write(folder)
         (folder / INDEX_GRAPH).write_bytes(analysis.cut.index.SerializeToString())
         (folder / DENSE_GRAPH).write_bytes(analysis.cut.dense.SerializeToString())
         written, samples = write_tables(folder, sources, stored, report, source.description)
@@ -170,14 +186,18 @@ def convert_graph(
         features = [Feature(table.name, table.name) for table in written]
         seal(folder, written, features, model.as_section(), model.format_version)
         report("Checking", 0, None)
+        id_checks.check_replaced(LocalStore(folder), replacements, info.wrap_rows)
         expected = source.expected if replacements else [*source.expected, *analysis.checked]
         rounding = max(sample.rounding for sample in samples)
         tolerance = max(analysis.tolerance, source.expected_tolerance)
-        error = _check_written(folder, samples, expected, np.inf if rounding else tolerance)
+        allowed = np.inf if rounding else tolerance
+        error = _check_written(folder, samples, strings, expected, allowed)
         schema = read_manifest(folder).schema
         published = version.publish(compare_with_served)
     large = _large_constants(analysis.cut)
-    return ConvertedGraph(published, schema, info, sources, error, rounding, tied, large)
+    return ConvertedGraph(
+        published, schema, info, sources, error, rounding, tied, large, strings.notes
+    )
 
 
 def _without_tables(graph: EditedGraph) -> str:
@@ -204,7 +224,7 @@ def _check_spec(spec: Spec) -> None:
     if spec.features or spec.transform or spec.output or spec.dense_columns or spec.shared_dense:
         raise InputError(
             "[dense] and [[features]] describe a packed model. A whole graph has its own inputs, "
-            "so its spec takes only [tables.NAME]"
+            "so its spec takes only [inputs.NAME] and [tables.NAME]"
         )
     for name, settings in spec.tables.items():
         if "padding_id" in settings:
@@ -312,7 +332,11 @@ def _evict_large_files(folder: Path) -> None:
 
 
 def _check_written(
-    folder: Path, samples: Sequence[RowSample], expected: Sequence[CheckedRequest], tolerance: float
+    folder: Path,
+    samples: Sequence[RowSample],
+    strings: Strings,
+    expected: Sequence[CheckedRequest],
+    tolerance: float,
 ) -> float | None:
     """Check a written version's rows, and return how far its outputs are from `expected`."""
     engine = Engine.load(folder, device="cpu", cache=0)
@@ -325,9 +349,19 @@ def _check_written(
             engine.tables.rows(sample.table.name, ids), [sample.rows[key] for key in ids]
         ):
             raise Error(f"table {sample.table.name} does not read back as it was written")
+    scorer = engine.named
+    assert scorer is not None
+    strings.check_written(scorer.strings)
     if not expected:
         return None
-    if (error := largest_difference(engine.infer, expected)) > tolerance:
+
+    def score_ids(request: Tensors) -> Tensors:
+        (result,) = scorer.score([scorer.info.graph_signature.check(request)]).results
+        if isinstance(result, Error):
+            raise result
+        return result.outputs
+
+    if (error := largest_difference(score_ids, expected)) > tolerance:
         raise Error(
             f"the converted model's outputs differ from the source's by {error:.1e}, more than the "
             f"{tolerance:.0e} allowed; nothing was published"

@@ -16,6 +16,8 @@ def summary(converted: ConvertedGraph) -> Iterator[str]:
     for title, tensors in (("Inputs", info.signature.inputs), ("Outputs", info.signature.outputs)):
         yield f"{title}:"
         yield from (f"  {tensor}" for tensor in tensors)
+    yield from info.encoding_lines()
+    yield from converted.notes
     yield "Tables:"
     for table in tables:
         kind = "hashed" if table.hashed else "direct"
