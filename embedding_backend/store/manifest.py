@@ -106,13 +106,16 @@ def read_manifest(folder: Path, *, tables: bool = True) -> Manifest:
 
 
 def check_files(
-    folder: Path, progress: Callable[[int, int], None] | None = None, *, under: str = ""
+    folder: Path,
+    progress: Callable[[int, int], None] | None = None,
+    *,
+    under: tuple[str, ...] = ("",),
 ) -> int:
     """Compare a version's files with their checksums, and return how many bytes that was.
 
-    With `under`, such as TABLES, only the files in that folder are read.
+    With `under`, only the files in those folders, such as TABLES, are read or need be there.
     """
-    listed = read_manifest(folder).files
+    listed = read_manifest(folder, tables=TABLES.startswith(under)).files
     files = {name: entry for name, entry in listed.items() if name.startswith(under)}
     total = sum(entry.bytes for entry in files.values())
     done = 0

@@ -128,7 +128,7 @@ def _show_named(named: "NamedInfo") -> None:
     spec = wire.outputs[delta]
     lines.append((delta, "out", f"{spec.datatype} {written(spec.shape)}", "on request"))
     print_table(("tensor", "", "type, shape (-1: any)", ""), lines)
-    out.print(f"\n{named.batching_sentence}")
+    out.print("\n".join(["", *named.encoding_lines(), named.batching_sentence]))
 
 
 def _show_tensors(info: "ModelInfo", schema: "Schema") -> None:

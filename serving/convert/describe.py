@@ -15,6 +15,11 @@ log = logging.getLogger(__name__)
 
 def describe(source: Source, spec: Spec) -> tuple[Schema, ModelInfo]:
     """Return the model's schema and its other facts, and log whatever had to be assumed."""
+    if spec.inputs:
+        raise InputError(
+            "[inputs.NAME] is for a named model, from an ONNX file or a module. This one is "
+            "packed, and takes only ids"
+        )
     tables = spec.apply([item.table for item in source.tables])
     features = spec.features or tuple(Feature(table.name, table.name) for table in tables)
     schema = Schema(tuple(tables), features)

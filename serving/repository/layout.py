@@ -22,7 +22,7 @@ SHARED_GRAPH = "dense_shared.onnx"
 BACKEND_FILE = "model.py"
 PIN = "pinned"  # in a model's folder: the number of the version to serve instead of the newest
 FACEBOOK_DLRM = "facebookresearch/dlrm"  # in the description of a version converted from one
-# Vocabularies up to this size in all are checksummed at every load, which takes a tenth of a second.
+# Vocabularies up to this size in all are checksummed at every load, in a tenth of a second.
 PROMPT_VOCABULARY_BYTES = 32 << 20
 
 Transform = Literal["none", "log1p", "log3p"]  # what the dense part applies to `dense` first

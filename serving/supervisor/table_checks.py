@@ -1,4 +1,4 @@
-"""Comparing a version's table files with their checksums, which for large ones takes minutes."""
+"""Comparing a version's tables and vocabularies with their checksums, which can take minutes."""
 
 import os
 import threading
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from embedding_backend.base.errors import Error, FormatError
 from embedding_backend.store.manifest import TABLES, check_files
+from serving.repository.encodings import VOCABULARIES
 from serving.supervisor.version_choice import VersionFolder
 
 PROMPT_BYTES = 512 << 20  # Tables up to this size are checked at once, which takes about a second.
@@ -17,9 +18,13 @@ class NoVerdict(Error):
 
 
 class TableChecks:
-    """The checks of one model's versions. Only one thread may call it at a time."""
+    """The checks of one model's versions. Only one thread may call it at a time.
 
-    def __init__(self) -> None:
+    Without `tables`, as where a store has the rows, only the vocabularies are checked.
+    """
+
+    def __init__(self, *, tables: bool = True) -> None:
+        self._under = (TABLES, VOCABULARIES) if tables else (VOCABULARIES,)
         self._passed: dict[Path, int] = {}  # the fingerprint that each folder had then
         self._doubted: set[Path] = set()  # the folders whose last check did not pass
         self._running: dict[VersionFolder, _Check] = {}
@@ -34,17 +39,17 @@ class TableChecks:
         Raises if it failed, or if it still runs and the one before it failed.
         """
         if version not in self._running:
-            if self._passed.get(version.folder) == _fingerprint(version):
+            if self._passed.get(version.folder) == _fingerprint(version, self._under):
                 return True
-            self._running[version] = _Check(version)
+            self._running[version] = _Check(version, self._under)
         if self._running[version].is_alive():
             if version.folder in self._doubted:
-                raise NoVerdict(f"{version.folder / TABLES} is being checked again")
+                raise NoVerdict(f"{version.folder} is being checked again")
             return False
         check = self._running.pop(version)
         self._doubted.add(version.folder)
-        if check.fingerprint != _fingerprint(version):
-            raise NoVerdict(f"{version.folder / TABLES} is still being written")
+        if check.fingerprint != _fingerprint(version, self._under):
+            raise NoVerdict(f"{version.folder} is still being written")
         if check.error:
             raise check.error
         self._doubted.remove(version.folder)
@@ -55,12 +60,12 @@ class TableChecks:
 class _Check(threading.Thread):
     """One reading of a version's tables. Making it starts it, and for small tables waits for it."""
 
-    def __init__(self, version: VersionFolder) -> None:
+    def __init__(self, version: VersionFolder, under: tuple[str, ...]) -> None:
         super().__init__(name="table check", daemon=True)
-        self.fingerprint = _fingerprint(version)
+        self.fingerprint = _fingerprint(version, under)
         self.error: FormatError | OSError | None = None
-        self._folder = version.folder
-        if sum(file.st_size for file in _table_files(version)) <= PROMPT_BYTES:
+        self._folder, self._under = version.folder, under
+        if sum(file.st_size for file in _files(version, under)) <= PROMPT_BYTES:
             self._compare()
         else:
             self.start()
@@ -71,16 +76,16 @@ class _Check(threading.Thread):
 
     def _compare(self) -> None:
         try:
-            check_files(self._folder, under=TABLES)
+            check_files(self._folder, under=self._under)
         except (FormatError, OSError) as error:
             self.error = error
 
 
-def _table_files(version: VersionFolder) -> list[os.stat_result]:
-    return [path.stat() for path in sorted((version.folder / TABLES).iterdir())]
+def _files(version: VersionFolder, under: tuple[str, ...]) -> list[os.stat_result]:
+    return [path.stat() for name in under for path in sorted((version.folder / name).glob("*"))]
 
 
-def _fingerprint(version: VersionFolder) -> int:
-    """A number that changes when the manifest does, or a table's file is written or replaced."""
-    files = ((file.st_ino, file.st_size, file.st_mtime_ns) for file in _table_files(version))
+def _fingerprint(version: VersionFolder, under: tuple[str, ...]) -> int:
+    """A number that changes when the manifest does, or a checked file is written or replaced."""
+    files = ((file.st_ino, file.st_size, file.st_mtime_ns) for file in _files(version, under))
     return hash((version.manifest, *files))

@@ -42,7 +42,7 @@ class VersionChecks:
 
     def __init__(self, store: "StoreCheck | None") -> None:
         self._store = store
-        self._tables = TableChecks()
+        self._tables = TableChecks(tables=store is None)
         self._failed: dict[Path, _Failed] = {}
         self._failed_loads: collections.Counter[Path] = collections.Counter()  # in a row
 
@@ -61,8 +61,7 @@ class VersionChecks:
         try:
             if not self.is_pending(version):
                 check_complete(version.folder, tables=self._store is None)
-            if self._store is None:
-                self._tables.has_passed(version)
+            self._tables.has_passed(version)
         except FormatError as error:  # This is remembered, since checking a file means reading it.
             self._failed[version.folder] = _Failed(change_times, str(error))
             raise
