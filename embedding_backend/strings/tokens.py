@@ -27,9 +27,9 @@ class Tokens:
     def of(cls, items: Sequence[str] | Sequence[bytes]) -> Self:
         """Pack strings, or bytes. Anything else is a TypeError, and a surrogate a UnicodeError."""
         if items and isinstance(items[0], str):
-            joined = "\n".join([*items, ""]).encode()  # type: ignore[list-item]
+            joined = "\n".join([*items, ""]).encode()
         else:
-            joined = b"\n".join([*items, b""])  # type: ignore[list-item]
+            joined = b"\n".join([*items, b""])
             if not set(map(type, items)) <= {bytes, np.bytes_}:  # `join` takes any buffer.
                 raise TypeError("not bytes")
         tokens = cls.from_lines(bytearray(joined))
@@ -86,7 +86,7 @@ def _drop_prefixes(raw: Array, data: Array, starts: Int64s) -> bool:
     """Fill `data` and `starts`, and tell whether `raw` held exactly that many strings."""
     source, count, end = address(raw), len(starts) - 1, 0
     for number in range(count):
-        length = np.int64(peek(source, np.uint32))
+        length = int(np.int64(peek(source, np.uint32)))
         if end + length + count - number > len(data):  # Each token that is left takes a byte.
             return False
         copy_bytes(address(data) + end, source + _LENGTH_BYTES, length)

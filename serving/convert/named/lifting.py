@@ -89,7 +89,8 @@ def _fold_masks(graph: EditedGraph) -> dict[str, dict[str, int]]:
 
     Returns the token and its id for each such mapper's output.
     """
-    makers, masked = graph.makers(), {}
+    makers = graph.makers()
+    masked: dict[str, dict[str, int]] = {}
     for node in (node for node in graph.nodes if is_op(node, "Where")):
         equal, mapper = makers.get(node.input[0]), makers.get(node.input[2])
         if equal is None or mapper is None or not is_op(equal, "Equal") or not _keys(mapper):

@@ -31,7 +31,7 @@ from serving.repository.encodings import (
 )
 from serving.scoring.named_strings import Encoder, StringInputs
 
-_NUMBER_TYPES = {
+_NUMBER_TYPES: dict[int, str] = {
     helper.np_dtype_to_tensor_dtype(dtype): name
     for name, dtype in NUMPY_TYPES.items()
     if dtype.kind in "iuf"
@@ -43,7 +43,11 @@ _STAND_INS = {
     **dict.fromkeys(("INT64", "UINT64"), 0x3A5F0C4B_6D19E601),
     **dict.fromkeys(("INT32", "UINT32"), 0x6D19E601),
     **dict.fromkeys(("FP32", "FP64"), 0x6D19E600),
-    "FP16": 65504, "INT16": 32767, "UINT16": 65535, "INT8": 127, "UINT8": 255,
+    "FP16": 65504,
+    "INT16": 32767,
+    "UINT16": 65535,
+    "INT8": 127,
+    "UINT8": 255,
 }
 
 
