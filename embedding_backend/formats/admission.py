@@ -30,7 +30,7 @@ def with_min_count(source: SourceTable, count: int) -> SourceTable:
 
     A direct table becomes hashed, since its ids now have gaps.
     """
-    rule = AdmissionRule(f"count >= {count}")
+    rule = AdmissionRule(f"count >= {count}", min_count=count)
 
     def chunks() -> Iterator[Chunk]:
         for chunk in source.chunks:

@@ -18,6 +18,7 @@ class AdmissionRule:
     name: str
     seen: int = 0
     kept: int = 0
+    min_count: int = 0  # if the rule is --min-count
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def write_table(folder: Path, number: int, table: Table, chunks: Iterable[Chunk]
         ids_file = stack.enter_context(tempfile.TemporaryFile(dir=rows_path.parent))
         extras: dict[str, IO[bytes]] = {}
         for chunk in chunks:
-            _check(table, chunk, count)
+            check_chunk(table, chunk, count)
             if not len(chunk.rows):
                 continue
             rows_file.write(codecs.encode(table.dtype, chunk.rows).data)
@@ -170,7 +170,7 @@ def _remove_records(file: IO[bytes], size: int, dropped: Array) -> None:
     file.truncate(end)
 
 
-def _check(table: Table, chunk: Chunk, first_row: int) -> None:
+def check_chunk(table: Table, chunk: Chunk, first_row: int) -> None:
     """Raise a RowError unless the chunk suits the table, and every value survives encoding."""
     subject = f"table {table.name!r}"
     rows = chunk.rows

@@ -31,7 +31,7 @@ EXAMPLE_ROWS, HISTORY = 128, 50
 
 @dataclass(frozen=True)
 class ConversionCost:
-    """What one whole `ctrserve convert` command took."""
+    """What one whole `ctrserve` command took."""
 
     wall_seconds: float
     cpu_seconds: float
@@ -90,18 +90,23 @@ def measure(scratch: Path | None, source: str, size: float, width: int) -> Conve
             sync(path)
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        peaks = {"RssAnon": 0, "VmHWM": 0}
-        cpu_before, start = _cpu_seconds(), time.perf_counter()
-        with subprocess.Popen(command, stdout=sys.stderr) as process:
-            while process.poll() is None:
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                for key, kilobytes in re.findall(r"(RssAnon|VmHWM):\s*(\d+) kB", status):
-                    peaks[key] = max(peaks[key], 1024 * int(kilobytes))
-                time.sleep(SAMPLE_SECONDS)
-        if process.returncode:
-            raise SystemExit(process.returncode)
-        seconds = time.perf_counter() - start, _cpu_seconds() - cpu_before
-        return ConversionCost(*seconds, peaks["RssAnon"], peaks["VmHWM"])
+        return run_measured(command)
+
+
+def run_measured(command: list[str]) -> ConversionCost:
+    """Run a command, and watch its memory."""
+    peaks = {"RssAnon": 0, "VmHWM": 0}
+    cpu_before, start = _cpu_seconds(), time.perf_counter()
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            for key, kilobytes in re.findall(r"(RssAnon|VmHWM):\s*(\d+) kB", status):
+                peaks[key] = max(peaks[key], 1024 * int(kilobytes))
+            time.sleep(SAMPLE_SECONDS)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    seconds = time.perf_counter() - start, _cpu_seconds() - cpu_before
+    return ConversionCost(*seconds, peaks["RssAnon"], peaks["VmHWM"])
 
 
 def _cpu_seconds() -> float:

@@ -1,5 +1,8 @@
 """`ctrserve update`: publish changed rows, new ids and deletions to running servers."""
 
+import contextlib
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,14 +11,17 @@ from rich.filesize import decimal
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.kinds import TABLE_FORMATS
-from serving.cli.console import err, out
+from serving.cli.console import err, out, progress_bar
 from serving.cli.convert import parse_options
 from serving.cli.store_options import STORE_OPTION
+from serving.convert.kinds import GRAPH, MODELS
 
 if TYPE_CHECKING:
+    from serving.convert.writing import Progress
     from serving.updates.update import DeletionFile
 
-_FORMATS = f"{', '.join(TABLE_FORMATS[:-1])} or {TABLE_FORMATS[-1]}. [default: detected]"
+_FORMATS = f"One of {', '.join([GRAPH, *MODELS, *TABLE_FORMATS])}. [default: detected]"
+_LOG_SECONDS = 10  # between lines of progress, where there is no terminal
 
 
 def update(
@@ -23,7 +29,8 @@ def update(
         Path, typer.Argument(metavar="REPO/NAME", help="The model, or one of its versions.")
     ],
     source: Annotated[
-        Path | None, typer.Argument(metavar="SOURCE", help="Changed and new rows, with ids.")
+        Path | None,
+        typer.Argument(metavar="SOURCE", help="The next checkpoint, or rows to set, with ids."),
     ] = None,
     kind: Annotated[str | None, typer.Option("--from", metavar="FORMAT", help=_FORMATS)] = None,
     table: Annotated[
@@ -44,10 +51,29 @@ def update(
         str, typer.Option(metavar="SIZE", help="The most memory that a version's deltas may take.")
     ] = "512MiB",
     store: Annotated[str | None, STORE_OPTION] = None,
+    tables_only: Annotated[
+        bool,
+        typer.Option(
+            "--tables-only", help="Take a checkpoint's rows even if its dense weights changed."
+        ),
+    ] = False,
+    spec: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="SPEC.toml", help="For a checkpoint's tables. [default: as at conversion]"
+        ),
+    ] = None,
+    min_count: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="Drop a checkpoint's rarer ids. [default: as at conversion]"
+        ),
+    ] = None,
 ) -> None:
     """Publish a delta, which running servers apply with no reload."""
     from embedding_backend.cache.size import parse_size
     from serving.updates.publish import publish
+    from serving.updates.source_kind import classify
     from serving.updates.update import newer_version, open_target, read_delta
 
     if source is None and not delete:
@@ -58,18 +84,36 @@ def update(
     if size is None or not size.bytes:
         raise InputError(f"--limit must be a size such as 4GiB, not {limit!r}")
     target = open_target(model, table, store)
-    delta = read_delta(
-        target,
-        source,
-        kind=kind,
-        options={} if source is None else parse_options(option or []),
-        deletions=[_parse_deletion(text, table) for text in delete or []],
-        limit=size.bytes,
-    )
+    options = {} if source is None else parse_options(option or [])
+    is_whole, kind = (False, kind) if source is None else classify(target, source, kind, options)
+    if source is not None and is_whole:
+        if table is not None or delete:
+            raise InputError(
+                f"{source} is a whole model, which says by itself what changes and what goes, so "
+                "--table and --delete do not apply"
+            )
+        from serving.convert.spec import read_spec
+        from serving.updates.checkpoint import compare
+        from serving.updates.records import Checkpoint
+
+        parsed_spec = None if spec is None else read_spec(spec)
+        checkpoint = Checkpoint(source, kind, options, parsed_spec, min_count)
+        with _progress() as show:
+            compared = compare(target, checkpoint, show, tables_only=tables_only, limit=size.bytes)
+        out.print(f"Compared {compared.rows:,} rows of {source} with {target.version}.")
+        delta, follows, nothing = compared.delta, compared.follows, "No row has changed"
+    else:
+        if spec is not None or min_count is not None:
+            raise InputError("--spec and --min-count are for a whole model, and not for bare rows")
+        deletions = [_parse_deletion(text, table) for text in delete or []]
+        delta = read_delta(
+            target, source, kind=kind, options=options, deletions=deletions, limit=size.bytes
+        )
+        follows, nothing = None, "There is no row and no deletion"
     if not delta:
-        out.print("There is no row and no deletion, so nothing was published.")
+        out.print(f"{nothing}, so nothing was published.")
         return
-    done = publish(model, target.version, delta, size.bytes, target.real)
+    done = publish(model, target.version, delta, size.bytes, target.real, follows)
     out.print(f"Published delta {done.number} of {done.version}:")
     for number, changes in delta.items():
         counts = f"{len(changes.ids):,} set, {len(changes.deleted):,} deleted"
@@ -87,6 +131,24 @@ def update(
         err.print(
             f"warning: the store has a newer version, {stored}, which may not have this update."
         )
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator["Progress"]:
+    """Show a bar on a terminal, and elsewhere, as in a job's log, a line now and then."""
+    with progress_bar() as bar:
+        task, due = bar.add_task("", total=None), 0.0
+
+        def show(step: str, done: int, total: int | None) -> None:
+            nonlocal due
+            rows = f": {done:,} of {total:,} rows" if total else f": {done:,} rows"
+            text = step + rows if done else step
+            bar.update(task, description=text, completed=done, total=total)
+            if not err.is_terminal and time.monotonic() >= due:
+                err.print(text)
+                due = time.monotonic() + (_LOG_SECONDS if done else 0)
+
+        yield show
 
 
 def _parse_deletion(text: str, table: str | None) -> "DeletionFile":

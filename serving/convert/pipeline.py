@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from embedding_backend.base.errors import InputError
+from embedding_backend.formats.options import TABLES
 from embedding_backend.formats.source import short_list
 from embedding_backend.store.manifest import read_manifest, write_manifest
 from embedding_backend.store.schema import Schema, Table
@@ -35,6 +36,7 @@ from serving.repository.layout import (
     ModelInfo,
     version_signature,
 )
+from serving.repository.recipe import Recipe
 from serving.repository.tied_tables import copied_into_graph
 from serving.scoring.engine import Engine
 
@@ -72,8 +74,16 @@ def read_source(
 ) -> Source:
     """Open a checkpoint or a set of tables. `kind` and `options` are --from and --option."""
     from serving.convert.readers import read
+    from serving.convert.recipe import dlrm_fingerprint, table_origins
 
-    return read(path, kind, options or {}, spec or Spec())
+    options, spec = options or {}, spec or Spec()
+    source = read(path, kind, options, spec)
+    if source.weights is None:
+        return source
+    # The tables' order is in the manifest, and so is not kept here.
+    kept = {key: str(value) for key, value in options.items() if key != TABLES}
+    origins = table_origins(spec.sources, spec, path, path)
+    return replace(source, recipe=Recipe(dlrm_fingerprint(source.weights), kind, kept, origins))
 
 
 def convert(
@@ -145,7 +155,8 @@ def _note(folder: Path, source: Source, tables: list[Table], columns: tuple[str,
     """Write a version's notes, and say which of its tables deltas cannot change."""
     copied = copied_into_graph(folder, tables) if source.graph else ()
     tied = tuple(table.name for table in tables if table.name in (*source.tied, *copied))
-    write_notes(folder, ConversionNotes(columns, tied, source.weighted))
+    recipe = source.recipe and source.recipe.with_tables(source.tables, tables)
+    write_notes(folder, ConversionNotes(columns, tied, source.weighted, recipe))
     if tied:
         log.warning(
             "Tied tables, whose weights also stay in the dense graph: %s. `ctrserve update` cannot "
@@ -155,7 +166,7 @@ def _note(folder: Path, source: Source, tables: list[Table], columns: tuple[str,
     if source.weighted:
         log.warning(
             "The pooling weights (v_W_l) are multiplied into the rows of %s. `ctrserve update` "
-            "cannot set those rows.",
+            "can set those rows only from a whole checkpoint.",
             short_list(source.weighted, 30),
         )
 

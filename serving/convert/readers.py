@@ -65,6 +65,11 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
     return replace(source, tables=tuple(tables.values()), weighted=weighted)
 
 
+def is_model(path: Path) -> bool:
+    """Tell whether `read` would take a path for a whole model's checkpoint."""
+    return _model_kind(path) is not None
+
+
 def _model_kind(path: Path) -> str | None:
     """Detect the kind of a whole model's checkpoint. Anything else gives None."""
     if is_checkpoint(path):

@@ -7,6 +7,7 @@ from embedding_backend.store.codecs import RowType
 from serving.convert.own_graph import OwnGraph
 from serving.convert.weights import DenseWeights
 from serving.repository.layout import Transform
+from serving.repository.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Source:
     ordered: bool = True  # whether the tables come in the order that the model was trained with
     tied: tuple[str, ...] = ()  # tables whose weights are known to be in `graph` too
     weighted: tuple[str, ...] = ()  # tables whose rows are multiplied by their pooling weights
+    recipe: Recipe | None = None  # if it was read from a whole model's files
 
     @property
     def outputs(self) -> str:

@@ -1,38 +1,25 @@
 """The reader of checkpoints written by `ctrserve train`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from torch import nn
 
-from embedding_backend.formats.source import SourceTable
-from embedding_backend.store.schema import Table
-from embedding_backend.store.writer import Chunk, chunk_rows
+from embedding_backend.formats.parts import TablePart, table_of
+from embedding_backend.formats.safetensors import read_arrays
 from serving.convert.source import Source
 from serving.convert.weights import DenseWeights, Linear
-from serving.training.checkpoint import TrainedTable, load_checkpoint
+from serving.training.checkpoint import load_net, table_keys
 
 
 def read_trained(path: Path) -> Source:
-    checkpoint = load_checkpoint(path)
-    net = checkpoint.net
-    tables = tuple(
-        SourceTable(
-            Table(table.name, net.width, hashed=True, rows=len(table.ids)),
-            _chunks(table),
-            str(path),
-        )
-        for table in checkpoint.tables
-    )
+    net, names = load_net(path)
+    arrays = read_arrays(path)
+    tables = []
+    for name in names:
+        ids, rows, counts = (arrays[key] for key in table_keys(name))
+        tables.append(table_of(name, [TablePart(rows, ids, counts)]))
     weights = DenseWeights(_layers(net.bottom), (), _layers(net.top))
-    return Source("DLRM from ctrserve train", tables, weights, transform="log1p")
-
-
-def _chunks(table: TrainedTable) -> Iterator[Chunk]:
-    step = chunk_rows(table.rows.shape[1])
-    for start in range(0, len(table.ids), step):
-        part = slice(start, start + step)
-        yield Chunk(table.rows[part], table.ids[part], table.counts[part])
+    return Source("DLRM from ctrserve train", tuple(tables), weights, transform="log1p")
 
 
 def _layers(layers: nn.ModuleList) -> tuple[Linear, ...]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from embedding_backend.base.errors import FormatError
+from serving.repository.recipe import Recipe
 
 NOTES = "conversion.json"
 
@@ -20,6 +21,7 @@ class ConversionNotes:
     dense_columns: tuple[str, ...] = ()  # empty if the dense values have no names
     tied_tables: tuple[str, ...] = ()  # whose weights are also in the dense graph
     weighted_tables: tuple[str, ...] = ()  # whose rows are multiplied by their pooling weights
+    recipe: Recipe | None = None  # if it was converted from a whole model's files
 
 
 def write_notes(folder: Path, notes: ConversionNotes) -> None:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -95,6 +96,22 @@ def is_checkpoint(path: Path) -> bool:
 
 def load_checkpoint(path: Path) -> Checkpoint:
     """Read a checkpoint into memory, refusing a foreign, newer or damaged file."""
+    net, names = load_net(path)
+    with safetensors.safe_open(path, framework="numpy") as file:
+        tables = tuple(
+            TrainedTable(name, *(file.get_tensor(key) for key in table_keys(name)))
+            for name in names
+        )
+    return Checkpoint(tables, net)
+
+
+def table_keys(name: str) -> tuple[str, ...]:
+    """Name the tensors that hold a table's ids, rows and counts."""
+    return tuple(f"tables.{name}.{part}" for part in ("ids", "rows", "counts"))
+
+
+def load_net(path: Path) -> tuple[DenseNet, list[str]]:
+    """Check a checkpoint, and read only its net and its tables' names."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not is_checkpoint(path):
@@ -107,28 +124,29 @@ def load_checkpoint(path: Path) -> Checkpoint:
                     f"{path} has checkpoint format version {version}, but this release reads "
                     f"version {FORMAT_VERSION}; upgrade ctrserve"
                 )
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        names = description["tables"]
+            names = description["tables"]
+            tensors = {key: file.get_tensor(key) for key in file.keys() if key.startswith("net.")}  # noqa: SIM118
+            parts = {name: [file.get_slice(key) for key in table_keys(name)] for name in names}
         net = DenseNet(
             description["dense_features"], len(names), description["bottom"], description["top"]
         )
         net.load_state_dict(
             {key: torch.from_numpy(tensors[f"net.{key}"]) for key in net.state_dict()}
         )
-        tables = tuple(_table(tensors, name, net.width) for name in names)
+        for name in names:
+            _check_table(name, parts[name], net.width)
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{path} is a truncated or damaged checkpoint ({cause})") from error
-    return Checkpoint(tables, net.eval())
+    return net.eval(), names
 
 
-def _table(tensors: dict[str, Array], name: str, width: int) -> TrainedTable:
-    ids, rows, counts = (tensors[f"tables.{name}.{part}"] for part in ("ids", "rows", "counts"))
-    shapes = (ids.shape, rows.shape, counts.shape)
-    if shapes != ((len(ids),), (len(ids), width), (len(ids),)):
+def _check_table(name: str, parts: list[Any], width: int) -> None:
+    shapes = tuple(tuple(part.get_shape()) for part in parts)
+    count = shapes[0][:1]
+    if shapes != (count, (*count, width), count) or not count:
         raise ValueError(f"the ids, rows and counts of table {name} have shapes {shapes}")
-    if [part.dtype.name for part in (ids, rows, counts)] != ["int64", "float32", "int64"]:
+    if [part.get_dtype() for part in parts] != ["I64", "F32", "I64"]:
         raise ValueError(f"table {name} is not int64 ids, float32 rows and int64 counts")
-    return TrainedTable(name, ids, rows, counts)

@@ -95,8 +95,8 @@ def collect(
 
 
 def require_updatable(version: Path, delta: Mapping[int, Changes]) -> None:
-    """Refuse a delta for a table whose stored rows are not simply the model's weights."""
-    manifest, notes = read_manifest(version), read_notes(version)
+    """Refuse a delta that would not reach all that the model computes from its rows."""
+    manifest = read_manifest(version)
     tables = manifest.schema.tables
     tied, info = tied_tables(version, tables), model_info(version, manifest)
     for number, changes in delta.items():
@@ -108,10 +108,19 @@ def require_updatable(version: Path, delta: Mapping[int, Changes]) -> None:
             )
         if info.named is not None:
             _require_reachable(name, changes, info.named.wrap_rows[name])
+
+
+def require_unweighted(version: Path, delta: Mapping[int, Changes]) -> None:
+    """Refuse bare rows for a table whose stored rows are not simply the model's weights."""
+    manifest, notes = read_manifest(version), read_notes(version)
+    info = model_info(version, manifest)
+    for number, changes in delta.items():
+        name = manifest.schema.tables[number].name
         if notes is not None and name in notes.weighted_tables and len(changes.ids):
             raise InputError(
                 f"the rows of table {name!r} are stored multiplied by their pooling weights "
-                "(v_W_l), which a delta's rows would lack. Convert the newer checkpoint instead"
+                "(v_W_l), which a delta's rows would lack. Convert the newer checkpoint instead, "
+                "or give all of it to `ctrserve update`"
             )
     may_be_weighted = notes is None and FACEBOOK_DLRM in info.description
     if may_be_weighted and any(len(changes.ids) for changes in delta.values()):

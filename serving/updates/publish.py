@@ -30,11 +30,17 @@ class Published:
 
 
 def publish(
-    target: Path, version: Path, delta: Mapping[int, Changes], limit: int, real: Path | None = None
+    target: Path,
+    version: Path,
+    delta: Mapping[int, Changes],
+    limit: int,
+    real: Path | None = None,
+    follows: int | None = None,
 ) -> Published:
     """Add a delta that was made for `version`, which is what `target` named at the time.
 
     `real` is where the links in `version` led then. No other folder gets the delta in its place.
+    A delta that is a difference from the served rows `follows` just so many deltas, or is refused.
     """
     real = real or version.resolve()
     while True:
@@ -44,16 +50,23 @@ def publish(
             if version.resolve() != real:
                 raise _overtaken(real, version.resolve())
             if find_version(target) != version:
-                version = _successor(version, history)
+                version, folded = _successor(version, history)
+                if follows is not None:  # One that was folded in after those makes it negative.
+                    follows -= folded
                 real = version.resolve()
                 continue
-            earlier = _intact_summaries(history)
+            earlier = intact_summaries(history)
+            if follows not in (None, len(earlier)):
+                raise InputError(
+                    f"the deltas of {version} changed while the checkpoint was compared with it; "
+                    "nothing was published, so run the update again"
+                )
             sizes = {
                 table: ChangeCounts(len(changes.ids), len(changes.deleted))
                 for table, changes in delta.items()
             }
             all_sizes = [sizes] + [summary.sizes for summary in earlier]
-            total = sum(_most_overlay_bytes(schema, each) for each in all_sizes)
+            total = sum(most_overlay_bytes(schema, each) for each in all_sizes)
             if total > limit:
                 raise InputError(
                     f"the deltas of {version} would take up to {total:,} bytes of each server's "
@@ -65,14 +78,15 @@ def publish(
             return Published(history.path(number), version, number, total)
 
 
-def _most_overlay_bytes(schema: Schema, sizes: Mapping[int, ChangeCounts]) -> int:
+def most_overlay_bytes(schema: Schema, sizes: Mapping[int, ChangeCounts]) -> int:
+    """Return the most memory that a delta can add to an overlay."""
     return sum(
         overlay_bytes(schema.tables[number], size.rows, size.deletions)
         for number, size in sizes.items()
     )
 
 
-def _intact_summaries(history: History) -> list[Summary]:
+def intact_summaries(history: History) -> list[Summary]:
     """Return the summaries of a version's deltas, or refuse if one of them is broken.
 
     A delta after a broken one would never be applied. Only the last is read in full.
@@ -89,15 +103,15 @@ def _intact_summaries(history: History) -> list[Summary]:
     return summaries
 
 
-def _successor(version: Path, history: History) -> Path:
-    """Return the version that was compacted from `version`, or refuse if there is none.
+def _successor(version: Path, history: History) -> tuple[Path, int]:
+    """Return the version that was compacted from `version` and how many deltas it holds, or refuse.
 
     Rows belong with the dense weights that they were trained with, so no other version will do.
     """
     later = [other for other in versions(version.parent) if int(other.name) > int(version.name)]
     lineage = read_lineage(later[0]) if later else None
     if lineage and lineage.manifest_sha256 == history.start.checksum.hex():
-        return later[0]
+        return later[0], lineage.deltas
     raise _overtaken(version, find_version(version.parent))
 
 

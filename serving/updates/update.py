@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embedding_backend.base.arrays import Int64s
-from embedding_backend.base.errors import FormatError, InputError
+from embedding_backend.base.errors import FormatError
 from embedding_backend.formats.registry import read_tables
 from embedding_backend.store.delta_file import Changes
 from embedding_backend.store.schema import Schema
@@ -17,7 +17,13 @@ from serving.repository.layout import (
     find_version,
     versions,
 )
-from serving.updates.changes import collect, match_tables, require_updatable, table_number
+from serving.updates.changes import (
+    collect,
+    match_tables,
+    require_unweighted,
+    require_updatable,
+    table_number,
+)
 from serving.updates.id_list import read_ids
 from serving.updates.paths import numbered
 
@@ -81,15 +87,11 @@ def read_delta(
     schema = target.schema
     sources = {}
     if source is not None:
-        if kind is None and source.suffix.lower() == ".onnx":
-            raise InputError(
-                f"{source} is a whole model, and a delta holds only rows; save the changed rows "
-                "with their ids, or make a version with `ctrserve convert`"
-            )
         found = read_tables(source, kind, options, also=[table.name for table in schema.tables])
         sources = match_tables(schema, found, target.table)
     delta = collect(schema, sources, _read_deletions(schema, deletions), limit)
     require_updatable(target.version, delta)
+    require_unweighted(target.version, delta)
     return delta
 
 

@@ -137,7 +137,7 @@ def from_model(model: onnx.ModelProto, files: ExternalFiles) -> EditedGraph:
     shell.graph.name = "graph"
     shell.graph.sparse_initializer.extend(model.graph.sparse_initializer)
     # Copies, since any part of the message would keep all of its memory.
-    graph = EditedGraph(shell, inputs, list(model.graph.output), _in_order(nodes), constants).copy()
+    graph = EditedGraph(shell, inputs, list(model.graph.output), in_order(nodes), constants).copy()
     graph.inputs, graph.outputs = (
         [onnx.ValueInfoProto.FromString(value.SerializeToString()) for value in values]
         for values in (graph.inputs, graph.outputs)
@@ -193,7 +193,7 @@ def _constant(node: onnx.NodeProto, files: ExternalFiles) -> Array | None:
     )
 
 
-def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+def in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """Sort nodes so that each follows those it reads. ONNX Runtime accepts any order."""
     maker = {name: number for number, node in enumerate(nodes) for name in node.output}
     before = {

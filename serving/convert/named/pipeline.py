@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from embedding_backend.formats.source import SourceTable, short_list
 from embedding_backend.store.codecs import RowType
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.reader import LocalStore
-from embedding_backend.store.schema import Feature, Schema
+from embedding_backend.store.schema import Feature, Schema, Table
 from embedding_backend.store.writer import seal
 from serving.convert.named.analysis import (
     Analysis,
@@ -28,6 +29,7 @@ from serving.convert.named.analysis import (
 from serving.convert.named.constants import Constants
 from serving.convert.named.cut import Cut
 from serving.convert.named.examples import read_example
+from serving.convert.named.fingerprint import examine, graph_recipe
 from serving.convert.named.graph import EditedGraph, is_op
 from serving.convert.named.graph_file import read_graph_file
 from serving.convert.named.id_checks import IdChecks
@@ -43,6 +45,7 @@ from serving.repository.conversion_notes import ConversionNotes, write_notes
 from serving.repository.layout import DENSE_GRAPH, ModelInfo
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo
 from serving.repository.new_version import NewVersion
+from serving.repository.recipe import Recipe
 from serving.scoring.engine import Engine
 from serving.scoring.onnx_edits import nested_graphs
 
@@ -72,6 +75,7 @@ class GraphSource:
     release: Callable[[], None] = lambda: None  # frees the pages of the graph's mapped files
     # The inputs to which the spec gives a vocabulary or a hash. `expected` has ids for them.
     text_inputs: Mapping[str, TextInput] = field(default_factory=dict)
+    path: Path | None = None  # of its file, if it has one
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,9 @@ def read_graph_source(path: Path, spec: Spec, example: Path | None = None) -> Gr
     names = [value.name for value in graph.inputs]
     rows = None if example is None else read_example(example, names)
     tables, texts = spec_tables(spec, path.parent), spec_inputs(spec, path.parent)
-    return GraphSource(path.name, graph, rows, tables, release=files.release, text_inputs=texts)
+    return GraphSource(
+        path.name, graph, rows, tables, release=files.release, text_inputs=texts, path=path
+    )
 
 
 def convert_graph(
@@ -116,6 +122,7 @@ def convert_graph(
     `prepare` is applied to each table's rows. `allow_changed_inputs` publishes a version that gives
     callers' tensors another meaning than the last one did.
     """
+    recipe = partial(_recipe, source, spec)  # of the graph as its file has it
     report = progress or (lambda *_: None)
     report("Cutting the graph", 0, None)
     _check_spec(spec)
@@ -127,7 +134,7 @@ def convert_graph(
     sites = find_sites(graph, constants)
     if not (tables := tables_of(sites)):
         raise InputError(f"{source.description} has no table: {_without_tables(graph)}")
-    replacements = _by_table(source.tables, tables)
+    replacements = by_table(source.tables, tables)
     analysis = analyse(
         source.graph,
         graph,
@@ -139,9 +146,9 @@ def convert_graph(
         has_expected=bool(source.expected),
     )
     tied = _tied(graph, tables, analysis, replacements)
-    settings = _by_table(spec.tables, tables)
+    settings = by_table(spec.tables, tables)
     dtypes = {t.name: settings.get(t.name, {}).get("dtype", dtype) for t in tables}
-    sources = [prepare(_rows(t, replacements.get(t.name), dtypes[t.name])) for t in tables]
+    sources = [prepare(table_rows(t, replacements.get(t.name), dtypes[t.name])) for t in tables]
     stored = replace(spec, tables=settings).apply([item.table for item in sources])
     wrap_rows = {t.name: 0 if t.name in replacements else t.id_count for t in tables}
     id_checks = IdChecks(strings.inputs, graph, sites, analysis)
@@ -150,7 +157,7 @@ def convert_graph(
     info = NamedInfo(
         strings.for_callers(analysis.signature),
         analysis.cut.lookups,
-        wrap_rows | _by_table(source.wrap_rows, tables),
+        wrap_rows | by_table(source.wrap_rows, tables),
         {key: StoredValues.of(array) for key, array in analysis.example.items()},
         analysis.batching.unbatched_because,
         analysis.batching.needs_two_rows,
@@ -181,7 +188,7 @@ def convert_graph(
         for sample in samples:
             if sample.table.hashed and sample.table.name in replacements:
                 _check_raw_ids(graph, sites, sample)
-        write_notes(folder, ConversionNotes(tied_tables=tied))
+        write_notes(folder, ConversionNotes(tied_tables=tied, recipe=recipe(sources, written)))
         report("Syncing and checksumming", 0, None)
         features = [Feature(table.name, table.name) for table in written]
         seal(folder, written, features, model.as_section(), model.format_version)
@@ -198,6 +205,19 @@ def convert_graph(
     return ConvertedGraph(
         published, schema, info, sources, error, rounding, tied, large, strings.notes
     )
+
+
+def _recipe(
+    source: GraphSource, spec: Spec, sources: Sequence[SourceTable], written: Sequence[Table]
+) -> Recipe | None:
+    """Record how a graph's file was converted, so that the next export can be read alike."""
+    if source.path is None:
+        return None
+    fingerprint, tables = examine(source.graph, source.release)
+    keyed = replace(
+        spec, tables=by_table(spec.tables, tables), sources=by_table(spec.sources, tables)
+    )
+    return graph_recipe(source.path, keyed, fingerprint).with_tables(sources, written)
 
 
 def _without_tables(graph: EditedGraph) -> str:
@@ -233,7 +253,7 @@ def _check_spec(spec: Spec) -> None:
             )
 
 
-def _by_table(given: Mapping[str, T], tables: Sequence[GraphTable]) -> dict[str, T]:
+def by_table(given: Mapping[str, T], tables: Sequence[GraphTable]) -> dict[str, T]:
     """Key some settings by table. They may have been keyed by the constant that holds it."""
     names = {table.stored_in[0]: table.name for table in tables if table.stored_in}
     names |= {table.name: table.name for table in tables}
@@ -244,7 +264,9 @@ def _by_table(given: Mapping[str, T], tables: Sequence[GraphTable]) -> dict[str,
     return {names[name]: value for name, value in given.items()}
 
 
-def _rows(table: GraphTable, replacement: SourceTable | None, dtype: RowType | None) -> SourceTable:
+def table_rows(
+    table: GraphTable, replacement: SourceTable | None, dtype: RowType | None
+) -> SourceTable:
     """Return a table's rows, from the graph or from elsewhere, under the graph's name for it."""
     own = table.describe()
     if table.values.dtype.kind in "iu" and (replacement is not None or dtype == "int8"):

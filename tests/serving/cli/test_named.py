@@ -159,7 +159,7 @@ def test_an_update_that_could_not_take_effect_is_refused(run):
     for arguments, cause in (
         ("repo/tied row.npz --table item", "'item' is tied"),
         ("repo/m back.npz --table item", "-1 counts back to row 49"),
-        ("repo/m m.onnx", "a whole model"),
+        ("repo/m m.onnx --table item", "a whole model"),
     ):
         with pytest.raises(InputError, match=cause):
             run(f"update {arguments}")
