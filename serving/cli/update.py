@@ -59,9 +59,7 @@ def update(
     ] = False,
     spec: Annotated[
         Path | None,
-        typer.Option(
-            metavar="SPEC.toml", help="For a checkpoint's tables. [default: as at conversion]"
-        ),
+        typer.Option(metavar="SPEC.toml", help="A checkpoint's spec. [default: as at conversion]"),
     ] = None,
     min_count: Annotated[
         int | None,

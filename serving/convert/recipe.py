@@ -11,7 +11,7 @@ from embedding_backend.base.arrays import Array
 from serving.convert.spec import Spec, TableLocation
 from serving.convert.spec_tables import locate
 from serving.convert.weights import DenseWeights
-from serving.repository.recipe import Fingerprint, TableOrigin
+from serving.repository.recipe import Fingerprint, Origin
 
 
 def digest(*parts: object) -> str:
@@ -41,7 +41,7 @@ def layers_fingerprint(arrays: Iterable[Array]) -> Fingerprint:
 
 def table_origins(
     sources: Mapping[str, TableLocation], spec: Spec, base: Path, checkpoint: Path
-) -> dict[str, TableOrigin]:
+) -> dict[str, Origin]:
     """Record where some of a spec's tables are. `base` is the folder that `locate` also tries."""
     origins = {}
     for name, item in sources.items():
@@ -51,12 +51,26 @@ def table_origins(
             str(path.relative_to(folder)) if is_relative and path.is_relative_to(folder) else None
             for folder in (_absolute(checkpoint).parent, _absolute(checkpoint))
         )
-        origins[name] = TableOrigin(str(path), beside, inside, item.kind, item.options)
+        origins[name] = Origin(str(path), beside, inside, item.kind, item.options)
     return origins
 
 
-def next_location(origin: TableOrigin, checkpoint: Path) -> TableLocation:
-    """Find a table for another checkpoint: as it lay to the first one, or else where it was."""
+def vocabulary_origins(spec: Spec, checkpoint: Path) -> dict[str, Origin]:
+    """Record where a spec's vocabularies are.
+
+    They are only ever compared, so a namesake beside the next checkpoint always counts as one.
+    """
+    origins, folder = {}, _absolute(checkpoint).parent
+    for name, given in spec.inputs.items():
+        if given.vocabulary is not None:
+            path = _absolute(locate(TableLocation(given.vocabulary), checkpoint.parent, spec))
+            beside = path.relative_to(folder) if path.is_relative_to(folder) else path.name
+            origins[name] = Origin(str(path), str(beside))
+    return origins
+
+
+def next_location(origin: Origin, checkpoint: Path) -> TableLocation:
+    """Find a file for another checkpoint: as it lay to the first one, or else where it was."""
     checkpoint = _absolute(checkpoint)
     near = [(checkpoint, origin.inside), (checkpoint.parent, origin.beside)]
     paths = [folder / relative for folder, relative in near if relative is not None]

@@ -25,14 +25,14 @@ class Fingerprint:
 
 
 @dataclass(frozen=True)
-class TableOrigin:
-    """Where the rows of a table with its own `source` were."""
+class Origin:
+    """Where a file that the spec names was: a table's own `source`, or a vocabulary."""
 
     path: str  # absolute
     beside: str | None  # the same from the checkpoint's folder, if it was in there
-    inside: str | None  # the same from the checkpoint, if that is a folder and it was in there
-    kind: str | None
-    options: dict[str, Any] | None
+    inside: str | None = None  # the same from the checkpoint, if that is a folder and has it
+    kind: str | None = None
+    options: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,13 @@ class Recipe:
     fingerprint: Fingerprint
     kind: str | None = None  # --from
     options: dict[str, str] = field(default_factory=dict)
-    origins: dict[str, TableOrigin] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
     own_defaults: tuple[str, ...] = ()  # the tables whose default vector is the model's to give
     min_count: int = 0
     direct_rows: dict[str, int] = field(default_factory=dict)  # Compaction may make a table hashed.
+    vocabularies: dict[str, Origin] = field(default_factory=dict)  # the spec's, by input
+    # The tables whose sizes go with an input's vocabulary or buckets in the spec, and that input.
+    sized_by: dict[str, str] = field(default_factory=dict)
 
     def with_tables(self, sources: Sequence[SourceTable], written: Sequence[Table]) -> "Recipe":
         """Add what is known once the tables are written."""

@@ -16,6 +16,7 @@ from serving.convert.spec import Spec
 from serving.convert.spec_tables import spec_tables
 from serving.updates.compatibility import require_same_tables
 from serving.updates.records import Candidate, Checkpoint, Served
+from serving.updates.text_inputs import require_same_encodings
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def read_named(served: Served, checkpoint: Checkpoint) -> Candidate:
     if checkpoint.options:
         raise InputError("--option is not for a whole ONNX model")
     source = read_graph_source(checkpoint.path, Spec())
+    require_same_encodings(served, checkpoint)
     fingerprint, tables = examine(source.graph, source.release)
     served_names = served.recipe.fingerprint.lookups
     names = {name: name for name in fingerprint.lookups}

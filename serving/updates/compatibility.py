@@ -27,16 +27,16 @@ def require_same_tables(served: Served, path: Path, widths: Mapping[str, int]) -
     if missing := [name for name in own if name not in widths]:
         clauses.append(f"lacks {short_list(missing)}")
     if clauses:
-        raise _refusal(served, path, f"its set of tables, as it {' and '.join(clauses)}")
+        raise refusal(served, path, f"its set of tables, as it {' and '.join(clauses)}")
     for name, width in own.items():
         if widths[name] != width:
-            raise _refusal(served, path, f"the width of table {name}, {widths[name]} for {width}")
+            raise refusal(served, path, f"the width of table {name}, {widths[name]} for {width}")
 
 
 def require_same_model(served: Served, candidate: Candidate, *, tables_only: bool) -> None:
     """Refuse a checkpoint that differs in more than rows, or with `tables_only`, dense weights."""
     if difference := next(_differences(served, candidate), None):
-        raise _refusal(served, candidate.path, difference)
+        raise refusal(served, candidate.path, difference)
     for name, item in candidate.tables.items():
         if item.table.rows:  # or else its files do not say, and its rows must be counted
             require_fitting_size(served, candidate.path, item.table, item.table.rows)
@@ -52,7 +52,7 @@ def require_same_model(served: Served, candidate: Candidate, *, tables_only: boo
 
 
 def require_fitting_size(served: Served, path: Path, table: Table, rows: int) -> None:
-    """Refuse a direct table that has shrunk, or has grown though its ids wrap."""
+    """Refuse a direct table that has shrunk, or whose growth shows that its ids have changed."""
     if table.hashed:
         return
     (own,) = (each for each in served.schema.tables if each.name == table.name)
@@ -61,10 +61,16 @@ def require_fitting_size(served: Served, path: Path, table: Table, rows: int) ->
         had = served.recipe.direct_rows[table.name] if served.recipe else 0
     sizes = f"from {had:,} to {rows:,} rows"
     if rows < had:
-        raise _refusal(served, path, f"the size of table {table.name}, which shrank {sizes}")
+        raise refusal(served, path, f"the size of table {table.name}, which shrank {sizes}")
     if rows > had and own.modulo:
         cause = f"the size of table {table.name}, which wraps its ids (modulo) and grew {sizes}"
-        raise _refusal(served, path, cause)
+        raise refusal(served, path, cause)
+    if rows > had and served.recipe and (name := served.recipe.sized_by.get(table.name)):
+        cause = (
+            f"the size of table {table.name}, which grew {sizes}, and so presumably in the "
+            f"vocabulary or the buckets of {name}"
+        )
+        raise refusal(served, path, cause)
 
 
 def _differences(served: Served, candidate: Candidate) -> Iterator[str]:
@@ -109,7 +115,7 @@ def _compare_dense_parts(served: Served, candidate: Candidate, tables_only: bool
     new = candidate.fingerprint
     old = served.recipe.fingerprint if served.recipe else stored_fingerprint(served, candidate)
     if old is not None and old.layers != new.layers:
-        raise _refusal(served, candidate.path, "the layers of its dense part")
+        raise refusal(served, candidate.path, "the layers of its dense part")
     if old is not None and old.weights == new.weights:
         return
     cause = f"the dense weights of {candidate.path} differ from those of {served.folder}"
@@ -127,7 +133,8 @@ def _compare_dense_parts(served: Served, candidate: Candidate, tables_only: bool
     log.warning("warning: %s. The served ones stay, as --tables-only was given.", cause)
 
 
-def _refusal(served: Served, path: Path, what: str) -> InputError:
+def refusal(served: Served, path: Path, what: str) -> InputError:
+    """Return the error for a checkpoint that differs from a version in `what`."""
     return InputError(
         f"{path} differs from {served.folder} in {what}. A delta cannot carry that, so make a "
         "version with `ctrserve convert`"

@@ -5,7 +5,7 @@ neither the names nor the order of nodes and constants, which exporters change f
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from serving.convert.named.constants import Constants
 from serving.convert.named.graph import EditedGraph, is_op, reads, value_type
 from serving.convert.named.graph_file import in_order, is_graph_file
 from serving.convert.named.sites import GraphTable, Site, find_sites
-from serving.convert.recipe import array_digest, digest, table_origins
+from serving.convert.recipe import array_digest, digest, table_origins, vocabulary_origins
 from serving.convert.spec import Spec
 from serving.repository.recipe import Fingerprint, Recipe
 
@@ -26,12 +26,25 @@ _MAPPERS = ("CategoryMapper", "LabelEncoder")
 _KEYS, _VALUES = ("keys_", "cats_strings"), ("values_", "cats_int64s")  # their attributes' starts
 
 
-def graph_recipe(path: Path, spec: Spec, fingerprint: Fingerprint) -> Recipe:
-    """Record how a graph's file is converted. The spec must be keyed by the tables' names."""
+def graph_recipe(
+    path: Path, spec: Spec, fingerprint: Fingerprint, feeders: Mapping[str, Collection[str]]
+) -> Recipe:
+    """Record how a graph's file is converted. The spec must be keyed by the tables' names.
+
+    `feeders` has, for each table, the inputs that its ids come from.
+    """
     own = (name for name in fingerprint.lookups if "default" not in spec.tables.get(name, {}))
     origins = table_origins(spec.sources, spec, path.parent, path)
     kind = None if is_graph_file(path) else GRAPH
-    return Recipe(fingerprint, kind, origins=origins, own_defaults=tuple(own))
+    bounded = [name for name, given in spec.inputs.items() if given.vocabulary or given.buckets]
+    return Recipe(
+        fingerprint,
+        kind,
+        origins=origins,
+        own_defaults=tuple(own),
+        vocabularies=vocabulary_origins(spec, path),
+        sized_by={table: name for table in feeders for name in bounded if name in feeders[table]},
+    )
 
 
 def examine(

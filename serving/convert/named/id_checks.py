@@ -74,6 +74,11 @@ class IdChecks:
             self._check_failures(each)
 
     @property
+    def feeders(self) -> Mapping[str, Collection[str]]:
+        """For each table, the inputs in its ids. It is empty if no input takes strings."""
+        return self._feeders
+
+    @property
     def text_tables(self) -> set[str]:
         """The tables whose ids all come from strings, so that no caller knows them."""
         return {table for table, names in self._feeders.items() if names <= self._inputs.keys()}

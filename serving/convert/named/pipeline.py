@@ -188,7 +188,8 @@ def convert_graph(
         for sample in samples:
             if sample.table.hashed and sample.table.name in replacements:
                 _check_raw_ids(graph, sites, sample)
-        write_notes(folder, ConversionNotes(tied_tables=tied, recipe=recipe(sources, written)))
+        recorded = recipe(id_checks, sources, written)
+        write_notes(folder, ConversionNotes(tied_tables=tied, recipe=recorded))
         report("Syncing and checksumming", 0, None)
         features = [Feature(table.name, table.name) for table in written]
         seal(folder, written, features, model.as_section(), model.format_version)
@@ -208,7 +209,11 @@ def convert_graph(
 
 
 def _recipe(
-    source: GraphSource, spec: Spec, sources: Sequence[SourceTable], written: Sequence[Table]
+    source: GraphSource,
+    spec: Spec,
+    id_checks: IdChecks,
+    sources: Sequence[SourceTable],
+    written: Sequence[Table],
 ) -> Recipe | None:
     """Record how a graph's file was converted, so that the next export can be read alike."""
     if source.path is None:
@@ -217,7 +222,8 @@ def _recipe(
     keyed = replace(
         spec, tables=by_table(spec.tables, tables), sources=by_table(spec.sources, tables)
     )
-    return graph_recipe(source.path, keyed, fingerprint).with_tables(sources, written)
+    recipe = graph_recipe(source.path, keyed, fingerprint, id_checks.feeders)
+    return recipe.with_tables(sources, written)
 
 
 def _without_tables(graph: EditedGraph) -> str:

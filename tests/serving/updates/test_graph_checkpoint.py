@@ -128,6 +128,48 @@ def test_a_vocabulary_may_be_listed_in_any_order_but_not_changed(job, save):
     assert job.update(path) == {"user": ([2], [])}
 
 
+def test_a_vocabulary_file_is_read_again_and_may_not_change(job, save, tmp_path):
+    first, later = tmp_path / "13/items.txt", tmp_path / "14/items.txt"
+    for path in (first, later):
+        path.parent.mkdir()
+    first.write_text("a\nb\nc\n")
+    section = '[inputs.y]\nvocabulary = "{}"\n'
+    job.convert(save(WRAPPED, "13/model.onnx"), *job.spec(section.format(first)))
+    path = save(WRAPPED, "14/model.onnx", **moved("item", [1]))
+    for tokens in ("b\na\nc\n", "a\nb\nc\nd\n", "a\nb\n"):
+        later.write_text(tokens)
+        job.refuses("the vocabulary of y, as .*14/items.txt", path, "--tables-only")
+    later.unlink()
+    first.write_text("a\nc\nb\n")
+    job.refuses("the vocabulary of y, as .*13/items.txt", path)
+    first.unlink()
+    job.refuses("vocabulary of y is neither beside", path)
+    (tmp_path / "moved.json").write_text('{"c": 2, "a": 0, "b": 1}')
+    job.refuses("the oov of y", path, *job.spec(section.format("moved.json") + "oov = 0"))
+    assert job.update(path, *job.spec(section.format("moved.json"))) == {"item": ([1], [])}
+    compact(job.model)
+    later.write_bytes(b"a\r\nb\r\nc")
+    assert job.update(path) == {}
+    request = {"x": np.arange(3), "y": np.array(["b", "c", "other"])}
+    served, fresh = (Engine.load(each).infer(request) for each in (job.model, job.fresh(path)))
+    np.testing.assert_array_equal(served["score"], fresh["score"])
+
+
+def test_a_hash_may_not_change_nor_its_table_grow(job, save):
+    section = '[inputs.{}]\nhash = "{}"\nbuckets = {}'
+    job.convert(path := save(WRAPPED), *job.spec(section.format("y", "murmur3", 50)))
+    for changed, message in [
+        (("y", "murmur3", 49), "hash or the buckets of y"),
+        (("y", "farmhash64", 50), "hash or the buckets of y"),
+        (("x", "murmur3", 50), "whether x takes strings"),
+    ]:
+        job.refuses(message, path, *job.spec(section.format(*changed)))
+    grown = np.vstack([WEIGHTS["item"], WEIGHTS["user"][:1]])
+    job.refuses("grew from 50 to 51 rows, .* buckets of y", save(WRAPPED, item=grown))
+    path = save(WRAPPED, **moved("item", [7]))
+    assert job.update(path, *job.spec(section.format("y", "murmur3", 50))) == {"item": ([7], [])}
+
+
 def test_a_key_map_gains_and_loses_keys_but_keeps_its_default_vector(job, save):
     keys = np.zeros(200, np.int64)
     keys[100:149] = np.arange(1, 50)
