@@ -37,14 +37,16 @@ bench-store: $(VENV)/.installed
 	$(BIN)/python -m loadtests.bench.placement
 	$(if $(CTRSERVE_STORE),,$(BIN)/python -m tests.support.valkey $(PRIMARIES)) $(BIN)/python -m loadtests.bench.store
 
-# Runs the demo outside the checkout, installed from a built wheel and from a git URL.
+# Runs the demo and the load tests outside the checkout, installed from a built wheel and from a git URL.
 install-check: $(VENV)/.installed
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(BIN)/python -m build --wheel --outdir "$$work" . >/dev/null; \
-	for source in "$$work"/*.whl "git+file://$(CURDIR)"; do \
+	for source in "file://$$(echo "$$work"/*.whl)" "git+file://$(CURDIR)"; do \
 		$(PYTHON) -m venv --clear "$$work/venv"; \
 		"$$work/venv/bin/pip" install --quiet --no-compile $(TORCH) "$$source"; \
-		(cd "$$work" && venv/bin/ctrserve demo); \
+		(cd "$$work" && venv/bin/ctrserve demo --out repo); \
+		"$$work/venv/bin/pip" install --quiet --no-compile "ctrserve[loadtest] @ $$source"; \
+		$(BIN)/python -m tests.support.installed "$$work"; \
 	done
 
 lint: $(VENV)/.installed

@@ -8,11 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-try:
-    import locust  # noqa: F401  # first, because it patches sockets and threads
-except ModuleNotFoundError:
-    sys.exit("error: load tests need locust: pip install 'ctrserve[loadtest]'")
-
+import loadtests.generator.extra  # noqa: F401  # isort: split
 from embedding_backend.base.errors import Error, InputError
 from loadtests.generator.fleet import local_fleet
 from loadtests.generator.lookup_counter import LookupCounter
@@ -26,7 +22,7 @@ from serving.protocol.metrics_page import Scraper
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m loadtests.capacity",
+        prog="ctrserve loadtest capacity",
         description=__doc__,
         epilog="Exit status: 0 a rate held; 1 the target was missed or a reply was wrong; "
         "2 the test could not run; 3 the generator fell behind before the server did.",
@@ -70,7 +66,7 @@ def _measure(workload: Workload, options: argparse.Namespace) -> Report:
             _print_row(steps[-1].cells())
             return steps[-1].outcome.verdict
 
-        print(f"Testing {driver.workload}.\n", flush=True)
+        print(*driver.notes, f"Testing {driver.workload}.\n", sep="\n", flush=True)
         if options.warm_up:
             run(min(options.start_rate, options.max_rate), options.warm_up)
         _print_row(HEADINGS)

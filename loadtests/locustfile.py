@@ -1,6 +1,6 @@
 """Open-loop load at a constant, ramping or spiking rate; see docs/load-testing.md.
 
-locust -f loadtests/locustfile.py --headless -H 127.0.0.1:8001 --model demo --rate 100
+ctrserve loadtest run --headless --url 127.0.0.1:8001 --model demo --rate 100
 """
 
 import argparse
@@ -49,6 +49,8 @@ class OpenLoop(LoadTestShape):
                 environment.process_exit_code = EXIT_ERROR  # until the run has ended
                 return workers, workers, [USERS[workload.protocol]]
             self.driver.prepare(workload)
+            for note in self.driver.notes:
+                log.info("%s", note)
             log.info("Testing %s.", self.driver.workload)
             schedule = Schedule(options.rate, options.seconds, options.p99_ms, options.shape)
             outcome = self.driver.run(schedule)
@@ -65,6 +67,7 @@ class OpenLoop(LoadTestShape):
 def _add_options(parser: argparse.ArgumentParser) -> None:
     # Locust's own default is every interface, and neither port asks who is calling.
     parser.set_defaults(master_bind_host="127.0.0.1", web_host="127.0.0.1")
+    parser.add_argument("--url", dest="host", metavar="HOST:PORT", help="the server, as for -H")
     add_workload_options(parser)
     parser.add_argument("--shape", choices=list(SHAPES), default="constant", help="of the rate")
     add_option(parser, "--rate", "N", between(0.1, 1e6), 100.0, "requests a second, at the peak")

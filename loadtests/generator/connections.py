@@ -16,12 +16,10 @@ from geventhttpclient import HTTPClient
 from google.protobuf.json_format import MessageToDict
 from grpc.experimental.gevent import init_gevent
 from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import serialize_byte_tensor
 
-from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error
 from loadtests.generator.replies import InferenceReply, WrongReply
-from loadtests.generator.traffic import Tensors
+from loadtests.generator.wire import Tensors, as_bytes
 from serving.protocol import access
 from serving.protocol.signature import datatype_of
 
@@ -72,7 +70,7 @@ class HttpConnection:
     def infer(
         self, request_id: str, tensors: Tensors, outputs: Sequence[str], timeout: float
     ) -> list[InferenceReply]:
-        contents = {name: _as_bytes(values) for name, values in tensors.items()}
+        contents = {name: as_bytes(values) for name, values in tensors.items()}
         inputs = [
             {
                 "name": name,
@@ -150,7 +148,7 @@ class GrpcConnection:
         request = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
         for name, values in tensors.items():
             request.inputs.add(name=name, datatype=datatype_of(values), shape=values.shape)
-            request.raw_input_contents.append(_as_bytes(values))
+            request.raw_input_contents.append(as_bytes(values))
         for name in outputs:
             request.outputs.add(name=name)
         reply = self._call(self._stub.ModelInfer, request, timeout)
@@ -169,13 +167,6 @@ class GrpcConnection:
             return method(request, timeout=timeout, metadata=self._key_headers)
         except grpc.RpcError as error:
             raise Error(f"gRPC {error.code().name} at {self._url}: {error.details()}") from error
-
-
-def _as_bytes(values: Array) -> bytes:
-    """Return a tensor as it is sent, in which each string follows its length."""
-    if values.dtype == object and values.size:
-        return bytes(serialize_byte_tensor(values).item())
-    return values.tobytes()
 
 
 def _key_headers(protocol: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ import gevent
 import locust.runners
 from locust.runners import MasterRunner, Runner
 
-from embedding_backend.base.errors import Error
+from embedding_backend.base.errors import Error, InputError
 from loadtests.generator.outcome import Outcome, Tally, combine
 from loadtests.generator.schedule import Schedule
 from loadtests.generator.users import ANSWER, ORDER
@@ -24,6 +24,7 @@ class Driver:
     """The giver of orders to a master's workers, or to one process that is master and worker."""
 
     workload: Workload
+    notes: list[str]  # on how the log was read
 
     def __init__(self, runner: Runner) -> None:
         locust.runners.HEARTBEAT_LIVENESS = _SILENT_SECONDS
@@ -42,12 +43,15 @@ class Driver:
     def prepare(self, workload: Workload) -> None:
         """Have each worker's user connect, load its traffic and try one request.
 
-        This sets `self.workload`, which then tells the kind of model.
+        This sets `self.workload`, which then tells the kind of model, and `self.notes`.
         """
         self._workers = self.workers()
+        if workload.log_is_pipe and len(self._workers) > 1:
+            raise InputError(f"--log {workload.log} is a pipe, which only one worker can read")
         shared = {"workload": asdict(workload), "workers": len(self._workers)}
         orders = [{**shared, "worker": n} for n in range(len(self._workers))]
-        self.workload = replace(workload, kind=self._order(orders, _PREPARE_SECONDS)[0]["kind"])
+        answer = self._order(orders, _PREPARE_SECONDS)[0]
+        self.workload, self.notes = replace(workload, kind=answer["kind"]), answer["notes"]
 
     def run(self, schedule: Schedule) -> Outcome:
         """Have each worker send an equal share of the schedule, and combine their tallies."""

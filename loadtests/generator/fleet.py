@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import gevent
 from locust.env import Environment
@@ -18,7 +17,6 @@ from loadtests.generator.driver import Driver
 from loadtests.generator.users import USERS
 from loadtests.generator.workload import Workload
 
-_LOCUSTFILE = Path(__file__).parents[1] / "locustfile.py"
 _START_SECONDS = 120
 _PR_SET_PDEATHSIG = 1  # prctl's option for a signal when the parent dies
 
@@ -31,11 +29,11 @@ def local_fleet(workload: Workload, workers: int) -> Iterator[Driver]:
     driver = Driver(master)
     command = [
         sys.executable,
+        *(["-P"] if sys.flags.safe_path else []),
         "-m",
-        "locust",
+        "loadtests.run",
         "--worker",
         "--loglevel=ERROR",
-        f"--locustfile={_LOCUSTFILE}",
         "--master-host=127.0.0.1",
         f"--master-port={master.server.port}",
     ]
@@ -45,7 +43,7 @@ def local_fleet(workload: Workload, workers: int) -> Iterator[Driver]:
         for _ in range(workers):
             child = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
+                close_fds=False,  # The log may be /dev/stdin, or a shell's /dev/fd/N.
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C reaches only the master
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),

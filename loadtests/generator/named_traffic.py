@@ -4,65 +4,56 @@ Ids cannot be drawn from the tables, since the model's own graph turns its input
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from embedding_backend.base.errors import InputError
-from loadtests.generator.traffic import Tensors, Traffic, check_rows
+from loadtests.generator.replay import first_parts
+from loadtests.generator.wire import Tensors, Traffic, encoded, memory_of
 from loadtests.generator.workload import Workload
-from serving.logs.ids import IdFormat
 from serving.logs.named import read_named
 from serving.protocol.named import NamedSignature, rows_of, take_rows
-from serving.protocol.settings import config_parameters
 
-LOG_VALUES = 20_000_000  # in each worker; parsing more would delay the start for minutes
+LOG_BYTES = 250 << 20  # in each worker; joining the rows takes up to as much again
 
 
-def check_workload(
-    signature: NamedSignature, config: Mapping[str, Any], workload: Workload
-) -> None:
+def check_workload(signature: NamedSignature, workload: Workload) -> None:
     """Refuse the options that a named model cannot follow."""
     if workload.repository or workload.shapes_ids:
         raise InputError(
             f"{workload.model} takes its own inputs, so its ids cannot be made up: drop "
             "--repository, --ids N, --skew, --drift and --unknown, and give --log"
         )
-    if signature.batched:
-        check_rows(config, workload)
-    elif workload.rows != Workload.rows:
+    if not signature.batched and workload.rows != Workload.rows:
         raise InputError(f"{workload.model} is unbatched, so requests go as they are: drop --rows")
 
 
 def open_named_traffic(
-    workload: Workload, signature: NamedSignature, config: dict[str, Any], start_share: float
+    workload: Workload, signature: NamedSignature, parameters: Mapping[str, str], start_share: float
 ) -> Traffic:
     """Open one worker's traffic, as it goes on the wire, from some way into the log."""
+    given: Iterable[Tensors]
     if workload.log:
-        requests = _logged(workload, signature)
+        chunks = read_named(Path(workload.log), signature, workload.log_ids)
+        given = (request.tensors for chunk in chunks for request in chunk.requests)
     else:
-        requests = [signature.example_in(config_parameters(config))]
-    requests = [{name: signature.to_wire(a) for name, a in each.items()} for each in requests]
+        given = [signature.example_in(parameters)]
+    sent = ({name: encoded(signature.to_wire(a)) for name, a in each.items()} for each in given)
+    requests = list(first_parts(sent, _memory, LOG_BYTES))
     if signature.batched:
-        return _Rows(requests, start_share, np.random.default_rng([workload.seed, 2]))
+        return NamedRows(requests, start_share, np.random.default_rng([workload.seed, 2]))
     turns = itertools.islice(itertools.cycle(requests), int(start_share * len(requests)), None)
     return lambda _rows, _now: next(turns)
 
 
-def _logged(workload: Workload, signature: NamedSignature) -> list[Tensors]:
-    id_format = IdFormat(workload.id_format) if workload.id_format else None
-    requests, values = [], 0
-    for chunk in read_named(Path(workload.log), signature, id_format):
-        requests += [request.tensors for request in chunk.requests]
-        values += sum(a.size for request in chunk.requests for a in request.tensors.values())
-        if values >= LOG_VALUES:
-            break
-    return requests
+def _memory(request: Tensors) -> int:
+    return sum(map(memory_of, request.values()))
 
 
-class _Rows:
+class NamedRows:
     """`Traffic` that gives a batched model's rows in order, over and over.
 
     A request's rows must have the same shapes, so each set of shapes has its own rows, and is
@@ -89,3 +80,14 @@ class _Rows:
         numbers = (self._next[group] + np.arange(rows)) % self._sizes[group]
         self._next[group] += rows
         return take_rows(self._groups[group], numbers)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def of_one_shape(self) -> Self:
+        """Return the traffic of the commonest shapes alone. Empty sequences come last."""
+
+        def merit(group: Tensors) -> tuple[bool, int]:
+            return all(array.size for array in group.values()), rows_of(group)
+
+        return type(self)([max(self._groups, key=merit)], 0, self._rng)

@@ -88,9 +88,14 @@ class Report:
             lines.append(f"That p99 rests on {best.outcome.requests} requests; raise --seconds.")
         unknown = (best or self.steps[-1]).unknown_share
         if unknown is not None and unknown > self.workload.unknown + 0.5:
+            advice = "--repository sends its own ids"
+            if self.workload.log:
+                advice = "check the log, and how --ids reads it"
+            elif self.workload.kind != "packed":
+                advice = "--log sends real ones"
             lines.append(
                 f"{unknown:.0%} of the ids were unknown to the model and cost no row read; "
-                "--repository sends its own ids."
+                f"{advice}."
             )
         return lines
 

@@ -1,5 +1,6 @@
 """One worker's open loop: each request leaves when it is due, whatever the others are doing."""
 
+import logging
 import time
 from typing import Any
 
@@ -13,10 +14,25 @@ from loadtests.generator.outcome import Tally
 from loadtests.generator.replies import WrongReply
 from loadtests.generator.schedule import Schedule, arrivals
 from loadtests.generator.targets import open_target
-from loadtests.generator.traffic import Tensors
+from loadtests.generator.wire import Tensors
 from loadtests.generator.workload import Workload
 
 _MAX_CAUSES = 20  # a message may hold a request's id, and so never repeat
+
+
+class _Notes(logging.Handler):
+    """What a log's readers report, which is kept so that the master says it once for all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        for name in ("serving.logs", "loadtests.generator.replay"):
+            logger = logging.getLogger(name)
+            logger.setLevel(logging.INFO)
+            logger.handlers, logger.propagate = [self], False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(record.getMessage())
 
 
 class Sender:
@@ -33,6 +49,7 @@ class Sender:
         self._connection, self._workload = connection, workload
         self._request_event = request_event  # locust's, which feeds its own statistics
         self.target = open_target(connection.config(), workload)
+        self.notes = _Notes().lines
         # This runs on a thread, so that heartbeats go on while a large log or index is read.
         traffic = gevent.get_hub().threadpool.apply(self._open_traffic, (worker, workers))
         if isinstance(traffic, Exception):

@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
+from embedding_backend.base.errors import InputError
 from loadtests.generator.named_traffic import check_workload, open_named_traffic
+from loadtests.generator.replay import Replay
 from loadtests.generator.replies import InferenceReply, check_named_reply, check_reply
-from loadtests.generator.traffic import Tensors, Traffic, checked_signature, open_traffic
+from loadtests.generator.traffic import made_up_traffic
+from loadtests.generator.wire import Tensors, Traffic
 from loadtests.generator.workload import Kind, Workload
 from serving.protocol import packed
-from serving.protocol.named import NamedSignature, rows_of
+from serving.protocol.named import NamedSignature, NamedTensor
 from serving.protocol.settings import config_parameters
+from serving.protocol.signature import Signature, TensorSpec
 
 
 class Target(Protocol):
@@ -29,43 +35,61 @@ class Target(Protocol):
 def open_target(config: dict[str, Any], workload: Workload) -> Target:
     """Tell a model's signature by its config's parameters, since tensors may have any names."""
     signature = NamedSignature.from_parameters(config_parameters(config))
-    return _Packed(config, workload) if signature is None else _Named(signature, config, workload)
+    target = _Packed(config, workload) if signature is None else _Named(signature, config, workload)
+    max_rows = int(config.get("max_batch_size", 0))  # 0 if Triton joins no requests
+    if 0 < max_rows < workload.row_range[1]:
+        raise InputError(f"--rows {workload.rows}: {workload.model} takes at most {max_rows} rows")
+    return target
 
 
 class _Packed:
     kind: Kind = "packed"
 
     def __init__(self, config: dict[str, Any], workload: Workload) -> None:
-        self._workload, self._signature = workload, checked_signature(config, workload)
-        self.outputs = [packed.main_output(self._signature)]
+        self._workload, self._parameters = workload, config_parameters(config)
+        self._signature = signature = Signature.from_config(config)
+        if not packed.is_packed(signature):
+            names = ", ".join([*signature.inputs, *signature.outputs])
+            raise InputError(f"{workload.model} is not a ctrserve model: its tensors are {names}")
+        self.outputs = [packed.main_output(signature)]
 
     def open_traffic(self, worker: int, workers: int) -> Traffic:
-        return open_traffic(self._workload, self._signature, worker, workers)
+        if self._workload.log:
+            return Replay(self._workload, self._signature, self._parameters, worker / workers)
+        return made_up_traffic(self._workload, self._signature, worker)
 
     def check(
         self, tensors: Tensors, request_id: str, reply: Sequence[InferenceReply]
     ) -> tuple[int, int]:
-        ids = tensors[packed.IDS]
+        ids, lengths = tensors[packed.IDS], tensors.get(packed.LENGTHS)
         check_reply(self._signature, reply[0], request_id, len(ids))
-        return len(ids), ids.size
+        return len(ids), ids.size if lengths is None else int(lengths.sum())
 
 
 class _Named:
     def __init__(
         self, signature: NamedSignature, config: dict[str, Any], workload: Workload
     ) -> None:
-        check_workload(signature, config, workload)
-        self._signature, self._config, self._workload = signature, config, workload
-        self._specs = signature.on_wire().outputs
+        check_workload(signature, workload)
+        self._signature, self._workload = signature, workload
+        self._parameters = config_parameters(config)
+        self._specs = {tensor.name: self._spec_of(tensor) for tensor in signature.outputs}
         self.kind: Kind = "batched" if signature.batched else "unbatched"
-        self.outputs = [tensor.name for tensor in signature.outputs]
+        self.outputs = list(self._specs)
 
     def open_traffic(self, worker: int, workers: int) -> Traffic:
-        return open_named_traffic(self._workload, self._signature, self._config, worker / workers)
+        start_share = worker / workers
+        return open_named_traffic(self._workload, self._signature, self._parameters, start_share)
 
     def check(
         self, tensors: Tensors, request_id: str, reply: Sequence[InferenceReply]
     ) -> tuple[int, int]:
-        batch = (rows_of(tensors),) if self._signature.batched else ()
-        check_named_reply({n: self._specs[n] for n in self.outputs}, reply, request_id, batch)
+        batch = (max(map(len, tensors.values())),) if self._signature.batched else ()
+        check_named_reply(self._specs, reply, request_id, batch)
         return batch[0] if batch else 1, 0
+
+    def _spec_of(self, output: NamedTensor) -> TensorSpec:
+        """Return an output's type and shape on the wire, without the batch if it has one."""
+        rank = len(output.shape)
+        added = self._signature.to_wire(np.empty((0,) * rank)).shape[rank:]
+        return TensorSpec(output.datatype, output.shape[self._signature.batched :] + added)

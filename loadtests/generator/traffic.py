@@ -1,56 +1,29 @@
-"""The requests to a packed model: a replayed click log, or Zipf-distributed ids."""
+"""Made-up requests to a packed model, with Zipf-distributed ids."""
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.store.reader import LocalStore, MappedTable
+from loadtests.generator.wire import Tensors, Traffic
 from loadtests.generator.workload import Workload
-from serving.logs.criteo import read_chunks
-from serving.logs.ids import IdFormat
-from serving.logs.layout import DENSE_COLUMNS, ID_COLUMNS
 from serving.protocol import packed
 from serving.protocol.signature import Signature
 from serving.repository.layout import find_version
 
 MADE_UP_IDS = 1_000_000  # per table, when there is no repository to say
-LOG_ROWS = 2_000_000  # 500 MB in each worker
 
 _BLOCK_ROWS = 256  # the least that is drawn at once; more would delay the next request
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over [0, 1)
 
-Tensors = dict[str, Array]
-# The next rows, given their number and the time in seconds.
-Traffic = Callable[[int, float], Tensors]
 
-
-def checked_signature(config: Mapping[str, Any], workload: Workload) -> Signature:
-    """Read a packed model's signature, and refuse a model that cannot take the workload."""
-    signature = Signature.from_config(config)
-    if not packed.is_packed(signature):
-        names = ", ".join([*signature.inputs, *signature.outputs])
-        raise InputError(f"{config.get('name')} is not a ctrserve model: its tensors are {names}")
-    check_rows(config, workload)
-    return signature
-
-
-def check_rows(config: Mapping[str, Any], workload: Workload) -> None:
-    if workload.row_range[1] > (max_rows := int(config["max_batch_size"])):
-        raise InputError(f"--rows {workload.rows}: {workload.model} takes at most {max_rows} rows")
-
-
-def open_traffic(workload: Workload, signature: Signature, worker: int, workers: int) -> Traffic:
+def made_up_traffic(workload: Workload, signature: Signature, worker: int) -> Traffic:
     """Open one worker's traffic. All workers agree on which ids are hot."""
     features = packed.feature_count(signature)
-    if workload.log:
-        id_format = IdFormat(workload.id_format) if workload.id_format else None
-        return _Replay(Path(workload.log), id_format, signature, worker / workers)
     rng = np.random.default_rng([workload.seed, worker])
     if not workload.repository:
         columns = [_Ids(workload.ids or MADE_UP_IDS, None)] * features
@@ -70,37 +43,6 @@ def open_traffic(workload: Workload, signature: Signature, worker: int, workers:
         table_of_id = np.array(store.schema.feature_tables)
     columns = [tables[table] for table in table_of_id]
     return _Zipf(workload, signature, columns, rng, default_sizes=default_sizes)
-
-
-class _Replay:
-    """`Traffic` that gives a log's rows in order, over and over."""
-
-    def __init__(
-        self, path: Path, id_format: IdFormat | None, signature: Signature, start_share: float
-    ) -> None:
-        dense, features = packed.dense_features(signature), packed.feature_count(signature)
-        if dense != len(DENSE_COLUMNS) or features > len(ID_COLUMNS):
-            raise InputError(
-                f"a click log has {len(DENSE_COLUMNS)} counts and {len(ID_COLUMNS)} ids a row, but "
-                f"the model takes {dense} values and {features} features"
-            )
-        chunks = []
-        self._rows = 0
-        for chunk in read_chunks(path, id_format):
-            chunks.append(chunk)
-            self._rows += len(chunk)
-            if self._rows >= LOG_ROWS:
-                break
-        self._tensors = {
-            packed.DENSE: np.concatenate([chunk.dense for chunk in chunks]),
-            packed.IDS: np.concatenate([chunk.ids for chunk in chunks]),
-        }
-        self._next = int(start_share * self._rows)
-
-    def __call__(self, rows: int, _now: float) -> Tensors:
-        numbers = np.arange(self._next, self._next + rows) % self._rows
-        self._next += rows
-        return {name: values[numbers] for name, values in self._tensors.items()}
 
 
 @dataclass(frozen=True)

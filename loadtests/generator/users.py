@@ -41,7 +41,7 @@ class _OpenLoopUser(User):
             with contextlib.closing(connection):
                 event = self.environment.events.request
                 sender = Sender(connection, workload, order["worker"], order["workers"], event)
-                self._answer({"kind": sender.target.kind})
+                self._answer({"kind": sender.target.kind, "notes": sender.notes})
                 for schedule in _orders:
                     self._answer(asdict(sender.run(Schedule(**schedule))))
         except (Error, OSError) as error:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Literal, Self, TypeVar
 
 from embedding_backend.base.errors import InputError
@@ -60,6 +61,15 @@ class Workload:
     def shapes_ids(self) -> bool:
         """Whether any option says how ids are to be made up."""
         return bool(self.ids or self.drift or self.unknown or self.skew != ZIPF)
+
+    @property
+    def log_ids(self) -> IdFormat | None:
+        """How the log writes its ids, or None to leave that to its reader."""
+        return IdFormat(self.id_format) if self.id_format else None
+
+    @property
+    def log_is_pipe(self) -> bool:
+        return Path(self.log).is_fifo()
 
     @property
     def row_range(self) -> tuple[int, int]:
@@ -125,7 +135,7 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, kind, meaning in (
         ("--rows", "N|LEAST-MOST", str, "rows in a request"),
         ("--repository", "PATH", str, "draw from the model's own ids, in this repository"),
-        ("--log", "FILE", str, "replay this click log, or a named model's .npz, instead"),
+        ("--log", "FILE", str, "replay any log that `ctrserve predict` reads, instead"),
         ("--ids", "N|hex|decimal", count_or_format, "the most ids a table; or the log's format"),
         ("--skew", "S", between(0.0, 5), "the Zipf exponent; 0 is uniform"),
         ("--drift", "SHARE", between(0.0, 600), "the share of ranks that change id each minute"),

@@ -15,6 +15,7 @@ from serving.cli import (
     convert,
     demo,
     inspect,
+    loadtest,
     plan,
     predict,
     push,
@@ -52,6 +53,7 @@ for command in (
     pushed.drop,
 ):
     app.command()(command)
+app.add_typer(loadtest.app, name="loadtest")
 
 
 @app.callback()

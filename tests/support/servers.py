@@ -103,7 +103,7 @@ def interrupt(process):
 
 
 @contextlib.contextmanager
-def serve(repository, *flags, **options):
+def serve(repository, *flags, program=CTRSERVE, **options):
     """Serve a repository on free ports, and yield the server once it is ready.
 
     The options are those of `subprocess.Popen`.
@@ -111,7 +111,7 @@ def serve(repository, *flags, **options):
     ports = free_ports(3)
     with tempfile.NamedTemporaryFile("w", suffix=".log") as file:
         log = Path(file.name)
-        command = [CTRSERVE, "serve", str(repository), *port_flags(ports), *flags]
+        command = [program, "serve", str(repository), *port_flags(ports), *flags]
         process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, **options)
         try:
             eventually(lambda: "Ready:" in log.read_text() or process.poll() is not None, 300)

@@ -84,6 +84,18 @@ g (string[B] town, float16[B, 1] price) => (float16[B, 1] click) {
   click = Cast<to = 10>(chance)
 }""")
 
+# Sequences of pairs of strings.
+WORDS = SmallGraph("""
+g (string[B, L, 2] words) => (float[B, 1] total) {
+  keys = ai.onnx.ml.CategoryMapper<
+    cats_strings = ["Zürich", "NA", "a b"], cats_int64s = [1, 2, 3], default_int64 = 0
+  >(words)
+  rows = Gather(item, keys)
+  pairs = ReduceSum<keepdims = 0>(rows, one)
+  pooled = ReduceSum<keepdims = 0>(pairs, one)
+  total = MatMul(pooled, head)
+}""")
+
 TIED = SmallGraph("""
 g (int64[B] last, int64[B] person) => (float[B, 50] logits) {
   seen = Gather(item, last)

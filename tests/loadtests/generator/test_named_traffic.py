@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from google.protobuf.json_format import MessageToDict
+from tritonclient.utils import serialize_byte_tensor
 
 from embedding_backend.base.errors import InputError
+from loadtests.generator import named_traffic
 from loadtests.generator.replies import InferenceReply, WrongReply
 from loadtests.generator.targets import open_target
+from loadtests.generator.wire import as_bytes
 from loadtests.generator.workload import Workload
 from serving.repository.config import parse_config
 from tests.support import small_graphs as graphs
@@ -19,6 +22,7 @@ def target(tmp_path_factory):
     repository = tmp_path_factory.mktemp("named") / "repo"
     graphs.LOOKALIKE.publish(repository, "m")
     graphs.FLAT.publish(repository, "flat")
+    graphs.WORDS.publish(repository, "words")
 
     def opened(model="m", **options):
         config = parse_config((repository / model / "config.pbtxt").read_text())
@@ -51,6 +55,21 @@ def test_an_unbatched_models_requests_go_in_turn(target, tmp_path):
     (tmp_path / "log.csv").write_text("values,ends\n1 2 3,2\n4,0\n")
     traffic = target("flat", log=str(tmp_path / "log.csv")).open_traffic(1, 2)
     assert [traffic(500, 0)["values"].tolist() for _ in range(3)] == [[4], [1, 2, 3], [4]]
+
+
+def test_text_is_sent_as_tritons_own_client_sends_it(target, tmp_path):
+    words = np.array([[["Zürich", ""], ["a\nb", "日本"]], [["NA", "NA"], [" ", "Zürich"]]])
+    np.savez(tmp_path / "log.npz", words=words)
+    sent = target("words", log=str(tmp_path / "log.npz")).open_traffic(0, 1)(3, 0)["words"]
+    assert sent.shape == (3, 2, 2)
+    assert as_bytes(sent) == serialize_byte_tensor(words[[0, 1, 0]].astype(object)).item()
+
+
+def test_long_strings_count_towards_the_memory_limit(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(named_traffic, "LOG_BYTES", 1 << 20)
+    words = np.array([f"{n:0500}" for n in range(20_000)]).reshape(-1, 1, 2)
+    np.savez(tmp_path / "log.npz", words=words)
+    assert 1000 < len(target("words", log=str(tmp_path / "log.npz")).open_traffic(0, 1)) < 5000
 
 
 @pytest.mark.parametrize(

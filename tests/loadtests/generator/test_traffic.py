@@ -8,7 +8,7 @@ import pytest
 from embedding_backend.base.errors import InputError
 from loadtests.generator.replies import InferenceReply, WrongReply, check_reply
 from loadtests.generator.schedule import Schedule, arrivals
-from loadtests.generator.traffic import checked_signature, open_traffic
+from loadtests.generator.targets import open_target
 from loadtests.generator.workload import Workload, add_workload_options
 from serving.logs.criteo import read_log
 from serving.protocol.signature import Signature
@@ -32,7 +32,7 @@ SMALL, CRITEO = config(3, 4), config(13, 26)
 
 def traffic(model=SMALL, worker=0, **options):
     workload = Workload("127.0.0.1:1", "m", **options)
-    return open_traffic(workload, checked_signature(model, workload), worker, 2)
+    return open_target(model, workload).open_traffic(worker, 2)
 
 
 def hottest(ids, count):
@@ -91,7 +91,7 @@ def test_ids_says_how_a_log_is_read(tmp_path, flags, key):
     add_workload_options(parser)
     options = parser.parse_args(["--model", "m", "--log", str(tmp_path / "log"), *flags])
     workload = Workload.from_options("127.0.0.1:1", options)
-    source = open_traffic(workload, checked_signature(CRITEO, workload), 0, 1)
+    source = open_target(CRITEO, workload).open_traffic(0, 1)
     assert source(1, 0)["ids"].tolist() == [[key] * 26]
 
 
