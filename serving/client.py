@@ -14,9 +14,9 @@ from embedding_backend.base.arrays import Array, Floats, Int32s
 from embedding_backend.base.errors import InputError
 from serving.connection import Connection, Reply, ServerError, VersionNotServed
 from serving.protocol import packed
-from serving.protocol.named import NamedSignature, rows_of
+from serving.protocol.named import NamedSignature
 from serving.protocol.options import reply_rows
-from serving.protocol.settings import config_parameters
+from serving.protocol.settings import MAX_ROWS, config_parameters
 from serving.protocol.signature import Signature
 from serving.protocol.values import as_datatype
 
@@ -37,7 +37,7 @@ class _Description:
     parameters: dict[str, str]
     signature: Signature
     named: NamedSignature | None  # None for a packed model
-    max_batch_size: int  # 0 if the model is unbatched
+    max_batch_size: int  # 0 if Triton does not join the model's requests
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -51,7 +51,9 @@ class _Description:
             row_bytes = self.signature.outputs[packed.main_output(self.signature)].row_bytes
         else:
             row_bytes = self.named.reply_row_bytes
-        return min(self.max_batch_size, reply_rows(row_bytes, self.parameters))
+        takes_shared_calls = self.named is not None and self.named.batched and self.named.shared
+        most = MAX_ROWS if takes_shared_calls else self.max_batch_size
+        return min(most, reply_rows(row_bytes, self.parameters))
 
 
 class Client:
@@ -109,12 +111,13 @@ class Client:
         ours = [name for name in map(named.own_output, extras) if name in declared]
         wanted = [*(tensor.name for tensor in named.outputs), *ours]
         parameters = {packed.COUNT_IDS: True} if packed.DELTA in extras else {}
+        once = {name: tensors.pop(name) for name in named.given_once(tensors)}
 
         def send(part: _Tensors, version: int | None) -> Reply:
-            return self._connection.infer(part, wanted, parameters, version)
+            return self._connection.infer(part | once, wanted, parameters, version)
 
         if named.batched:
-            arrays = self._in_parts(tensors, rows_of(tensors), send)
+            arrays = self._in_parts(tensors, named.rows(tensors), send)
         else:
             arrays = send(tensors, self._version).outputs
         outputs = dict(zip(wanted, arrays, strict=True))

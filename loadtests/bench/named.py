@@ -88,7 +88,7 @@ class Din(nn.Module):
         }
 
 
-def _export(model: DeepFm | Din, path: Path) -> None:
+def export(model: DeepFm | Din, path: Path) -> None:
     for table in model.modules():
         if isinstance(table, nn.Embedding):
             nn.init.normal_(table.weight, std=0.05)
@@ -120,7 +120,7 @@ def _time(
 
 def _compare(label: str, model: DeepFm | Din, folder: Path) -> Iterator[list[str]]:
     path = folder / f"{label}.onnx"
-    _export(model, path)
+    export(model, path)
     converted = convert_graph(read_graph_source(path, Spec()), Spec(), folder, label)
     engine, session = Engine.load(converted.folder), open_session(path, 1, [CPU_PROVIDER])
     for rows in ROWS:

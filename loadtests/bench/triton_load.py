@@ -36,11 +36,16 @@ class ClosedLoopClient:
     """A client that sends one model a list of requests, over and over."""
 
     def __init__(
-        self, channel: grpc.Channel, model: str, requests: Sequence[dict[str, Array]]
+        self,
+        channel: grpc.Channel,
+        model: str,
+        requests: Sequence[dict[str, Array]],
+        output: str = SCORE,
     ) -> None:
         self._call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
-        self._encoded = [_encode(model, tensors) for tensors in requests]
+        self._encoded = [_encode(model, tensors, output) for tensors in requests]
         self._next = itertools.cycle(self._encoded)
+        self.request_bytes = len(self._encoded[0])
 
     def first_scores(self) -> Floats:
         """Send the first request, and return its scores."""
@@ -81,8 +86,8 @@ def served(
         yield settings, channel
 
 
-def _encode(model: str, tensors: dict[str, Array]) -> bytes:
-    request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": SCORE}])
+def _encode(model: str, tensors: dict[str, Array], output: str) -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": output}])
     for name, array in tensors.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
         request.raw_input_contents.append(array.tobytes())

@@ -111,6 +111,7 @@ def _show_named(named: "NamedInfo") -> None:
 
     signature = named.signature
     wire = signature.on_wire()
+    declared_rows = signature.batched and not wire.batched  # whether its shapes start with the rows
 
     def written(shape: tuple[int, ...]) -> str:
         return f"[{', '.join(['B'] * signature.batched + [*map(str, shape)])}]"
@@ -121,14 +122,17 @@ def _show_named(named: "NamedInfo") -> None:
         ("out", signature.outputs, wire.outputs),
     ):
         for tensor in tensors:
-            own, sent = tensor.shape[signature.batched :], specs[tensor.name].shape
+            own, sent = tensor.shape[signature.batched :], specs[tensor.name].shape[declared_rows:]
             note = "" if own == sent else f"{written(sent)} on the wire"
             lines.append((tensor.name, direction, f"{tensor.datatype} {written(own)}", note))
     delta = signature.own_output(DELTA)
     spec = wire.outputs[delta]
-    lines.append((delta, "out", f"{spec.datatype} {written(spec.shape)}", "on request"))
+    lines.append(
+        (delta, "out", f"{spec.datatype} {written(spec.shape[declared_rows:])}", "on request")
+    )
     print_table(("tensor", "", "type, shape (-1: any)", ""), lines)
-    out.print("\n".join(["", *named.encoding_lines(), named.batching_sentence]))
+    notes = [*named.encoding_lines(), *named.sharing_lines(), named.batching_sentence]
+    out.print("\n".join(["", *notes]))
 
 
 def _show_tensors(info: "ModelInfo", schema: "Schema") -> None:

@@ -75,6 +75,11 @@ class Spec:
     inputs: dict[str, InputSettings] = field(default_factory=dict)
 
     @property
+    def shared_inputs(self) -> tuple[str, ...]:
+        """The inputs of a named model that may be given as one row."""
+        return tuple(sorted(name for name, settings in self.inputs.items() if settings.shared))
+
+    @property
     def table_names(self) -> list[str]:
         """Every table that the spec mentions."""
         return list(dict.fromkeys([*(feature.table for feature in self.features), *self.tables]))

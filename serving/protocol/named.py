@@ -2,6 +2,9 @@
 
 Callers give and get the graph's own shapes. On the wire, Triton wants an axis after the batch, so
 [B] travels as [B, 1], and a scalar of an unbatched model as [1].
+
+In a *shared call*, some inputs have one row that stands for every row. Triton refuses that if it
+batches a model's requests itself, so a model with shared inputs declares its rows as one more axis.
 """
 
 import math
@@ -66,6 +69,8 @@ class NamedSignature:
     inputs: tuple[NamedTensor, ...]
     outputs: tuple[NamedTensor, ...]
     batched: bool
+    shared: tuple[str, ...] = ()  # the inputs that may be given as one row
+    rows_input: str = ""  # if there are any: another input, which has a row for every row
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> Self | None:
@@ -106,12 +111,20 @@ class NamedSignature:
         """Return the signature as Triton's config declares it."""
 
         def specs(tensors: tuple[NamedTensor, ...]) -> dict[str, TensorSpec]:
-            return {
-                t.name: TensorSpec(t.datatype, t.shape[self.batched :] or (1,)) for t in tensors
-            }
+            return {t.name: self._spec(t.datatype, self._accepted(t).shape) for t in tensors}
 
-        outputs = specs(self.outputs) | {self.own_output(DELTA): COUNT_SPEC}
-        return Signature(specs(self.inputs), outputs, self.batched)
+        outputs = specs(self.outputs) | {self.own_output(DELTA): self.count_spec}
+        return Signature(specs(self.inputs), outputs, self.joins_requests)
+
+    @property
+    def joins_requests(self) -> bool:
+        """Whether Triton batches the model's requests."""
+        return self.batched and not self.shared
+
+    @property
+    def count_spec(self) -> TensorSpec:
+        """The type and the shape of the outputs DELTA and DEFAULTED."""
+        return self._spec(COUNT_SPEC.datatype, (ANY_SIZE,) * self.batched)
 
     @property
     def reply_row_bytes(self) -> int:
@@ -134,15 +147,37 @@ class NamedSignature:
         tensors = {}
         for tensor in self.inputs:
             array = as_datatype(given[tensor.name], tensor.datatype, tensor.name)
-            if not tensor.fits(array.shape):
+            if not tensor.fits(array.shape) and not self._accepted(tensor).fits(array.shape):
                 raise InputError(
                     f"{tensor.name}: expected shape {list(tensor.shape)}, in which -1 is any size, "
                     f"got {list(array.shape)}"
                 )
             tensors[tensor.name] = array
-        if self.batched:
-            _check_rows(tensors)
+        if self.batched or self.shared:
+            self._check_rows(tensors)
         return tensors
+
+    def rows(self, request: Mapping[str, Array]) -> int:
+        """Return the number of rows in a request, if the model is batched or has shared inputs."""
+        return len(request[self.rows_input]) if self.shared else rows_of(request)
+
+    def given_once(self, request: Mapping[str, Array]) -> list[str]:
+        """Name the inputs whose one row stands for several in a checked request."""
+        return [name for name in self.shared if len(request[name]) != self.rows(request)]
+
+    def repeated(self, request: Tensors) -> Tensors:
+        """Return a checked request with every row of every input."""
+        once = self.given_once(request)
+        return request | {name: request[name].repeat(self.rows(request), axis=0) for name in once}
+
+    def as_shared_call(self, request: Tensors) -> Tensors:
+        """Keep only the first row of each shared input."""
+        return request | {name: request[name][:1] for name in self.shared}
+
+    def part(self, request: Tensors, rows: slice | Array) -> Tensors:
+        """Return some rows of a batched model's checked request. What was given once stays so."""
+        once = self.given_once(request)
+        return {name: array if name in once else array[rows] for name, array in request.items()}
 
     def check_names(self, given: Mapping[str, object]) -> None:
         """Refuse a request that lacks an input, or has one too many."""
@@ -154,11 +189,33 @@ class NamedSignature:
             name = next(str(name) for name in given if name not in names)
             raise InputError(f"{name}: this model has no such input; {suggestion(name, names)}")
 
+    def _accepted(self, tensor: NamedTensor) -> NamedTensor:
+        """Leave a shared input's number of rows open, even if the graph's batch is fixed."""
+        is_shared = tensor.name in self.shared
+        return replace(tensor, shape=(ANY_SIZE, *tensor.shape[1:])) if is_shared else tensor
 
-def defaulted_output(parameters: Mapping[str, str]) -> str:
-    """Return the name of the output DEFAULTED, for a model of either signature."""
-    named = NamedSignature.from_parameters(parameters)
-    return DEFAULTED if named is None else named.own_output(DEFAULTED)
+    def _spec(self, datatype: str, shape: tuple[int, ...]) -> TensorSpec:
+        rows = (ANY_SIZE,) if self.batched and not self.joins_requests else ()
+        return TensorSpec(datatype, rows + (shape[self.batched :] or (1,)))
+
+    def _check_rows(self, tensors: Tensors) -> None:
+        first, rows = self.rows_input or next(iter(tensors)), self.rows(tensors)
+        for name in tensors if self.batched else self.shared:
+            if (own := len(tensors[name])) == rows or (own == 1 and name in self.shared):
+                continue
+            advice = "; give it one row, or all" if name in self.shared else ""
+            if own == 1 and self.shared:
+                advice = f"; only {', '.join(self.shared)} may be given as one row"
+            raise InputError(f"{name}: it has {own} rows, but {first} has {rows}{advice}")
+        if self.batched and not rows:
+            raise InputError(f"{first}: the request has no rows")
+
+
+def defaulted_output(parameters: Mapping[str, str]) -> tuple[str, TensorSpec]:
+    """Return the name and the spec of the output DEFAULTED, for a model of either signature."""
+    if (named := NamedSignature.from_parameters(parameters)) is None:
+        return DEFAULTED, COUNT_SPEC
+    return named.own_output(DEFAULTED), named.count_spec
 
 
 def rows_of(tensors: Mapping[str, Array]) -> int:
@@ -168,15 +225,6 @@ def rows_of(tensors: Mapping[str, Array]) -> int:
 
 def take_rows(tensors: Mapping[str, Array], rows: slice | Array) -> Tensors:
     return {name: array[rows] for name, array in tensors.items()}
-
-
-def _check_rows(tensors: Tensors) -> None:
-    first, rows = next(iter(tensors)), rows_of(tensors)
-    for name, array in tensors.items():
-        if len(array) != rows:
-            raise InputError(f"{name}: it has {len(array)} rows, but {first} has {rows}")
-    if not rows:
-        raise InputError(f"{first}: the request has no rows")
 
 
 def _encode(value: object) -> str:

@@ -30,7 +30,7 @@ output [
     if not signature.batched:
         return f"""\
 backend: "python"
-# This model is unbatched: it takes exactly these shapes, and requests are never joined.
+# This model takes exactly these shapes, and its requests are never joined.
 max_batch_size: 0
 {tensors}
 """

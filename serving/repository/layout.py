@@ -14,7 +14,7 @@ from embedding_backend.store.schema import Schema
 from serving.protocol.packed import SCORE, packed_signature
 from serving.protocol.signature import Signature
 from serving.repository.encodings import VOCABULARIES
-from serving.repository.named_info import INDEX_GRAPH, NamedInfo
+from serving.repository.named_info import NamedInfo
 
 CONFIG = "config.pbtxt"
 DENSE_GRAPH = "dense.onnx"
@@ -92,7 +92,7 @@ def check_graphs(folder: Path, *, tables: bool = True) -> Manifest:
     if sum(manifest.files[name].bytes for name in vocabularies) > PROMPT_VOCABULARY_BYTES:
         vocabularies = []
     for name, entry in manifest.files.items():
-        if name in (DENSE_GRAPH, SHARED_GRAPH, INDEX_GRAPH, *vocabularies):
+        if name.endswith(".onnx") or name in vocabularies:
             with (folder / name).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
                     raise FormatError(

@@ -122,8 +122,9 @@ class NewVersion:
         if path.exists():
             # Signatures are compared as text, which leaves out the order and what is optional.
             # DEFAULTED is left out too, since the user may add it.
+            defaulted, _ = defaulted_output(self._parameters)
             old, new = (
-                str(config_signature(text).without_output(defaulted_output(self._parameters)))
+                str(config_signature(text).without_output(defaulted))
                 for text in (read_config(path), self._config)
             )
             if old != new:

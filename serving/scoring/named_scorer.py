@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from embedding_backend.tables import Tables
 from serving.protocol.named import Tensors, rows_of, take_rows
 from serving.protocol.values import at
 from serving.repository.named_info import NamedInfo
-from serving.scoring.named_graphs import Graph, GraphFailure
-from serving.scoring.named_lookups import PlannedLookup
+from serving.scoring.named_graphs import GraphFailure
+from serving.scoring.named_stage import Plan, Stage
 
 if TYPE_CHECKING:
     from serving.scoring.named_strings import StringInputs
+
+log = logging.getLogger(__name__)
 
 TILE_BYTES = 200 << 10  # of looked-up vectors in one run of the dense graph, for each thread
 FEWEST_TILE_ROWS = 16
@@ -57,27 +60,29 @@ class NamedBatch:
 
 
 class NamedScorer:
-    """The tables and the two graphs of one version of a named model. Threads may share it.
+    """The tables and the graphs of one version of a named model. Threads may share it.
 
-    `threads` are those of the dense graph, or None if it runs on a GPU.
+    `whole` takes every row of every input, and `shared` takes each shared input as one row.
+    `threads` are those of the dense graphs, or None if they run on a GPU.
     """
 
     def __init__(
         self,
         tables: Tables,
         info: NamedInfo,
-        index: Graph,
-        dense: Graph,
+        whole: Plan,
+        shared: Plan | None,
         threads: int | None,
         strings: "StringInputs | None" = None,
     ) -> None:
         self.info, self.signature, self.strings = info, info.signature, strings
         self.example = info.graph_signature.restore(info.example)  # as `check` would return it
-        self._tables, self._index, self._dense = tables, index, dense
-        self._lookups = [
-            PlannedLookup(item, tables.schema, info.wrap_rows) for item in info.lookups
-        ]
-        self._led_by_rows = self._indices_led_by_rows() if info.signature.batched else set()
+        self._tables, self._whole, self._shared = tables, whole, shared
+        self._repeated_calls = 0
+        self._led_by_rows = {whole.rows: self._indices_led_by_rows(whole.rows, ())}
+        if shared:
+            once = info.signature.shared
+            self._led_by_rows[shared.rows] = self._indices_led_by_rows(shared.rows, once)
         self._tile_values = None  # how many of a request's values make a tile
         if threads and info.signature.batched:
             vector_bytes = sum(4 * b.rows * b.layout.width for b in self.bags(self.example))
@@ -93,12 +98,12 @@ class NamedScorer:
     ) -> NamedBatch:
         """Score checked requests, with the options of `Tables.run`. A request fails alone.
 
-        Those of a batched model are joined if their shapes agree. None is ever padded.
+        They are joined if the model allows that and their shapes agree. None is ever padded.
         """
         batch = NamedBatch()
         groups: dict[object, list[int]] = collections.defaultdict(list)
         for place, request in enumerate(requests):
-            can_join = self.signature.batched and len(requests) > 1
+            can_join = self.signature.joins_requests and len(requests) > 1
             groups[tuple(a.shape[1:] for a in request.values()) if can_join else place].append(
                 place
             )
@@ -112,8 +117,8 @@ class NamedScorer:
 
     def bags(self, request: Tensors) -> list[Bags]:
         """Return the ids that a checked request looks up, with the number of each one's table."""
-        indices = self._index.run(self._at_least_two_rows(request))
-        return [lookup.bags(indices[lookup.index]) for lookup in self._lookups]
+        plan, inputs = self._prepare(request)
+        return [b for stage, own in plan.steps([inputs]) for b in stage.bags(stage.indices(own))]
 
     def id_counts(self, request: Tensors) -> Int64s:
         """Count each table's known and unknown ids in a checked request, as [tables, 2]."""
@@ -121,7 +126,7 @@ class NamedScorer:
         for bags in self.bags(request):
             tables = bags.layout.features["table"].astype(np.int64)
             np.add.at(counts, tables, self._tables.id_counts(bags).sum(axis=0))
-        return counts // 2 if self._at_least_two_rows(request) is not request else counts
+        return counts // 2 if self._is_doubled(request) else counts
 
     def _score_group(
         self, requests: list[Tensors], batch: NamedBatch, dry_run: bool, default_lost_rows: bool
@@ -152,49 +157,90 @@ class NamedScorer:
         try:
             reply = self._run(request, batch, dry_run=dry_run, default_lost_rows=default_lost_rows)
         except GraphFailure as failure:
+            if self.signature.given_once(request):  # The whole graph decides what is an error.
+                dry_run = dry_run or not isinstance(failure, _IndexFailure)
+                repeated = self.signature.repeated(request)
+                result = self._score_one(repeated, batch, dry_run, default_lost_rows)
+                if isinstance(result, NamedReply):
+                    self._note_repeated_call(failure)
+                return result
             return InputError(f"{self._blame(request)} has no score; the model fails in {failure}")
         except LostRows as loss:
             return StoreError(f"the request's ids cannot be looked up now, since {loss}")
         return _unless_unscored(request, reply)
 
+    def _note_repeated_call(self, failure: GraphFailure) -> None:
+        self._repeated_calls += 1
+        if self._repeated_calls.bit_count() == 1:  # ever more rarely
+            log.warning(
+                "warning: a shared call was scored the slow way, with its shared inputs repeated, "
+                "since the graphs for shared calls fail in %s",
+                failure,
+            )
+
     def _run(
         self, request: Tensors, batch: NamedBatch, *, dry_run: bool, default_lost_rows: bool = False
     ) -> NamedReply:
-        inputs = self._at_least_two_rows(request)
-        replies = self._run_tiles(self._tiles(inputs), batch, dry_run, default_lost_rows)
+        plan, inputs = self._prepare(request)
+        tiles = self._tiles(inputs)
+        replies = self._run_tiles(plan, tiles, batch, dry_run, default_lost_rows)
         if len(replies) > 1 and not _can_join(replies):  # The values decide an output's shape.
-            replies = self._run_tiles([inputs], batch, True, default_lost_rows)
+            replies = self._run_tiles(plan, [inputs], batch, True, default_lost_rows)
         reply = replies[0] if len(replies) == 1 else _joined(replies)
-        if inputs is not request:
+        if self._is_doubled(request):
             reply.outputs = take_rows(reply.outputs, slice(1))
             reply.lost_ids = None if reply.lost_ids is None else reply.lost_ids[:1]
         return reply
 
+    def _prepare(self, request: Tensors) -> tuple[Plan, Tensors]:
+        """Choose the plan for a checked request, and return it with the inputs that it takes."""
+        if self._is_doubled(request):
+            return self._whole, take_rows(request, np.zeros(2, int))
+        if not self.signature.shared:
+            return self._whole, request
+        if self._shared and len(self.signature.given_once(request)) == len(self.signature.shared):
+            return self._shared, request
+        return self._whole, self.signature.repeated(request)
+
+    def _is_doubled(self, request: Tensors) -> bool:
+        """Tell whether a request has one row, and the graph needs two."""
+        return self.info.needs_two_rows and self.signature.rows(request) == 1
+
     def _run_tiles(
-        self, tiles: list[Tensors], batch: NamedBatch, dry_run: bool, default_lost_rows: bool
+        self,
+        plan: Plan,
+        tiles: list[Tensors],
+        batch: NamedBatch,
+        dry_run: bool,
+        default_lost_rows: bool,
     ) -> list[NamedReply]:
+        """Look up the ids of every stage and tile together, so that all see the same delta."""
         started = time.perf_counter()
+        steps = plan.steps(tiles)
         try:
-            indices = [self._index.run(tile) for tile in tiles]
+            indices = [stage.indices(inputs) for stage, inputs in steps]
         except GraphFailure as failure:
             raise _IndexFailure(str(failure)) from failure
-        lookups = [(lookup, own[lookup.index]) for own in indices for lookup in self._lookups]
         pooled = self._tables.pool_many(
-            [lookup.bags(index) for lookup, index in lookups],
+            [b for (stage, _), own in zip(steps, indices, strict=True) for b in stage.bags(own)],
             dry_run=dry_run,
             default_lost_rows=default_lost_rows,
         )
         looked_up = time.perf_counter()
-        replies = []
-        for number, tile in enumerate(tiles):
-            own = slice(number * len(self._lookups), (number + 1) * len(self._lookups))
-            values = dict(tile)
-            for (lookup, index), vectors in zip(lookups[own], pooled.vectors[own], strict=True):
-                values[lookup.vectors] = lookup.shaped(index, vectors)
-            lost_ids = None
-            if pooled.lost_ids is not None:
-                lost_ids = self._by_row(tile, indices[number], pooled.lost_ids[own])
-            replies.append(NamedReply(self._dense.run(values), pooled.delta, lost_ids))
+        replies, stop = [], 0
+        from_once: Tensors = {}
+        lost_once = 0
+        for (stage, inputs), own in zip(steps, indices, strict=True):
+            lookups = slice(stop, stop := stop + len(own))
+            outputs = stage.outputs(inputs | from_once, own, pooled.vectors[lookups])
+            lost = None if pooled.lost_ids is None else pooled.lost_ids[lookups]
+            if stage is plan.once:
+                from_once, lost_once = outputs, sum(int(counts.sum()) for counts in lost or ())
+            else:
+                lost_ids = (
+                    None if lost is None else self._by_row(stage, inputs, own, lost) + lost_once
+                )
+                replies.append(NamedReply(outputs, pooled.delta, lost_ids))
         batch.lookup_seconds += looked_up - started
         batch.compute_seconds += time.perf_counter() - looked_up
         return replies
@@ -203,40 +249,34 @@ class NamedScorer:
         """Split a large batch into parts whose activations stay in the processor's cache."""
         if (
             self._tile_values is None
-            or (rows := rows_of(request)) < FEWEST_TILES * FEWEST_TILE_ROWS
+            or (rows := self.signature.rows(request)) < FEWEST_TILES * FEWEST_TILE_ROWS
         ):
             return [request]
-        values = sum(array.size for array in request.values())
+        values = rows * sum(array[:1].size for array in request.values())
         count = min(values // self._tile_values, rows // FEWEST_TILE_ROWS)
         if count < FEWEST_TILES:
             return [request]
         edges = [rows * number // count for number in range(count + 1)]
-        return [take_rows(request, slice(*edge)) for edge in itertools.pairwise(edges)]
+        return [self.signature.part(request, slice(*edge)) for edge in itertools.pairwise(edges)]
 
-    def _indices_led_by_rows(self) -> set[str]:
-        """Name the indices whose first axis is the batch. At one size, that could be chance."""
-        names = {lookup.index for lookup in self._lookups}
-        for rows in (2, 3):
-            request = take_rows(self.example, np.zeros(rows, int))
-            names &= {
-                n for n, index in self._index.run(request).items() if index.shape[:1] == (rows,)
-            }
-        return names
+    def _indices_led_by_rows(self, stage: Stage, once: Sequence[str]) -> list[bool]:
+        """Tell which indices are led by the rows. At one size, that could be chance."""
+        led = [self.signature.batched] * len(stage.lookups)
+        for rows in (2, 3) if self.signature.batched else ():
+            request = {n: a[[0] * (1 if n in once else rows)] for n, a in self.example.items()}
+            pairs = zip(led, stage.indices(request), strict=True)
+            led = [so_far and index.shape[:1] == (rows,) for so_far, index in pairs]
+        return led
 
-    def _by_row(self, tile: Tensors, indices: Tensors, lost: Sequence[Int32s]) -> Int32s:
+    def _by_row(
+        self, stage: Stage, tile: Tensors, indices: Sequence[Int64s], lost: Sequence[Int32s]
+    ) -> Int32s:
         """Total the lost ids of each lookup, as `NamedReply.lost_ids` has them."""
-        totals = np.zeros(rows_of(tile) if self.signature.batched else 1, np.int32)
-        for lookup, own in zip(self._lookups, lost, strict=True):
-            index = indices[lookup.index]
-            by_row = lookup.index in self._led_by_rows and index.shape[:1] == totals.shape
-            parts = len(totals) if by_row else 1
+        totals = np.zeros(self.signature.rows(tile) if self.signature.batched else 1, np.int32)
+        for is_led, index, own in zip(self._led_by_rows[stage], indices, lost, strict=True):
+            parts = len(totals) if is_led and index.shape[:1] == totals.shape else 1
             totals += own.reshape(parts, len(own) // parts).sum(axis=1, dtype=np.int32)
         return totals
-
-    def _at_least_two_rows(self, request: Tensors) -> Tensors:
-        if self.info.needs_two_rows and rows_of(request) == 1:
-            return take_rows(request, np.zeros(2, int))
-        return request
 
     def _blame(self, request: Tensors) -> str:
         """Name the first row that a graph fails on, and the inputs that are to blame for it."""

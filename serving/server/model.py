@@ -16,7 +16,6 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import Error, FormatError, InputError, StoreError
 from serving.protocol.heartbeat import Heartbeat
 from serving.protocol.named import defaulted_output
-from serving.protocol.packed import COUNT_SPEC
 from serving.protocol.settings import LOG_PREFIX, config_parameters
 from serving.protocol.signature import Signature
 from serving.protocol.status import reporting_load_failure, status_folder
@@ -141,11 +140,10 @@ class TritonPythonModel:
 
 
 def _require_defaulted_output(config: dict[str, Any]) -> None:
-    name = defaulted_output(config_parameters(config))
+    name, spec = defaulted_output(config_parameters(config))
     if name not in Signature.from_config(config).outputs:
         raise InputError(
-            f"on_outage=default needs the output {COUNT_SPEC.config_entry(name)} in the "
-            "model's config"
+            f"on_outage=default needs the output {spec.config_entry(name)} in the model's config"
         )
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from embedding_backend.base.errors import Error, InputError
-from serving.protocol.named import Tensors, rows_of
+from serving.protocol.named import Tensors
 from serving.protocol.options import ModelOptions
 from serving.protocol.packed import DEFAULTED, DELTA
+from serving.protocol.settings import MAX_ROWS
 from serving.protocol.signature import ANY_SIZE
 from serving.scoring.named_scorer import NamedReply, NamedScorer, Result
 from serving.scoring.scorer import ScoredBatch
@@ -22,7 +23,8 @@ class NamedCalls:
         self._scorer, self._options = scorer, options
         self._signature = signature = scorer.signature
         self._inputs = {tensor.name: tensor for tensor in signature.inputs}
-        self._sequences = [t.name for t in signature.inputs if ANY_SIZE in t.shape[1:]]
+        by_row = (t for t in signature.inputs if signature.batched or t.name in signature.shared)
+        self._sequences = [t.name for t in by_row if ANY_SIZE in t.shape[1:]]
         self._delta, self._defaulted = signature.own_output(DELTA), signature.own_output(DEFAULTED)
         self._row_bytes = signature.reply_row_bytes
 
@@ -34,15 +36,20 @@ class NamedCalls:
                 for name, array in tensors.items()
             }
         )
+        limit = self._options.max_ids_per_row
+        for name in self._sequences:
+            if (size := checked[name][:1].size) > limit:
+                raise InputError(
+                    f"{name}: each row has {size} values, over the limit of {limit} "
+                    "(max_ids_per_row in the model's config)"
+                )
+        if signature.shared and (rows := signature.rows(checked)) > MAX_ROWS:
+            raise InputError(
+                f"{signature.rows_input}: it has {rows} rows, over the limit of {MAX_ROWS}"
+            )
         if signature.batched:
-            limit = self._options.max_ids_per_row
-            for name in self._sequences:
-                if (size := checked[name][0].size) > limit:
-                    raise InputError(
-                        f"{name}: each row has {size} values, over the limit of {limit} "
-                        "(max_ids_per_row in the model's config)"
-                    )
-            check_reply_size(next(iter(checked)), rows_of(checked), self._row_bytes, self._options)
+            subject = signature.rows_input or next(iter(checked))
+            check_reply_size(subject, signature.rows(checked), self._row_bytes, self._options)
         return checked
 
     def score(self, checked: Sequence[Tensors]) -> tuple[ScoredBatch, Replies]:
@@ -78,7 +85,7 @@ class NamedCalls:
     def _reply(self, request: Any, checked: Tensors, reply: NamedReply) -> Tensors:
         signature, wanted = self._signature, request.requested_output_names()
         tensors = {n: signature.to_wire(a) for n, a in reply.outputs.items() if n in wanted}
-        shape = (rows_of(checked), 1) if signature.batched else (1,)
+        shape = (signature.rows(checked), 1) if signature.batched else (1,)
         if self._delta in wanted:
             tensors[self._delta] = np.full(shape, reply.delta, np.int32)
             if counts_ids(request):

@@ -9,7 +9,7 @@ from tritonclient.grpc import model_config_pb2
 from embedding_backend.base.errors import FormatError, InputError
 from serving.protocol.named import NamedSignature, defaulted_output
 from serving.protocol.options import reply_rows
-from serving.protocol.packed import COUNT_SPEC, EMBEDDINGS
+from serving.protocol.packed import EMBEDDINGS
 from serving.protocol.settings import Settings
 from serving.protocol.signature import ANY_SIZE
 from serving.repository.config import config_signature, parameters_in, parse_config
@@ -25,9 +25,10 @@ def with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: b
     outputs = config_signature(text).outputs
     _place_instances(config, settings.instances, gpu=gpu)
     with contextlib.suppress(InputError, FormatError):  # The backend reports a bad parameter.
-        named, defaulted = NamedSignature.from_parameters(parameters), defaulted_output(parameters)
+        named = NamedSignature.from_parameters(parameters)
+        defaulted, spec = defaulted_output(parameters)
         if parameters.get("on_outage") == "default" and defaulted not in outputs:
-            text_format.Merge(f"output {COUNT_SPEC.config_entry(defaulted)}", config)
+            text_format.Merge(f"output {spec.config_entry(defaulted)}", config)
         if named is not None:
             _limit_joining(config, reply_rows(named.reply_row_bytes, parameters))
         elif EMBEDDINGS in outputs:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from embedding_backend.formats.source import short_list
 from serving.convert.example import map_leaves, unsupported_module
 from serving.convert.modules import jagged
 from serving.convert.modules.plain_lookups import WeightsKept
+from serving.convert.named.shared.requests import with_every_row
 from serving.protocol.named import Tensors
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,17 @@ class ModuleCall:
     """A module, and the places of its inputs among `forward`'s arguments.
 
     `example` holds an array for each input. Any other value in the user's example is a constant.
-    `encoders` turn the strings that the example has for some inputs into ids.
+    `encoders` turn the strings that the example has for some inputs into ids. It may have only
+    one row of the inputs that are `shared`.
     """
 
-    def __init__(self, module: nn.Module, example: Any, encoders: Encoders | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        example: Any,
+        encoders: Encoders | None = None,
+        shared: Collection[str] = (),
+    ) -> None:
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             raise unsupported_module(
                 "it holds TorchScript. Pass the module as it was before torch.jit, or export it "
@@ -65,7 +73,7 @@ class ModuleCall:
                 "warning: only arrays are inputs, so these are fixed: %s.", short_list(constants)
             )
         _require_distinct(name for name, _ in found)
-        self.example = {name: _as_array(name, value) for name, value in found}
+        self.example = with_every_row({n: _as_array(n, value) for n, value in found}, shared)
         try:
             self.output_names = list(self._first_outputs(dict(found)))
         except InputError:

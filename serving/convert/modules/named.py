@@ -61,7 +61,8 @@ def convert_named(
     """Publish a module, which is in evaluation mode, as the next version of REPO/NAME."""
     texts = spec_inputs(spec, Path())
     with unsharded(module):
-        call = ModuleCall(module, example, {key: each.as_ids for key, each in texts.items()})
+        encoders = {key: each.as_ids for key, each in texts.items()}
+        call = ModuleCall(module, example, encoders, spec.shared_inputs)
         source = replace(_graph_source(call, spec), text_inputs=texts)
         given = CheckedRequest(call.example, call.outputs(call.example))
     has_shards = any(map(is_sharded, module.modules()))

@@ -42,19 +42,17 @@ def plain_cut(graph: EditedGraph, sites: Sequence[Site]) -> Cut:
 
 
 def folded_cut(
-    graph: EditedGraph, sites: Sequence[Site], constants: Constants, by_row: Collection[int]
+    graph: EditedGraph, sites: Sequence[Site], constants: Constants, *alike: Collection[int]
 ) -> Cut:
-    """Cut a graph with few lookups. The indices of the sites in `by_row` are led by the batch."""
+    """Cut a graph with few lookups. The sites in each of `alike` have indices of one length."""
     types = graph.types()
     folded = fold(graph, sites, constants, types)
     cutter = _Cutter(graph, sites, types, folded)
     groups = list(dict.fromkeys(view.parts for view in folded.views.values()))
-    narrow = [
-        parts
-        for parts in groups
-        if cutter.width(parts) < MERGED_WIDTH and all(part.site in by_row for part in parts)
-    ]
-    for together in ([narrow] if narrow else []) + [[g] for g in groups if g not in narrow]:
+    narrow = [parts for parts in groups if cutter.width(parts) < MERGED_WIDTH]
+    merged = [[g for g in narrow if all(part.site in numbers for part in g)] for numbers in alike]
+    alone = [[g] for g in groups if not any(g in together for together in merged)]
+    for together in filter(None, merged + alone):
         cutter.add_columns(together)
     readers = replace(graph, nodes=folded.nodes).readers()
     outputs = {value.name for value in graph.outputs}

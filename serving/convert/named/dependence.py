@@ -5,7 +5,6 @@ from onnx import NodeProto
 from serving.convert.named.graph import EditedGraph, is_op, reads
 from serving.scoring.onnx_edits import nested_graphs
 
-# For each operator, those of its inputs that only decide which sizes its output has.
 _SIZE_INPUTS = {
     "ConstantOfShape": slice(1),
     "Range": slice(1, 2),
@@ -31,7 +30,7 @@ def sized_by_values(graph: EditedGraph) -> set[str]:
         if is_op(node, *_FILTERS) or any(nested_graphs(node)):
             deciding = reads(node)
         else:
-            deciding = node.input[1:] if is_op(node, "Slice") else _sizes(node)
+            deciding = node.input[1:] if is_op(node, "Slice") else size_inputs(node)
         if varying.intersection(deciding) or sized.intersection(reads(node)):
             sized.update(node.output)
     return sized
@@ -41,11 +40,12 @@ def outputs_computed_from(graph: EditedGraph, value: str) -> list[str]:
     """Return the outputs that a value goes into, other than as the size of a tensor."""
     reached = {value}
     for node in graph.nodes:
-        operands = set(reads(node)).difference(_sizes(node))
+        operands = set(reads(node)).difference(size_inputs(node))
         if not is_op(node, "Shape", "Size") and reached & operands:
             reached.update(node.output)
     return [output.name for output in graph.outputs if output.name in reached]
 
 
-def _sizes(node: NodeProto) -> list[str]:
+def size_inputs(node: NodeProto) -> list[str]:
+    """Return those of a node's inputs that only decide which sizes its output has."""
     return node.input[_SIZE_INPUTS[node.op_type]] if is_op(node, *_SIZE_INPUTS) else []

@@ -48,16 +48,18 @@ class RequestMaker:
         lists = (a.strings[:20] for node in (*graph.nodes, *inner) for a in node.attribute)
         self._words = ["0", *(word.decode(errors="replace") for words in lists for word in words)]
 
-    def independent(self, rows: int = ROWS, like: Tensors | None = None) -> Iterator[Tensors]:
+    def independent(
+        self, rows: int = ROWS, like: Tensors | None = None, length: int = _LENGTH
+    ) -> Iterator[Tensors]:
         """Yield requests of random values, from ever narrower ranges, all with so many rows.
 
         The integers of the last one are all 0. Sizes that are not fixed are those of `like`, if
-        it is given.
+        it is given, or else `length`.
         """
         for integers in _RANGES:
             request = {}
             for tensor in self._inputs:
-                shape = _sized(tensor, rows, _LENGTH)
+                shape = _sized(tensor, rows, length)
                 shape = shape if like is None else shape[:1] + like[tensor.name].shape[1:]
                 request[tensor.name] = self._random(tensor, shape, integers)
             yield request

@@ -60,8 +60,11 @@ class EditedGraph:
         return f"ctrserve/{hint}_{next(self._numbers)}"
 
     def new_constant(self, values: int | Sequence[int]) -> str:
+        return self.new_array(np.array(values, np.int64))
+
+    def new_array(self, array: Array) -> str:
         name = self.new_name("constant")
-        self.constants[name] = np.array(values, np.int64)
+        self.constants[name] = array
         return name
 
     def new_node(self, into: list[NodeProto], op: str, *inputs: str, **attributes: Any) -> str:
@@ -88,6 +91,14 @@ class EditedGraph:
                 nodes.append(node)
                 wanted.update(reads(node))
         return nodes[::-1]
+
+    def reached_from(self, values: Iterable[str]) -> set[str]:
+        """Return some values, and all that are computed from them or from their shapes."""
+        reached = set(values)
+        for node in self.nodes:
+            if reached.intersection(reads(node)):
+                reached.update(filter(None, node.output))
+        return reached
 
     def prune(self) -> None:
         self.nodes = self.needed_for(value.name for value in self.outputs)

@@ -53,6 +53,11 @@ def _check_signature(model: Path, info: NamedInfo) -> None:
         difference = f"is batched, but this version is unbatched, since {info.unbatched_because}"
     elif new.batched and not old.batched:
         difference = "is unbatched, but this version is batched, unless you give --unbatched"
+    elif old.shared != new.shared:
+        was, now = (
+            short_list(each.shared, 10) if each.shared else "no input" for each in (old, new)
+        )
+        difference = f"shares {was}, but this version's spec shares {now}"
     else:
         before, after = (each.inputs + each.outputs for each in (old, new))
         if set(before) == set(after):

@@ -1,7 +1,6 @@
 """The conversion of a whole graph from end to end: cut, write, check and publish."""
 
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,19 +12,14 @@ from numpy.typing import ArrayLike
 from onnx import numpy_helper
 
 from embedding_backend.base.arrays import Array
-from embedding_backend.base.errors import Error, InputError
+from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable, short_list
 from embedding_backend.store.codecs import RowType
 from embedding_backend.store.manifest import read_manifest
 from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Feature, Schema, Table
 from embedding_backend.store.writer import seal
-from serving.convert.named.analysis import (
-    Analysis,
-    CheckedRequest,
-    analyse,
-    largest_difference,
-)
+from serving.convert.named.analysis import Analysis, CheckedRequest, analyse
 from serving.convert.named.constants import Constants
 from serving.convert.named.cut import Cut
 from serving.convert.named.examples import read_example
@@ -34,26 +28,26 @@ from serving.convert.named.graph import EditedGraph, is_op
 from serving.convert.named.graph_file import read_graph_file
 from serving.convert.named.id_checks import IdChecks
 from serving.convert.named.meaning import NamedMeaning, check_meaning
+from serving.convert.named.shared.pipeline import share_inputs
+from serving.convert.named.shared.requests import with_every_row
 from serving.convert.named.sites import GraphTable, Site, find_sites, id_types, tables_of
 from serving.convert.named.strings import Strings, TextInput, require_inputs, spec_inputs
+from serving.convert.named.written import WrittenVersion
 from serving.convert.spec import Spec
 from serving.convert.spec_tables import spec_tables
 from serving.convert.writing import Progress, RowSample, write_tables
-from serving.protocol.named import StoredValues, Tensors
+from serving.protocol.named import StoredValues
 from serving.repository.config import model_config
 from serving.repository.conversion_notes import ConversionNotes, write_notes
 from serving.repository.layout import DENSE_GRAPH, ModelInfo
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo
 from serving.repository.new_version import NewVersion
 from serving.repository.recipe import Recipe
-from serving.scoring.engine import Engine
 from serving.scoring.onnx_edits import nested_graphs
 
 log = logging.getLogger(__name__)
 
 LARGE_BYTES = 1 << 20  # A constant of this size that stays in the graph is reported.
-_CHECKED_ROWS = 32  # of each table
-_EVICTED_BYTES = 16 << 20
 
 T = TypeVar("T")
 
@@ -90,7 +84,7 @@ class ConvertedGraph:
     rounding: float  # the most that fp16 or int8 moved a value, among the rows sampled
     tied: tuple[str, ...]
     large_constants: dict[str, Array]  # that stay in the graph
-    notes: Sequence[str] = ()  # on its vocabularies
+    notes: Sequence[str] = ()  # on its vocabularies and its shared inputs
 
 
 def read_graph_source(path: Path, spec: Spec, example: Path | None = None) -> GraphSource:
@@ -140,7 +134,7 @@ def convert_graph(
         graph,
         sites,
         constants,
-        source.example,
+        source.example and with_every_row(source.example, spec.shared_inputs),
         unbatched=unbatched,
         replaced=replacements,
         has_expected=bool(source.expected),
@@ -154,14 +148,19 @@ def convert_graph(
     id_checks = IdChecks(strings.inputs, graph, sites, analysis)
     wrap_rows |= dict.fromkeys(id_checks.unwrapped_tables(), 0)
     id_checks.check_own((t for t in stored if t.name not in replacements), wrap_rows)
+    sharing = share_inputs(graph, sites, analysis, spec.shared_inputs)
+    signature = replace(
+        analysis.signature, shared=spec.shared_inputs, rows_input=sharing.rows_input
+    )
     info = NamedInfo(
-        strings.for_callers(analysis.signature),
+        strings.for_callers(signature),
         analysis.cut.lookups,
         wrap_rows | by_table(source.wrap_rows, tables),
         {key: StoredValues.of(array) for key, array in analysis.example.items()},
         analysis.batching.unbatched_because,
         analysis.batching.needs_two_rows,
         strings.encodings,
+        sharing.stages.info if sharing.stages else None,
     )
     model = ModelInfo(description=source.description, named=info)
     config = model_config(info.signature.on_wire())
@@ -184,6 +183,8 @@ def convert_graph(
         strings.write(folder)
         (folder / INDEX_GRAPH).write_bytes(analysis.cut.index.SerializeToString())
         (folder / DENSE_GRAPH).write_bytes(analysis.cut.dense.SerializeToString())
+        if sharing.stages:
+            sharing.stages.write(folder)
         written, samples = write_tables(folder, sources, stored, report, source.description)
         for sample in samples:
             if sample.table.hashed and sample.table.name in replacements:
@@ -199,12 +200,24 @@ def convert_graph(
         rounding = max(sample.rounding for sample in samples)
         tolerance = max(analysis.tolerance, source.expected_tolerance)
         allowed = np.inf if rounding else tolerance
-        error = _check_written(folder, samples, strings, expected, allowed)
+        loaded = WrittenVersion(folder)
+        loaded.check_rows(samples)
+        strings.check_written(loaded.scorer.strings)
+        error = loaded.check_outputs(expected, allowed) if expected else None
+        loaded.check_shared_calls(sharing.calls, tolerance)
         schema = read_manifest(folder).schema
         published = version.publish(compare_with_served)
     large = _large_constants(analysis.cut)
     return ConvertedGraph(
-        published, schema, info, sources, error, rounding, tied, large, strings.notes
+        published,
+        schema,
+        info,
+        sources,
+        error,
+        rounding,
+        tied,
+        large,
+        [*strings.notes, *sharing.notes],
     )
 
 
@@ -349,49 +362,3 @@ def _large_constants(cut: Cut) -> dict[str, Array]:
     for sparse in cut.dense.graph.sparse_initializer:
         found[sparse.values.name] = numpy_helper.to_array(sparse.values)
     return {name: array for name, array in found.items() if array.nbytes >= LARGE_BYTES}
-
-
-def _evict_large_files(folder: Path) -> None:
-    """Drop freshly written tables from the page cache, where one row would map megabytes."""
-    for path in folder.rglob("*"):
-        if path.stat().st_size > _EVICTED_BYTES:
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _check_written(
-    folder: Path,
-    samples: Sequence[RowSample],
-    strings: Strings,
-    expected: Sequence[CheckedRequest],
-    tolerance: float,
-) -> float | None:
-    """Check a written version's rows, and return how far its outputs are from `expected`."""
-    engine = Engine.load(folder, device="cpu", cache=0)
-    if isinstance(store := engine.tables.store, LocalStore):
-        store.expect_disk_reads()
-    _evict_large_files(folder)
-    for sample in samples:
-        ids = list(sample.rows)[:: len(sample.rows) // _CHECKED_ROWS + 1]
-        if ids and not np.array_equal(
-            engine.tables.rows(sample.table.name, ids), [sample.rows[key] for key in ids]
-        ):
-            raise Error(f"table {sample.table.name} does not read back as it was written")
-    scorer = engine.named
-    assert scorer is not None
-    strings.check_written(scorer.strings)
-    if not expected:
-        return None
-
-    def score_ids(request: Tensors) -> Tensors:
-        (result,) = scorer.score([scorer.info.graph_signature.check(request)]).results
-        if isinstance(result, Error):
-            raise result
-        return result.outputs
-
-    if (error := largest_difference(score_ids, expected)) > tolerance:
-        raise Error(
-            f"the converted model's outputs differ from the source's by {error:.1e}, more than the "
-            f"{tolerance:.0e} allowed; nothing was published"
-        )
-    return error

@@ -17,6 +17,7 @@ def summary(converted: ConvertedGraph) -> Iterator[str]:
         yield f"{title}:"
         yield from (f"  {tensor}" for tensor in tensors)
     yield from info.encoding_lines()
+    yield from info.sharing_lines()
     yield from converted.notes
     yield "Tables:"
     for table in tables:

@@ -1,0 +1,166 @@
+"""Splitting each linear layer that reads shared and own columns into a sum of smaller ones.
+
+Target attention reads [q, h, q - h, q * h] for each candidate q and each item h of the history. Its
+first three parts fold into a layer on q, which is not repeated for each item, and one on h, which
+is shared. Only the last part is left for every pair.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from embedding_backend.base.arrays import Array
+from serving.convert.named.graph import attribute, is_op
+from serving.convert.named.shared.traces import SharingGraph, Traces
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """`output` = `x` @ `weight` + `bias`, in the shape of `x`."""
+
+    x: str
+    weight: Array
+    bias: Array | None
+    output: str
+
+
+def split_linears(sharing: SharingGraph, traces: Traces) -> SharingGraph:
+    return _Splitter(sharing, traces).run()
+
+
+class _Splitter:
+    """One pass over a graph's nodes."""
+
+    def __init__(self, sharing: SharingGraph, traces: Traces) -> None:
+        self._sharing, self._graph, self._traces = sharing, sharing.graph, traces
+        self._constants, self._own = sharing.constants(), sharing.own_values()
+        self._makers, self._readers = self._graph.makers(), self._graph.readers()
+        self._nodes: list[NodeProto] = []
+
+    def run(self) -> SharingGraph:
+        replaced: set[str] = set()
+        for node in self._graph.nodes:
+            if node.output[0] in replaced:
+                continue
+            if (layer := self._linear(node)) and self._split(layer):
+                replaced.add(layer.output)
+            if node.output[0] not in replaced:
+                self._nodes.append(node)
+        return self._sharing.with_nodes(self._nodes, self._sharing.sites)
+
+    def _linear(self, node: NodeProto) -> _Linear | None:
+        """Read a Gemm or a MatMul by constant weights, together with the Add of its bias."""
+        if not is_op(node, "Gemm", "MatMul") or attribute(node, "transA"):
+            return None
+        x, *others = filter(None, node.input)
+        if x not in self._own or not all(name in self._constants for name in others):
+            return None
+        weight, *biases = (self._constants[name].whole() for name in others)
+        if weight.ndim != 2 or weight.dtype.kind != "f" or any(b.ndim > 1 for b in biases):
+            return None
+        weight = (weight.T if attribute(node, "transB") else weight) * attribute(node, "alpha", 1)
+        if biases:
+            return _Linear(x, weight, biases[0] * attribute(node, "beta", 1), node.output[0])
+        reader, *more = self._readers.get(node.output[0], [node])
+        for name in reader.input if is_op(reader, "Add") and not more else ():
+            if name in self._constants and self._constants[name].shape == weight.shape[1:]:
+                return _Linear(x, weight, self._constants[name].whole(), reader.output[0])
+        return _Linear(x, weight, None, node.output[0])
+
+    def _split(self, layer: _Linear) -> bool:
+        """Add the nodes of a layer's terms, if it has a shared one."""
+        whole = self._before_reshape(layer.x)
+        parts = self._by_part(whole, layer.weight.astype(np.float64))
+        if all(name in self._own for name, _ in parts):
+            return False
+        terms = self._terms(parts)
+        shapes = zip(*map(self._traces.shapes, terms), strict=True)
+        leading = [np.broadcast_shapes(*(shape[:-1] for shape in each)) for each in shapes]
+        if leading != [shape[:-1] for shape in self._traces.shapes(whole)]:
+            return False
+        total = self._sum(terms, layer)
+        if whole == layer.x:
+            self._nodes.append(helper.make_node("Identity", [total], [layer.output]))
+        else:
+            shape = self._graph.new_constant([-1, layer.weight.shape[1]])
+            self._nodes.append(helper.make_node("Reshape", [total, shape], [layer.output]))
+        return True
+
+    def _before_reshape(self, name: str) -> str:
+        """Return the value that a matrix is the rows of, if a Reshape only merged leading axes."""
+        node, size = self._makers.get(name), self._traces.size
+        if node is None or not is_op(node, "Reshape", "Flatten") or self._traces.rank(name) != 2:
+            return name
+        return node.input[0] if size(node.input[0], -1) == size(name, -1) else name
+
+    def _parts(self, name: str) -> list[str]:
+        """Return the values that lie side by side along a value's last axis, before any repeat."""
+        if (source := self._before_repeat(name)) != name:
+            return self._parts(source)
+        node, rank = self._makers.get(name), self._traces.rank(name)
+        if node is None or not is_op(node, "Concat") or not rank:
+            return [name]
+        if attribute(node, "axis", 1) % rank != rank - 1:
+            return [name]
+        return [part for inner in node.input for part in self._parts(inner)]
+
+    def _terms(self, parts: list[tuple[str, Array]]) -> dict[str, Array]:
+        """Return the values that the layer is a sum over, each with its weights.
+
+        A sum or a difference is folded only into values that are parts too. Other values may be far
+        larger than their difference, as timestamps are, which rounding would then swamp.
+        """
+        known = {name for name, _ in parts}
+        terms: dict[str, Array] = {}
+        for part, weight in parts:
+            signed = [(part, weight)]
+            if (node := self._makers.get(part)) is not None and is_op(node, "Add", "Sub"):
+                first, second = node.input
+                signed = [(first, weight), (second, -weight if is_op(node, "Sub") else weight)]
+            found = [self._by_part(name, own) for name, own in signed]
+            if not all(each and {name for name, _ in each} <= known for each in found):
+                found = [self._by_part(part, weight)]
+            for name, own in itertools.chain(*found):
+                terms[name] = terms.get(name, 0) + own
+        return terms
+
+    def _by_part(self, name: str, weight: Array) -> list[tuple[str, Array]]:
+        """Give each part of a value its rows of some weights, if those are one for each column."""
+        parts = self._parts(name)
+        widths = [self._traces.size(part, -1) or 0 for part in parts]
+        if not all(widths) or sum(widths) != len(weight):
+            return []
+        weights = np.split(weight, np.cumsum(widths)[:-1])
+        return list(zip(parts, weights, strict=True))
+
+    def _before_repeat(self, name: str) -> str:
+        """Return the value that another is a copy of, repeated along axes of size 1."""
+        node = self._makers.get(name)
+        if node is None or not is_op(node, "Identity", "Expand", "Tile"):
+            return name
+        source = node.input[0]
+        pairs = list(zip(self._traces.shapes(source), self._traces.shapes(name), strict=False))
+        is_broadcast = pairs and all(
+            len(small) == len(large)
+            and small[-1:] == large[-1:]
+            and all(a in (1, b) for a, b in zip(small, large, strict=True))
+            for small, large in pairs
+        )
+        return source if is_broadcast else name
+
+    def _sum(self, terms: dict[str, Array], layer: _Linear) -> str:
+        """Add a product for each kind and shape of term, and return their sum with the bias."""
+        graph, nodes = self._graph, self._nodes
+        groups: dict[tuple[bool, tuple[tuple[int, ...], ...]], list[str]] = {}
+        for name in terms:
+            leading = tuple(shape[:-1] for shape in self._traces.shapes(name))
+            groups.setdefault((name in self._own, leading), []).append(name)
+        addends = [] if layer.bias is None else [graph.new_array(layer.bias)]
+        for _, names in sorted(groups.items()):  # The shared terms come first.
+            weight = np.concatenate([terms[name] for name in names]).astype(layer.weight.dtype)
+            x = graph.new_node(nodes, "Concat", *names, axis=-1) if len(names) > 1 else names[0]
+            addends.append(graph.new_node(nodes, "MatMul", x, graph.new_array(weight)))
+        return functools.reduce(lambda a, b: graph.new_node(nodes, "Add", b, a), addends)

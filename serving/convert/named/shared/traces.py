@@ -1,0 +1,68 @@
+"""A graph with shared inputs, and every value that it computes for some requests."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import NodeProto, ValueInfoProto
+
+from serving.convert.named.constants import Constants
+from serving.convert.named.cut import plain_cut
+from serving.convert.named.graph import EditedGraph, is_op, reads
+from serving.convert.named.sites import Site, tables_of
+from serving.convert.named.trial import TrialRun
+from serving.protocol.named import Tensors
+
+
+@dataclass(frozen=True)
+class SharingGraph:
+    """A graph, its lookups, and the names of its shared inputs. The other inputs are *own*."""
+
+    graph: EditedGraph
+    sites: Sequence[Site]
+    shared: Collection[str]
+
+    def with_nodes(self, nodes: list[NodeProto], sites: Iterable[Site]) -> "SharingGraph":
+        """Return this with other nodes and sites, less those that no output needs."""
+        graph = replace(self.graph, nodes=nodes)
+        graph.prune()
+        computed = graph.makers()
+        return SharingGraph(graph, [site for site in sites if site.output in computed], self.shared)
+
+    def constants(self) -> Constants:
+        return Constants(self.graph, lambda: None)
+
+    def own_values(self) -> set[str]:
+        """Return the values that depend on an own input's values, and not only on its shape."""
+        own = {value.name for value in self.graph.inputs if value.name not in self.shared}
+        for node in self.graph.nodes:
+            if not is_op(node, "Shape", "Size") and own.intersection(reads(node)):
+                own.update(node.output)
+        return own
+
+
+class Traces:
+    """What a graph computes for some requests, in each of which the shared inputs repeat a row."""
+
+    def __init__(self, sharing: SharingGraph, requests: Sequence[Tensors]) -> None:
+        graph, constants = sharing.graph, sharing.constants()
+        names = [name for name in graph.makers() if name not in constants]
+        everything = replace(graph, outputs=[ValueInfoProto(name=name) for name in names])
+        run = TrialRun(plain_cut(everything, sharing.sites), tables_of(sharing.sites))
+        self.runs = [request | run(request) for request in requests]
+        self.rows = [len(request[next(iter(sharing.shared))]) for request in requests]
+
+    def shapes(self, name: str) -> list[tuple[int, ...]]:
+        """Return a value's shape in each run, or nothing for a constant or a sequence."""
+        values = [run.get(name) for run in self.runs]
+        return [value.shape for value in values if isinstance(value, np.ndarray)]
+
+    def rank(self, name: str) -> int | None:
+        """Return a value's number of axes, if that was always the same."""
+        ranks = set(map(len, self.shapes(name)))
+        return ranks.pop() if len(ranks) == 1 else None
+
+    def size(self, name: str, axis: int) -> int | None:
+        """Return the size of one of a value's axes, if that was always the same."""
+        sizes = {shape[axis] if shape else None for shape in self.shapes(name)}
+        return sizes.pop() if len(sizes) == 1 else None
