@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TILE_BYTES = 200 << 10  # of looked-up vectors in one run of the dense graph, for each thread
+SHARED_TILE_FACTOR = 4  # A shared call's rows take less memory, so its tiles have more of them.
 FEWEST_TILE_ROWS = 16
 FEWEST_TILES = 4  # With fewer, the extra calls cost more than the cache saves.
 
@@ -253,6 +254,8 @@ class NamedScorer:
         ):
             return [request]
         values = rows * sum(array[:1].size for array in request.values())
+        if self.signature.given_once(request):
+            values //= SHARED_TILE_FACTOR
         count = min(values // self._tile_values, rows // FEWEST_TILE_ROWS)
         if count < FEWEST_TILES:
             return [request]

@@ -1,8 +1,8 @@
 """Splitting each linear layer that reads shared and own columns into a sum of smaller ones.
 
 Target attention reads [q, h, q - h, q * h] for each candidate q and each item h of the history. Its
-first three parts fold into a layer on q, which is not repeated for each item, and one on h, which
-is shared. Only the last part is left for every pair.
+first three parts fold into a layer on q and a shared one on h. The last part is a layer on q too,
+whose weights are scaled by each h, once. So one product of matrices gives every pair's result.
 """
 
 import functools
@@ -74,7 +74,7 @@ class _Splitter:
         """Add the nodes of a layer's terms, if it has a shared one."""
         whole = self._before_reshape(layer.x)
         parts = self._by_part(whole, layer.weight.astype(np.float64))
-        if all(name in self._own for name, _ in parts):
+        if all(name in self._own and not self._factors(name) for name, _ in parts):
             return False
         terms = self._terms(parts)
         shapes = zip(*map(self._traces.shapes, terms), strict=True)
@@ -98,8 +98,7 @@ class _Splitter:
 
     def _parts(self, name: str) -> list[str]:
         """Return the values that lie side by side along a value's last axis, before any repeat."""
-        if (source := self._before_repeat(name)) != name:
-            return self._parts(source)
+        name = self._before_repeat(name)
         node, rank = self._makers.get(name), self._traces.rank(name)
         if node is None or not is_op(node, "Concat") or not rank:
             return [name]
@@ -149,11 +148,16 @@ class _Splitter:
             and all(a in (1, b) for a, b in zip(small, large, strict=True))
             for small, large in pairs
         )
-        return source if is_broadcast else name
+        return self._before_repeat(source) if is_broadcast else name
 
     def _sum(self, terms: dict[str, Array], layer: _Linear) -> str:
         """Add a product for each kind and shape of term, and return their sum with the bias."""
-        graph, nodes = self._graph, self._nodes
+        graph, nodes, terms = self._graph, self._nodes, dict(terms)
+        pairwise = [
+            self._pairwise(name, *factors, terms, layer)
+            for name in list(terms)
+            if name in terms and (factors := self._factors(name))
+        ]
         groups: dict[tuple[bool, tuple[tuple[int, ...], ...]], list[str]] = {}
         for name in terms:
             leading = tuple(shape[:-1] for shape in self._traces.shapes(name))
@@ -163,4 +167,37 @@ class _Splitter:
             weight = np.concatenate([terms[name] for name in names]).astype(layer.weight.dtype)
             x = graph.new_node(nodes, "Concat", *names, axis=-1) if len(names) > 1 else names[0]
             addends.append(graph.new_node(nodes, "MatMul", x, graph.new_array(weight)))
-        return functools.reduce(lambda a, b: graph.new_node(nodes, "Add", b, a), addends)
+        return functools.reduce(lambda a, b: graph.new_node(nodes, "Add", b, a), addends + pairwise)
+
+    def _factors(self, name: str) -> tuple[str, str] | None:
+        """Return the own [B, 1, D] and the shared [B, L, D] of which a value is the product."""
+        node = self._makers.get(name)
+        if node is None or not is_op(node, "Mul") or self._traces.rank(name) != 3:
+            return None
+        sequence, query = sorted(node.input, key=self._own.__contains__)
+        query, shapes = self._before_repeat(query), self._traces.shapes(name)
+        if sequence in self._own or query not in self._own:
+            return None
+        is_query = self._traces.shapes(query) == [(rows, 1, width) for rows, _, width in shapes]
+        return (query, sequence) if is_query and self._traces.shapes(sequence) == shapes else None
+
+    def _pairwise(
+        self, name: str, query: str, sequence: str, terms: dict[str, Array], layer: _Linear
+    ) -> str:
+        """Add a product's term as a layer on its query. What that covers leaves `terms`."""
+        graph, nodes, outputs = self._graph, self._nodes, layer.weight.shape[1]
+
+        def for_each_item(weight: Array) -> str:
+            return graph.new_array(weight[:, None].astype(layer.weight.dtype))
+
+        def reshaped(value: str, *shape: int) -> str:  # A size of 0 stays as it was.
+            return graph.new_node(nodes, "Reshape", value, graph.new_constant(shape))
+
+        items = reshaped(graph.new_node(nodes, "Transpose", sequence, perm=[0, 2, 1]), 0, 0, 0, 1)
+        weights = graph.new_node(nodes, "Mul", items, for_each_item(terms.pop(name)))
+        parts = self._parts(query)
+        if len(set(parts)) == len(parts) and terms.keys() >= set(parts):
+            on_query = np.concatenate([terms.pop(part) for part in parts])
+            weights = graph.new_node(nodes, "Add", weights, for_each_item(on_query))
+        side_by_side = graph.new_node(nodes, "MatMul", query, reshaped(weights, 0, 0, -1))
+        return reshaped(side_by_side, 0, -1, outputs)

@@ -15,14 +15,18 @@ from serving.convert.named.shared.requests import accepted_requests, large_reque
 from serving.convert.named.shared.rows import find_rows_input
 from serving.convert.named.shared.stages import SharedStages, divide
 from serving.convert.named.shared.traces import SharingGraph, Traces
+from serving.convert.named.shared.weighted_sums import multiply_weighted_sums
 from serving.convert.named.sites import Site, tables_of
 from serving.convert.named.trial import TrialRun
 from serving.protocol.named import Tensors
 
 _Rewrite = Callable[[SharingGraph, Traces], SharingGraph]
 
-# They are tried in turn. A split layer rounds otherwise, which a few graphs cannot bear.
-_REWRITES: tuple[tuple[_Rewrite, ...], ...] = ((delay_concats, split_linears), ())
+# They are tried in turn. A rewritten graph rounds otherwise, which a few graphs cannot bear.
+_REWRITES: tuple[tuple[_Rewrite, ...], ...] = (
+    (delay_concats, split_linears, multiply_weighted_sums),
+    (),
+)
 
 
 @dataclass(frozen=True)
