@@ -13,7 +13,7 @@ from serving import Client, Engine, ServerError
 from serving.protocol.settings import MAX_ROWS
 from tests.support.dlrm import Dlrm
 from tests.support.plain import plain_infer
-from tests.support.ranker import Ranker
+from tests.support.ranker import SHARED, Ranker
 from tests.support.servers import eventually, serve
 from tests.support.text_graphs import TABLE, publish_graph
 
@@ -35,11 +35,12 @@ g (int64[n] ids, float16[n] half, bool[n] flag, double scale, string[n] text)
 
 @pytest.fixture(scope="module")
 def ranker(tmp_path_factory):
-    """Its repository also has the same graph unbatched as `alone`, `types` and `packed`."""
+    """Its repository also has `types`, `packed`, and the same graph in other ways."""
     ranker = Ranker(tmp_path_factory.mktemp("named"))
     repository = ranker.version.parents[1]
-    alone = Ranker(tmp_path_factory.mktemp("alone"), unbatched=True)
-    shutil.move(alone.version.parent, repository / "alone")
+    for name, options in {"alone": {"unbatched": True}, "ranking": {"shared": SHARED}}.items():
+        other = Ranker(tmp_path_factory.mktemp(name), **options)
+        shutil.move(other.version.parent, repository / name)
     publish_graph(EVERY_TYPE, repository, "types", {"text": ODD_NAME})
     Dlrm().publish(repository, "packed")
     return ranker
@@ -64,7 +65,7 @@ def opened(request, ranker):
             yield lambda name: stack.enter_context(Client(url, name, request.param))
 
 
-@pytest.mark.parametrize("name", ["ranker", "alone"])
+@pytest.mark.parametrize("name", ["ranker", "alone", "ranking"])
 def test_any_size_and_length_gives_the_graphs_outputs(opened, ranker, name):
     model = opened(name)
     for rows, length in [(1, 1), (5, 7), (3, 0), (MAX_ROWS + 5, 40)]:
@@ -158,3 +159,48 @@ def test_the_wire_has_tritons_shapes_and_our_output_moves_aside(server, ranker, 
     assert [reply.as_numpy(name).shape for name in ("click", "delta_")] == [(3,), (1,)]
     with pytest.raises(InferenceServerException, match=r"over the limit of 4096 \(max_ids"):
         plain_infer(server, protocol, "ranker", **wire | {"history": np.ones((3, 4097), np.int32)})
+
+
+def test_a_shared_call_of_any_size_gives_the_outputs_of_its_repeated_rows(opened, ranker):
+    model = opened("ranking")
+    for rows, length in [(1, 1), (5, 7), (3, 0), (MAX_ROWS + 1, 40), (2 * MAX_ROWS + 9, 2)]:
+        call = ranker.shared_call(rows, length)
+        ranker.check(model.infer(call), call)
+    partly = ranker.request(4) | {"hour": np.array([[5]])}
+    ranker.check(model.infer(partly), partly)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"history": [[1], [2]]}, "history: it has 2 rows, but user has 3; give it one row, or"),
+        ({"price": [[0, 0]]}, "price: it has 1 rows, but user has 3; only history, hour may be"),
+        ({"history": [1, 2, 3]}, r"history: expected shape \[-1, -1\]"),
+        ({"hour": [[24]]}, "hour: row 0 has no score; the model fails in GatherElements"),
+        ({"price": [[0, 0], [0, 0], [0, np.nan]]}, "price: row 2, column 1 is nan"),
+    ],
+)
+def test_a_bad_shared_call_is_named(opened, ranker, change, message):
+    with pytest.raises((InputError, ServerError), match=message):
+        opened("ranking").infer(ranker.shared_call(3) | change)
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_shared_input_travels_as_one_row_within_limits(server, ranker, protocol):
+    def send(request):
+        wire = request | {"user": request["user"][:, None]}
+        return plain_infer(server, protocol, "ranking", **wire)
+
+    for request in (ranker.shared_call(3), ranker.request(3)):
+        reply = send(request)
+        click, delta, ours = (reply.as_numpy(name) for name in ("click", "delta", "delta_"))
+        ranker.check({"click": click[:, 0], "delta": delta}, request)
+        assert ours.shape == (3, 1)
+    for request, message in [
+        (ranker.shared_call(MAX_ROWS + 1), "user: it has 8193 rows, over the limit of 8192"),
+        (ranker.shared_call(2, 4097), "history: each row has 4097 values, over the limit"),
+        (ranker.request(0), "user: the request has no rows"),
+    ]:
+        with pytest.raises(InferenceServerException, match=message):
+            send(request)

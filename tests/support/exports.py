@@ -9,7 +9,7 @@ import torch
 
 from serving import Engine
 from serving.convert.named.pipeline import convert_graph, read_graph_source
-from serving.convert.spec import Spec
+from tests.support.shared_calls import infer_unrepeated, sharing
 
 EXPORTERS = ("torchscript", "dynamo")
 
@@ -31,21 +31,29 @@ def export(module, inputs, outputs, path, exporter, sequences=()):
         )
 
 
-def check_conversion(module, make_request, outputs, folder, exporter, sequences=()):
+def check_conversion(module, make_request, outputs, folder, exporter, sequences=(), shared=()):
     """Convert a module's export, with no example, and compare on requests of several shapes.
 
-    `make_request(rows, length)` gives new random inputs. Returns what was converted.
+    `make_request(rows, length)` gives new random inputs. Each request is also made as a shared
+    call, if some inputs are `shared`. Returns what was converted.
     """
     path = folder / "model.onnx"
     export(module, make_request(4, 6), outputs, path, exporter, sequences)
-    converted = convert_graph(read_graph_source(path, Spec()), Spec(), folder / "repo", "m")
+    spec = sharing(*shared)
+    converted = convert_graph(read_graph_source(path, spec), spec, folder / "repo", "m")
     assert converted.tied == ()
     engine = Engine.load(converted.folder, device="cpu", cache="10%")
-    for rows, length in ((1, 6), (2, 1), (5, 9), (67, 3), (1, 1), (300, 6)):
-        request = make_request(rows, length if sequences else 6)
+    signature = engine.named.signature
+    sizes = ((1, 6), (2, 1), (5, 9), (67, 3), (1, 1), (300, 6))
+    requests = [make_request(rows, length if sequences else 6) for rows, length in sizes]
+    for request in requests + (list(map(signature.as_shared_call, requests)) if shared else []):
         with torch.no_grad():
-            expected = module(*map(torch.from_numpy, request.values()))
-        served = engine.infer(request)
+            expected = module(*map(torch.from_numpy, signature.repeated(request).values()))
+        served = (
+            infer_unrepeated(engine, request)
+            if signature.given_once(request)
+            else engine.infer(request)
+        )
         assert list(served) == outputs
         for name, values in zip(outputs, expected, strict=True):
             assert served[name].shape == values.shape

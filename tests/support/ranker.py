@@ -5,8 +5,8 @@ import onnx
 from onnx import numpy_helper, parser
 
 from serving.convert.named.pipeline import convert_graph, read_graph_source
-from serving.convert.spec import Spec
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
+from tests.support.shared_calls import sharing
 
 # `hour` indexes a constant that is no table, so the graph itself fails on one that is too large.
 GRAPH = """
@@ -25,12 +25,13 @@ ranker (int64[b] user, int32[b, l] history, int64[b, 1] hour, float[b, 2] price)
 }
 """
 ROWS = {"user_table": 300, "item_table": 200}
+SHARED = ("history", "hour")
 
 
 class Ranker:
     """The model's file in `folder`, converted as repo/ranker."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, shared=(), **options):
         rng = np.random.default_rng(0)
         shapes = {name: (rows, 4) for name, rows in ROWS.items()} | {"hours": (24, 1)}
         self.weights = {
@@ -42,8 +43,9 @@ class Ranker:
         )
         onnx.save(model, path := folder / "ranker.onnx")
         self._session = open_session(path, 1, [CPU_PROVIDER])
-        source = read_graph_source(path, Spec())
-        self.version = convert_graph(source, Spec(), folder / "repo", "ranker", **options).folder
+        spec = sharing(*shared)
+        source = read_graph_source(path, spec)
+        self.version = convert_graph(source, spec, folder / "repo", "ranker", **options).folder
 
     def request(self, rows, length=3, seed=0):
         rng = np.random.default_rng([seed, rows, length])
@@ -54,8 +56,14 @@ class Ranker:
             "price": rng.random((rows, 2), np.float32),
         }
 
+    def shared_call(self, rows, length=3, seed=0):
+        request = self.request(rows, length, seed)
+        return request | {name: request[name][:1] for name in SHARED}
+
     def check(self, outputs, request):
-        """Compare outputs with ONNX Runtime's for the source graph."""
+        """Compare outputs with ONNX Runtime's for the source graph, on every row."""
+        rows = max(map(len, request.values()))
+        request = {name: np.repeat(a, rows // len(a), axis=0) for name, a in request.items()}
         assert list(outputs) == ["click", "delta"]
         for output, expected in zip(
             outputs.values(), self._session.run(None, request), strict=True

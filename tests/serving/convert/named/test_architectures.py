@@ -97,6 +97,22 @@ class PLE(nn.Module):
         return ctr, ctr * cvr
 
 
+class DIN(nn.Module):
+    inputs, outputs, tables = ("item", "history"), ("ctr",), 1
+    sequences = ("history",)
+
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(ITEMS, WIDTH)
+        self.attention, self.top = mlp(4 * WIDTH, 6, 1), mlp(2 * WIDTH, 8, 1)
+
+    def forward(self, item, history):
+        target, h = self.items(item), self.items(history)
+        q = target.unsqueeze(1).expand_as(h)
+        weights = self.attention(torch.cat([q, h, q - h, q * h], -1)) * (history > 0).unsqueeze(2)
+        return (self.top(torch.cat([target, (weights * h).sum(1)], 1)).sigmoid(),)
+
+
 class DIEN(nn.Module):
     inputs, outputs, tables = ("item", "history", "length"), ("ctr",), 2
 
@@ -149,7 +165,7 @@ class HSTU(nn.Module):
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize("architecture", [XDeepFM, AutoInt, PLE, DIEN, HSTU])
+@pytest.mark.parametrize("architecture", [XDeepFM, AutoInt, PLE, DIN, DIEN, HSTU])
 def test_an_architecture_matches_its_module(tmp_path, architecture, exporter):
     is_slow = exporter == "dynamo" and architecture is not HSTU
     if is_slow and "CTRSERVE_TEST_EVERY_GRAPH" not in os.environ:
@@ -171,8 +187,9 @@ def test_an_architecture_matches_its_module(tmp_path, architecture, exporter):
 
     torch.manual_seed(0)
     outputs, sequences = list(architecture.outputs), getattr(architecture, "sequences", ())
+    shared = architecture.inputs[1:]  # The first is the candidate.
     converted = check_conversion(
-        architecture(), make_request, outputs, tmp_path, exporter, sequences
+        architecture(), make_request, outputs, tmp_path, exporter, sequences, shared
     )
     # TorchScript flattens `x[rows, length - 1]`, so that a length of 0 reads the row before.
     assert converted.info.signature.batched == ((architecture, exporter) != (HSTU, "torchscript"))

@@ -113,7 +113,10 @@ def test_a_random_model_matches_its_module(tmp_path, seed, exporter):
     model(*map(torch.from_numpy, make_request(2, 6).values()))  # This sizes the lazy layer.
     outputs = [f"head_{number}" for number in range(len(model.heads))]
     sequences = ("history",) if seed % 2 else ()
-    converted = check_conversion(model, make_request, outputs, tmp_path, exporter, sequences)
+    shared = rng.choice(["item", "fields", "history", "dense"], rng.integers(1, 4), replace=False)
+    converted = check_conversion(
+        model, make_request, outputs, tmp_path, exporter, sequences, shared.tolist()
+    )
     assert converted.info.signature.batched, converted.info.unbatched_because
     # Dynamo may write a second copy of a small table, so equal tables count once.
     stored = Engine.load(converted.folder, device="cpu").tables
