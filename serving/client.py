@@ -16,7 +16,7 @@ from serving.connection import Connection, Reply, ServerError, VersionNotServed
 from serving.protocol import packed
 from serving.protocol.named import NamedSignature
 from serving.protocol.options import reply_rows
-from serving.protocol.settings import MAX_ROWS, config_parameters
+from serving.protocol.settings import config_parameters
 from serving.protocol.signature import Signature
 from serving.protocol.values import as_datatype
 
@@ -47,12 +47,11 @@ class _Description:
 
     @cached_property
     def max_rows(self) -> int:
+        most = self.max_batch_size
         if self.named is None:
             row_bytes = self.signature.outputs[packed.main_output(self.signature)].row_bytes
         else:
-            row_bytes = self.named.reply_row_bytes
-        takes_shared_calls = self.named is not None and self.named.batched and self.named.shared
-        most = MAX_ROWS if takes_shared_calls else self.max_batch_size
+            most, row_bytes = self.named.max_rows(most), self.named.reply_row_bytes
         return min(most, reply_rows(row_bytes, self.parameters))
 
 

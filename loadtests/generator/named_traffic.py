@@ -44,7 +44,10 @@ def open_named_traffic(
     sent = ({name: encoded(signature.to_wire(a)) for name, a in each.items()} for each in given)
     requests = list(first_parts(sent, _memory, LOG_BYTES))
     if signature.batched:
-        return NamedRows(requests, start_share, np.random.default_rng([workload.seed, 2]))
+        rows = NamedRows(requests, start_share, np.random.default_rng([workload.seed, 2]))
+        if signature.shared:
+            return lambda count, now: signature.as_shared_call(rows(count, now))
+        return rows
     turns = itertools.islice(itertools.cycle(requests), int(start_share * len(requests)), None)
     return lambda _rows, _now: next(turns)
 

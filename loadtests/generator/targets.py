@@ -36,7 +36,9 @@ def open_target(config: dict[str, Any], workload: Workload) -> Target:
     """Tell a model's signature by its config's parameters, since tensors may have any names."""
     signature = NamedSignature.from_parameters(config_parameters(config))
     target = _Packed(config, workload) if signature is None else _Named(signature, config, workload)
-    max_rows = int(config.get("max_batch_size", 0))  # 0 if Triton joins no requests
+    max_rows = int(config.get("max_batch_size", 0))
+    if signature is not None:
+        max_rows = signature.max_rows(max_rows)
     if 0 < max_rows < workload.row_range[1]:
         raise InputError(f"--rows {workload.rows}: {workload.model} takes at most {max_rows} rows")
     return target

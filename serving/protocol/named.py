@@ -20,6 +20,7 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import FormatError, InputError
 from embedding_backend.base.validation import suggestion
 from serving.protocol.packed import COUNT_SPEC, DEFAULTED, DELTA
+from serving.protocol.settings import MAX_ROWS
 from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES, Signature, TensorSpec
 from serving.protocol.values import as_datatype
 
@@ -120,6 +121,10 @@ class NamedSignature:
     def joins_requests(self) -> bool:
         """Whether Triton batches the model's requests."""
         return self.batched and not self.shared
+
+    def max_rows(self, max_batch_size: int) -> int:
+        """Return the most rows in a request under a config, or 0 if the model is unbatched."""
+        return MAX_ROWS if self.batched and self.shared else max_batch_size
 
     @property
     def count_spec(self) -> TensorSpec:

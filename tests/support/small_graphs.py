@@ -8,7 +8,7 @@ import onnxruntime
 from onnx import numpy_helper
 
 from serving.convert.named.pipeline import convert_graph, read_graph_source
-from serving.convert.spec import Spec
+from tests.support.shared_calls import sharing
 
 ROWS, WIDTH = 50, 4
 
@@ -35,11 +35,13 @@ class SmallGraph:
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
         return model
 
-    def publish(self, repository, name, *, changed=None, **options):
+    def publish(self, repository, name, *, changed=None, shared=(), **options):
         path = repository.with_name(f"{name}.onnx")
         onnx.save(self.model(**changed or {}), path)
-        source = read_graph_source(path, Spec())
-        return convert_graph(source, Spec(), repository, name, **options).folder
+        spec = sharing(*shared)
+        return convert_graph(
+            read_graph_source(path, spec), spec, repository, name, **options
+        ).folder
 
     def outputs(self, inputs, **changed):
         session = onnxruntime.InferenceSession(self.model(**changed).SerializeToString())

@@ -21,6 +21,7 @@ from tests.support import small_graphs as graphs
 def target(tmp_path_factory):
     repository = tmp_path_factory.mktemp("named") / "repo"
     graphs.LOOKALIKE.publish(repository, "m")
+    graphs.LOOKALIKE.publish(repository, "ranking", shared=["ids", "lengths"])
     graphs.FLAT.publish(repository, "flat")
     graphs.WORDS.publish(repository, "words")
 
@@ -36,6 +37,13 @@ def test_the_example_is_repeated_to_any_number_of_rows(target):
     tensors = target().open_traffic(0, 1)(300, 0)
     assert (tensors["lengths"].shape, tensors["lengths"].dtype) == ((300, 1), np.int32)
     assert len(tensors["ids"]) == len(tensors["dense"]) == 300
+
+
+def test_a_model_with_shared_inputs_gets_shared_calls_within_its_limit(target):
+    tensors = target("ranking").open_traffic(0, 1)(300, 0)
+    assert {name: len(a) for name, a in tensors.items()} == {"ids": 1, "lengths": 1, "dense": 300}
+    with pytest.raises(InputError, match="takes at most 8192 rows"):
+        target("ranking", rows="9000")
 
 
 def test_every_row_of_a_log_is_sent_whole_and_unpadded(target, tmp_path):
