@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +21,6 @@ KEPT_VERSIONS = 2  # the newest, and one for the server to fall back on
 KEPT_VERSIONS_WITHOUT_TABLES = 10
 
 _MARKER = ".fetched"  # in each model's folder; one without it is somebody's own, and is left alone
-_PARALLEL_FILES = 8
 _VERSION_POLICY = re.compile(rb"^[^#\n]*\bversion_policy\b", re.MULTILINE)
 _CURRENT = ""  # in place of a version's number: the pinned version, or else the newest ones
 _Entry = TypeVar("_Entry")
@@ -230,9 +228,7 @@ def _fetch_version(version: S3Folder, target: Path, *, tables: bool) -> None:
     temporary = target.with_name(f".{target.name}.partial")
     shutil.rmtree(temporary, ignore_errors=True)
     try:
-        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            copies = pool.map(lambda path: version.download(path, temporary), version.files)
-            digests = dict(zip(version.files, copies, strict=True))
+        digests = version.download(list(version.files), temporary)
         listed = read_manifest(temporary, tables=tables).files
         for path, entry in (listed if tables else _without_tables(listed)).items():
             if digests.get(path) != entry.sha256:
@@ -255,7 +251,7 @@ def _update_deltas(version: S3Folder, target: Path) -> None:
     paths = {path for path in version.files if path.startswith(f"{DELTAS}/")}
     for path in sorted(paths, key=lambda path: (len(path), path)):  # by number
         if not version.is_copied(path, target):
-            version.download(path, target)
+            version.download([path], target)
             print(f"fetched {version.url}/{path}", flush=True)
     for local in (target / DELTAS).glob("*"):
         if local.is_file() and f"{DELTAS}/{local.name}" not in paths:

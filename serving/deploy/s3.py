@@ -4,13 +4,22 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 from embedding_backend.base.errors import Error, InputError
 from embedding_backend.base.files import atomic_write
+
+# Files are read in parts, so that neither the memory used nor the work lost to a broken connection
+# grows with a file's size.
+_PART_BYTES = 8 << 20
+_PARALLEL_PARTS = 8
+_PARTS_PER_FLUSH = 8
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,10 @@ class FileInfo:
 
     size: int
     modified: int  # seconds since 1970
+
+    @property
+    def part_starts(self) -> range:
+        return range(0, self.size, _PART_BYTES)
 
 
 @dataclass(frozen=True)
@@ -44,15 +57,37 @@ class S3Folder:
     def read(self, path: str) -> bytes:
         return bytes(self.filesystem.cat_file(f"{self.url}/{path}"))
 
-    def download(self, path: str, folder: Path) -> str:
-        """Download one file, whole or not at all, and return its SHA-256."""
-        target, modified = folder / path, self.files[path].modified
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(target) as temporary:
-            self.filesystem.get_file(f"{self.url}/{path}", str(temporary))
-            os.utime(temporary, (modified, modified))
-        with target.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+    def download(self, paths: Sequence[str], folder: Path) -> dict[str, str]:
+        """Download files in order, each whole or not at all, and return their SHA-256 digests."""
+        digests = {}
+        with contextlib.closing(self._parts(paths)) as parts:
+            for path in paths:
+                info, target = self.files[path], folder / path
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(target) as temporary:
+                    digests[path] = _write(temporary, islice(parts, len(info.part_starts)))
+                    os.utime(temporary, (info.modified, info.modified))
+        return digests
+
+    def _parts(self, paths: Sequence[str]) -> Generator[bytes, None, None]:
+        """Yield the files' parts in order, while the next few are being read."""
+        ahead: deque[Future[bytes]] = deque()
+        with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
+            for path in paths:
+                for start in self.files[path].part_starts:
+                    ahead.append(pool.submit(self._read_part, path, start))
+                    if len(ahead) == _PARALLEL_PARTS:
+                        yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
+    def _read_part(self, path: str, start: int) -> bytes:
+        """Read one part of a file. s3fs tries five times if the reply is cut off or stalls."""
+        url, end = f"{self.url}/{path}", min(start + _PART_BYTES, self.files[path].size)
+        part: bytes = self.filesystem.cat_file(url, start=start, end=end)
+        if len(part) != end - start:
+            raise Error(f"{url} changed while it was being copied")
+        return part
 
     def is_copied(self, path: str, folder: Path) -> bool:
         """Whether the local `folder` has this file, with the same size and time."""
@@ -61,6 +96,22 @@ class S3Folder:
         except FileNotFoundError:
             return False
         return FileInfo(status.st_size, int(status.st_mtime)) == self.files[path]
+
+
+def _write(path: Path, parts: Iterable[bytes]) -> str:
+    """Write a file and return its SHA-256, leaving little of it in the page cache.
+
+    Cached pages count against a container's memory limit, and cannot be freed until written out.
+    """
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for count, part in enumerate(parts, 1):
+            digest.update(part)
+            file.write(part)
+            if count % _PARTS_PER_FLUSH == 0:
+                os.fdatasync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return digest.hexdigest()
 
 
 class S3Repository:
@@ -80,7 +131,12 @@ class S3Repository:
         except ImportError as error:
             raise Error("reading S3 needs the s3 extra: pip install '.[s3]'") from error
         self._url = url.rstrip("/")
-        self._error_types = (OSError, ValueError, botocore.exceptions.BotoCoreError)
+        self._error_types = (
+            OSError,
+            ValueError,
+            botocore.exceptions.BotoCoreError,
+            *s3fs.core.S3_RETRYABLE_ERRORS,  # which s3fs raises as they are after its last try
+        )
         self._filesystem = s3fs.S3FileSystem(
             endpoint_url=endpoint, skip_instance_cache=True, use_listings_cache=False
         )

@@ -31,17 +31,8 @@ class S3Bucket:
         self.filesystem.pipe_file(f"{self.url}/{path}", content)
 
 
-@pytest.fixture(scope="session")
-def s3_endpoint():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
-
-
-@pytest.fixture
-def bucket(s3_endpoint, monkeypatch, tmp_path):
-    """An empty bucket on a local S3 server, with the developer's own AWS settings out of reach."""
+def use_dummy_keys(monkeypatch, tmp_path):
+    """Put the developer's own AWS settings, and any metadata service, out of reach."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     nowhere = str(tmp_path / "absent")
@@ -52,6 +43,20 @@ def bucket(s3_endpoint, monkeypatch, tmp_path):
     }
     for name, value in (KEYS | settings).items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch, tmp_path):
+    """An empty bucket on a local S3 server."""
+    use_dummy_keys(monkeypatch, tmp_path)
     filesystem = s3fs.S3FileSystem(endpoint_url=s3_endpoint, skip_instance_cache=True)
     url = f"s3://bucket-{next(_numbers)}"
     filesystem.mkdir(url)
