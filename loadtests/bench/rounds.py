@@ -16,6 +16,7 @@ def interleave(
     batches: int,
     rounds: int,
     finish: Callable[[], object] = lambda: None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Seconds]:
     """Time the contenders in turn, and return each one's seconds per call in every round.
 
@@ -28,11 +29,11 @@ def interleave(
         if turn % 2:
             names.reverse()
         for name in names:
-            start = time.perf_counter()
+            start = clock()
             for batch in range(turn * batches, (turn + 1) * batches):
                 contenders[name](batch)
             finish()
-            seconds[name].append((time.perf_counter() - start) / batches)
+            seconds[name].append((clock() - start) / batches)
     return {name: np.array(values[1:]) for name, values in seconds.items()}
 
 

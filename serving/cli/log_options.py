@@ -11,6 +11,7 @@ Ids = Annotated[
     typer.Option(
         "--ids",
         metavar="hex|decimal",
-        help="How the log writes its ids. [default: hex for text in Criteo's format, else decimal]",
+        help="How the log writes its ids. [default: hex for Criteo's text and whole hashes, "
+        "else decimal]",
     ),
 ]

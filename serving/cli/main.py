@@ -1,5 +1,6 @@
 """The `ctrserve` entry point. Commands import heavy libraries only when they run."""
 
+import io
 import itertools
 import logging
 import re
@@ -77,6 +78,8 @@ def _refuse_stray_urls(words: list[str]) -> None:
 
 def main() -> None:
     """Run a command; a fault that the user can mend is one line and exit status 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a name's letters.
     logging.basicConfig(format="%(message)s")
     for package in ("embedding_backend", "serving"):
         logging.getLogger(package).setLevel(logging.INFO)

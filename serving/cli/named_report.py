@@ -1,5 +1,6 @@
 """What `predict` and `verify` print of a named model's outputs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,19 +10,31 @@ from embedding_backend.formats.source import short_list
 from serving.cli.console import out
 from serving.logs.named_outputs import Outputs
 from serving.protocol.named import NamedSignature
-from serving.quality import auc, log_loss
+from serving.quality import RunningQuality
 from serving.tools.named_scores import Difference
 
 
-def quality(outputs: Outputs, labels: Array | None) -> Iterator[str]:
-    """Yield the figures of each output that has one float a row. Logits have no log loss."""
-    for name, output in outputs.items():
-        scores = output.values
-        if labels is not None and scores.dtype.kind == "f" and len(scores) == len(labels):
-            figures = f"{name}: AUC {auc(labels, scores):.6f}"
-            if ((scores >= 0) & (scores <= 1)).all():
-                figures += f", log loss {log_loss(labels, scores):.6f}"
-            yield figures
+class OutputQuality:
+    """The AUC and the log loss of each output that has one float a row, as a log is scored."""
+
+    def __init__(self) -> None:
+        self._incomplete: set[str] = set()
+        self._outputs: dict[str, RunningQuality] = defaultdict(RunningQuality)
+
+    def add(self, outputs: Outputs, labels: Array | None) -> None:
+        for name, output in outputs.items():
+            scores = output.values
+            if labels is not None and scores.dtype.kind == "f" and len(scores) == len(labels):
+                self._outputs[name].add(labels, scores)
+            else:
+                self._incomplete.add(name)
+
+    def figures(self) -> Iterator[str]:
+        """Yield a line for each output that had a label in every row. Logits have no log loss."""
+        for name, quality in self._outputs.items():
+            if name not in self._incomplete:
+                loss = f", log loss {quality.log_loss:.6f}" if quality.are_probabilities else ""
+                yield f"{name}: AUC {quality.auc:.6f}{loss}"
 
 
 def compare(

@@ -1,6 +1,7 @@
 """`ctrserve predict`: score a click log on a running server."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -69,11 +70,10 @@ def _write_packed(
 
     from serving.logs.columns import from_parameters
     from serving.logs.for_model import read_for_model
-    from serving.quality import auc, log_loss
+    from serving.quality import RunningQuality
     from serving.tools.score_log import score_log
 
-    rows = 0
-    labels, labelled_scores = [], []
+    rows, quality = 0, RunningQuality()
     columns = from_parameters(client.parameters())
     for chunk in read_for_model(log, columns, client.dense_features(), ids):
         scores = score_log(client, chunk, first_row=rows, unknown=unknown)
@@ -83,12 +83,10 @@ def _write_packed(
         rows += len(scores)
         show(rows)
         if chunk.labels is not None:
-            labels.append(chunk.labels)
-            labelled_scores.append(scores)
-    if not labels:
+            quality.add(chunk.labels, scores)
+    if quality.rows < rows:
         return rows, ""
-    truth, scores = np.concatenate(labels), np.concatenate(labelled_scores)
-    return rows, f": AUC {auc(truth, scores):.4f}, log loss {log_loss(truth, scores):.4f}"
+    return rows, f": AUC {quality.auc:.4f}, log loss {quality.log_loss:.4f}"
 
 
 def _write_named(
@@ -100,34 +98,36 @@ def _write_named(
     show: Callable[[int], None],
 ) -> tuple[int, str]:
     """Do what `_write_packed` does, for each output of a named model."""
-    from serving.cli.named_report import quality
+    from serving.cli.named_report import OutputQuality
     from serving.logs.named import read_named
     from serving.logs.named_outputs import OutputWriter
-    from serving.tools.named_scores import NamedScores, on_server, score_chunks
+    from serving.tools.named_scores import on_server, score_chunks
 
     signature = client.named_signature()
     assert signature is not None
-    writer, rows, labelled = OutputWriter(file, signature), 0, []
+    writer, rows, quality = OutputWriter(file, signature), 0, OutputQuality()
     for scores in score_chunks(log, read_named(log, signature, ids), on_server(client, unknown)):
         writer.write(scores.outputs)
         rows += scores.rows
         show(rows)
-        if scores.labels is not None:
-            labelled.append(scores)
-    if not labelled or (whole := NamedScores.joined(labelled)).rows < rows:
-        return rows, ""
-    return rows, "".join(f".\n{figures}" for figures in quality(whole.outputs, whole.labels))
+        quality.add(scores.outputs, scores.labels)
+    return rows, "".join(f".\n{figures}" for figures in quality.figures())
 
 
 @contextlib.contextmanager
 def _output(path: Path | None) -> Iterator[TextIO]:
     """Open where the scores go. A regular file is replaced only once all are written."""
     if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # An output may be text, in any locale.
         yield sys.stdout
     elif path.exists() and not path.is_file():  # a pipe or a device cannot be renamed over
-        with path.open("w") as file:
+        with path.open("w", encoding="utf-8") as file:
             yield file
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path.resolve()) as temporary, temporary.open("w") as file:
+        with (
+            atomic_write(path.resolve()) as temporary,
+            temporary.open("w", encoding="utf-8") as file,
+        ):
             yield file

@@ -162,7 +162,7 @@ def _compare_named(
     tolerance: float,
 ) -> None:
     """Do what `_compare` does, for each output of a named model."""
-    from serving.cli.named_report import compare, quality
+    from serving.cli.named_report import OutputQuality, compare
     from serving.logs.named_outputs import read_outputs
     from serving.tools.verify import score_named
 
@@ -179,7 +179,9 @@ def _compare_named(
     if other:
         other_unknown.warn_if_high(other)
     for origin, outputs in ((folder, own.outputs), (other or scores, reference)):
-        for figures in quality(outputs, own.labels):
+        quality = OutputQuality()
+        quality.add(outputs, own.labels)
+        for figures in quality.figures():
             out.print(f"{origin}, {figures}.")
     if name := other or scores:
         compare(own.outputs, reference, name, signature, tolerance)

@@ -1,37 +1,24 @@
-"""The reader of Criteo-format logs: an optional label, 13 counts and 26 hexadecimal ids a row.
+"""The reader of Criteo-format logs: an optional label, 13 counts and 26 hexadecimal ids a row."""
 
-Lines are split with Arrow's string kernels, not its CSV reader, which can only drop or refuse
-a row whose trailing empty fields were stripped, and would read an id like 12e45678 as a number.
-"""
-
-import binascii
-import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from embedding_backend.base.arrays import Array, Floats, Int32s, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.validation import checked
-from serving.logs import empty_rows
-from serving.logs.ids import IdFormat, not_an_id, parse_id, report_format, warn_if_doubtful
-from serving.logs.layout import (
-    DENSE_COLUMNS,
-    ID_COLUMNS,
-    MISSING,
-    TOTALS,
-    LogLayout,
-    find_layout,
-)
-from serving.logs.text import is_parquet, read_blocks
+from serving.logs import values
+from serving.logs.cells import Cells
+from serving.logs.ids import IdFormat, report_format, warn_if_doubtful
+from serving.logs.layout import DENSE_COLUMNS, FEATURES, ID_COLUMNS, LogLayout, find_layout
+from serving.logs.parquet import ParquetFile
+from serving.logs.rows import EmptyLines, Rows, data_rows, warn_once
+from serving.logs.tabular import open_file, part_files
 
-_ID_DIGITS = 16
-
-logger = logging.getLogger(__name__)
+_SAMPLE_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -61,34 +48,7 @@ def read_chunks(path: Path, id_format: IdFormat | None = None) -> Iterator[Log]:
 
     With no `id_format`, ids are hexadecimal, but for Parquet's numbers, which are decimal.
     """
-    parser = None
-    rows = 0
-    for number, lines in _blocks(path, id_format):
-        if parser is None:
-            parser = _Parser(path, find_layout(path, lines), id_format)
-            number += parser.layout.skip
-            lines = lines[parser.layout.skip :]
-        if chunk := parser.parse(number, lines):
-            rows += len(chunk)
-            yield chunk
-    if not rows:
-        raise InputError(f"{path} has no rows")
-
-
-def _blocks(path: Path, id_format: IdFormat | None) -> Iterator[tuple[int, list[str]]]:
-    if not is_parquet(path):
-        return read_blocks(path)
-    from serving.logs.parquet import as_lines  # slow to import, and rarely needed
-
-    return as_lines(path, id_format)
-
-
-def _holds_numeric_ids(path: Path, layout: LogLayout) -> bool:
-    if not is_parquet(path):
-        return False
-    from serving.logs.parquet import holds_numbers
-
-    return holds_numbers(path, layout.features[len(DENSE_COLUMNS) :])
+    return _chunks([path], id_format)
 
 
 def read_log(*paths: Path, id_format: str | None = None) -> Log:
@@ -99,214 +59,123 @@ def read_log(*paths: Path, id_format: str | None = None) -> Log:
     chosen = checked(id_format, IdFormat | None, "id_format")
     if not paths:
         raise InputError("no click log was given")
-    chunks: list[Log] = []
-    for path in paths:
-        for chunk in read_chunks(path, chosen):
-            if chunks and (chunk.labels is None) != (chunks[0].labels is None):
-                without, other = (path, paths[0]) if chunk.labels is None else (paths[0], path)
-                raise InputError(f"{without} has no label column, but {other} has one")
-            chunks.append(chunk)
-    labels = [chunk.labels for chunk in chunks if chunk.labels is not None]
+    chunks = list(_chunks(paths, chosen))
     return Log(
-        np.concatenate(labels) if labels else None,
+        joined_labels([chunk.labels for chunk in chunks]),
         np.concatenate([chunk.dense for chunk in chunks]),
         np.concatenate([chunk.ids for chunk in chunks]),
     )
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """The text of some columns, row by row, and what it takes to say where a cell came from."""
-
-    text: pa.Array  # [rows * columns]
-    path: Path
-    lines: Int64s  # [rows]
-    columns: Sequence[str]
-
-    def refuse(self, bad: Array, reason: str) -> None:
-        """Raise for the first cell, if any, that `bad` [rows * columns] marks."""
-        if bad.any():
-            cell = int(bad.argmax())
-            row, column = divmod(cell, len(self.columns))
-            raise InputError(
-                f"{self.path}, line {self.lines[row]}, column {self.columns[column]}: "
-                f"{self.text[cell].as_py()[:40]!r} {reason}"
-            )
-
-    def matching(self, pattern: str) -> Array:
-        """Mark the cells that match a pattern in full, ignoring case."""
-        return _mask(pc.match_substring_regex(self.text, f"^(?i:{pattern})$"))
-
-    def absent(self) -> Array:
-        """Mark the cells that are empty, or say that a value is missing."""
-        return _mask(pc.is_in(pc.ascii_lower(self.text), pa.array(MISSING)))
-
-    def filled(self, pattern: str, missing: str, reason: str) -> pa.Array:
-        """Return the text with `missing` for absent values. Other cells must match `pattern`."""
-        absent = self.absent()
-        self.refuse(~(absent | self.matching(pattern)), reason)
-        return pc.if_else(absent, missing, self.text)
+def joined_labels(parts: Sequence[Array | None]) -> Array | None:
+    """Join the labels of a log's chunks. The log has none unless every chunk has."""
+    labels = [part for part in parts if part is not None]
+    return np.concatenate(labels) if len(labels) == len(parts) else None
 
 
-class _Parser:
-    """A parser of one file's blocks, which remembers how the file treats empty last fields."""
+def _chunks(paths: Iterable[Path], id_format: IdFormat | None) -> Iterator[Log]:
+    seen: dict[bool, Path] = {}  # a file with labels, and one without
+    for path in paths:
+        ids, label_reader, first = _IdReader(path, id_format), values.LabelReader(), None
+        for layout, rows in (batch for part in part_files(path) for batch in _batches(part)):
+            seen.setdefault(layout.label is not None, rows.path)
+            if len(seen) > 1:
+                raise InputError(f"{seen[False]} has no label column, but {seen[True]} has one")
+            first = first or layout
+            if layout.header is None and layout.features != first.features:
+                raise InputError(f"{rows.path} needs a header, like the first file in {path}")
+            labels = None
+            if layout.label is not None:
+                labels = label_reader.read(rows.cells(layout.label, layout.label_name))
+            columns = list(map(rows.cells, layout.features, FEATURES))
+            counts = _counts(columns[: len(DENSE_COLUMNS)])
+            yield Log(labels, counts, ids.read(columns[len(DENSE_COLUMNS) :]))
+        if not ids.has_read:
+            raise InputError(f"{path} has no rows")
 
-    def __init__(self, path: Path, layout: LogLayout, id_format: IdFormat | None) -> None:
-        self.path = path
-        self.layout = layout
-        self._id_format = id_format
-        self._reported_id_format = False
-        self._strips_empty_fields = False
-        self._keeps_empty_fields = False
 
-    def parse(self, first_number: int, lines: list[str]) -> Log | None:
-        """Parse a block whose first line has the number given. Returns None if it has no row."""
-        layout = self.layout
-        # Files joined with `cat` repeat their byte-order mark and their header.
-        text = pc.utf8_trim(pa.array(lines, pa.string()), "\n\ufeff\x1a")
-        skipped = _mask(pc.equal(pc.utf8_trim(text, f' "\t{layout.delimiter}'), ""))
-        # With no label or row number, a full line of empty fields may be a row of missing values,
-        # and dropping it would shift every later score.
-        only_inputs = layout.width == len(layout.features)
-        full = pc.count_substring(text, layout.delimiter).to_numpy() >= layout.width - 1
-        if (empty := np.flatnonzero(skipped & full)).size:
-            logger.warning(
-                "warning: %s: %d row(s) from line %d on have only empty fields, and are %s",
-                self.path,
-                empty.size,
-                first_number + empty[0],
-                empty_rows.READ if only_inputs else empty_rows.SKIPPED,
-            )
-        if only_inputs:
-            skipped &= ~full
-        if layout.header is not None:
-            skipped |= _mask(pc.equal(text, layout.header))
-        if skipped.all():
-            return None
-        numbers = first_number + np.flatnonzero(~skipped)
+def _batches(path: Path) -> Iterator[tuple[LogLayout, Rows]]:
+    file = open_file(path)
+    if (layout := find_layout(path, file.first_lines)) is None:
+        return
+    # With no label or row number, a full line of empty fields may be a row of missing values.
+    empty: EmptyLines = "rows" if layout.width == len(FEATURES) else "doubtful"
+    if isinstance(file, ParquetFile):
+        batches = file.rows([*layout.features, layout.label or 0])
+        batches = data_rows(batches, layout.header, layout.width, empty)
+    else:
+        batches = file.rows(layout.delimiter, layout.skip, layout.width, multiline=False)
+        batches = _whole_rows(data_rows(batches, layout.header, layout.width, empty), layout)
+    yield from ((layout, rows) for rows in batches)
 
-        rows = pc.split_pattern(text.filter(~skipped), layout.delimiter)
-        fields = _unquoted(rows.flatten())
-        offsets = rows.offsets.to_numpy()
-        self._check_widths(fields, offsets, numbers, ended=skipped[-1] or lines[-1][-1] == "\n")
 
-        totals = _mask(pc.match_substring_regex(fields.take(offsets[:-1]), TOTALS))
-        if totals.any():
-            raise InputError(f"{self.path}, line {numbers[totals][0]}: remove this row of totals")
-
-        def cells(positions: Sequence[int], names: Sequence[str]) -> _Cells:
-            index = offsets[:-1, None] + np.array(positions)
-            present = pa.array(index.ravel(), mask=(index >= offsets[1:, None]).ravel())
-            return _Cells(fields.take(present).fill_null(""), self.path, numbers, names)
-
-        split = len(DENSE_COLUMNS)
-        return Log(
-            labels=None if layout.label is None else _labels(cells([layout.label], ["label"])),
-            dense=_counts(cells(layout.features[:split], DENSE_COLUMNS), layout.delimiter),
-            ids=self._ids(cells(layout.features[split:], ID_COLUMNS)),
-        )
-
-    def _ids(self, cells: _Cells) -> Int64s:
-        text = pc.if_else(cells.absent(), "0", pc.ascii_lower(cells.text))
-        if not self._reported_id_format:
-            self._reported_id_format = True
-            self._report_id_format(text)
-        plain_hex = _mask(pc.match_substring_regex(text, f"^[0-9a-f]{{1,{_ID_DIGITS}}}$"))
-        if self._id_format is None and not plain_hex.all():
-            cells.refuse(~plain_hex, not_an_id(text[plain_hex.argmin()].as_py(), IdFormat.HEX))
-        id_format = self._id_format or IdFormat.HEX
-        if id_format == IdFormat.HEX and plain_hex.all():
-            ids = _plain_hex_ids(text)
-        else:
-            ids = _any_ids(cells, text, id_format)
-        return ids.reshape(-1, len(ID_COLUMNS))
-
-    def _report_id_format(self, text: pa.Array) -> None:
-        if self._id_format is not None:
-            report_format(self.path, self._id_format)
-        elif _holds_numeric_ids(self.path, self.layout):
-            report_format(self.path, IdFormat.DECIMAL)
-        else:
-            report_format(self.path, IdFormat.HEX)
-            warn_if_doubtful(self.path, IdFormat.HEX, text.unique().to_pylist())
-
-    def _check_widths(self, fields: pa.Array, offsets: Array, numbers: Int64s, ended: bool) -> None:
-        """Refuse a row of the wrong width, though one may gain or lose empty fields at its end.
-
-        `ended` says whether the last row ends in a newline.
-        """
-        layout = self.layout
-        widths = np.diff(offsets)
-        filled = pc.binary_length(fields).to_numpy() > 0
-        ends_empty = ~filled[offsets[1:] - 1]
-        filled_before = np.concatenate([[0], np.cumsum(filled)])
-        row_ends = np.minimum(offsets[:-1] + layout.width, offsets[1:])
-        overflows = filled_before[offsets[1:]] > filled_before[row_ends]
-        short = widths <= max(*layout.features, layout.label or 0)
-        has_no_id = widths <= min(layout.features[len(DENSE_COLUMNS) :])
-        bad = overflows | (short & (ends_empty | has_no_id))
-
+def _whole_rows(batches: Iterable[Rows], layout: LogLayout) -> Iterator[Rows]:
+    """Refuse a row of the wrong width, though one may gain or lose empty fields at its end."""
+    strips_empty_fields = keeps_empty_fields = False
+    for rows in batches:
+        ends_empty = np.zeros(len(rows), bool)
+        for width in np.flatnonzero(np.bincount(rows.widths)).tolist():
+            ends_empty |= (rows.widths == width) & rows.reading({width - 1: ""})
+        short = rows.widths <= max(*layout.features, layout.label or 0)
+        has_no_id = rows.widths <= min(layout.features[len(DENSE_COLUMNS) :])
+        bad = short & (ends_empty | has_no_id)
         # A short last row was cut off if the file's other rows keep their empty fields.
-        short_and_ended = short if ended else short[:-1]
-        self._strips_empty_fields |= bool(short_and_ended.any())
-        self._keeps_empty_fields |= bool(ends_empty.any())
-        cut_off = short[-1] and self._keeps_empty_fields and not self._strips_empty_fields
-        if bad.any() or cut_off:
-            row = int(bad.argmax()) if bad.any() else len(bad) - 1
-            hint = "; the file looks truncated" if row == len(bad) - 1 and not ended else ""
+        strips_empty_fields |= bool((short if rows.ended else short[:-1]).any())
+        keeps_empty_fields |= bool(ends_empty.any())
+        bad[-1] |= short[-1] and keeps_empty_fields and not strips_empty_fields
+        rows.refuse_widths(bad, layout.width)
+        yield rows
+
+
+def _counts(columns: list[Cells]) -> Floats:
+    counts = [values.numbers(cells, grouping_delimiters="\t;|") for cells in columns]
+    matrix = values.side_by_side(counts, len(columns[0]), np.float32)
+    if np.isinf(matrix).any():
+        for cells, column in zip(columns, matrix.T, strict=True):
+            cells.refuse(np.isinf(column), "is too large")
+    return matrix
+
+
+class _IdReader:
+    """The reader of one log's ids, which says in what format it reads them."""
+
+    def __init__(self, path: Path, id_format: IdFormat | None) -> None:
+        self._path, self._given = path, id_format
+        self._warn = warn_once()
+        self.has_read = False
+
+    def read(self, columns: list[Cells]) -> Int64s:
+        used = self._given or self._default(columns)
+        if not self.has_read:
+            self.has_read = True
+            report_format(self._path, used)
+            if self._given is None and used == IdFormat.HEX:
+                first = [replace(c, values=c.values[:_SAMPLE_ROWS]).words() for c in columns]
+                sample = pa.concat_arrays(first).drop_null().unique()
+                warn_if_doubtful(self._path, used, sample.to_pylist())
+        strict = self._given is None and used == IdFormat.HEX
+        ids = [values.integers(self._unsigned(cells), used, strict=strict)[0] for cells in columns]
+        return values.side_by_side(ids, len(columns[0]), np.int64)
+
+    def _default(self, columns: list[Cells]) -> IdFormat:
+        filled = [cells for cells in columns if cells.values.null_count < len(cells)]
+        numeric = [cells for cells in filled if values.is_numeric(cells)]
+        if 0 < len(numeric) < len(filled):
             raise InputError(
-                f"{self.path}, line {numbers[row]}: expected {layout.width} fields but found "
-                f"{widths[row]}, starting {fields[offsets[row]].as_py()[:40]!r}{hint}"
+                f"{numeric[0].path}: column {numeric[0].name} holds numbers and other id columns "
+                "hold text, so its hexadecimal ids may have been read as decimal; save them as "
+                "text, or give --ids hex or --ids decimal"
             )
+        return IdFormat.DECIMAL if numeric else IdFormat.HEX
 
-
-def _mask(flags: pa.Array) -> Array:
-    return np.asarray(flags.to_numpy(zero_copy_only=False))
-
-
-def _unquoted(fields: pa.Array) -> pa.Array:
-    fields = pc.utf8_trim_whitespace(fields)
-    # Quotes go only in pairs: a lone one means a quoted delimiter, and must fail its field's check.
-    quoted = pc.and_(pc.starts_with(fields, '"'), pc.ends_with(fields, '"'))
-    if not pc.any(quoted).as_py():
-        return fields
-    return pc.if_else(quoted, pc.utf8_trim(fields, '" '), fields)
-
-
-def _labels(cells: _Cells) -> Floats:
-    clicked = cells.matching(r"1([.,]0+)?(e[-+]?0+)?|true")
-    cells.refuse(~(clicked | cells.matching(r"0([.,]0+)?(e[-+]?0+)?|false")), "is not 0 or 1")
-    return clicked.astype(np.float32)
-
-
-def _counts(cells: _Cells, delimiter: str) -> Floats:
-    # A decimal comma is safe before one or two digits; before three it may group thousands.
-    number = r"[-+]?(\d+\.?\d*|\.\d+|\d+,\d\d?)(e[-+]?\d+)?"
-    text = cells.filled(number, "nan", "is not a plain number")
-    if delimiter != ",":
-        grouped = cells.matching(r"[-+]?[1-9]\d{0,2}\.\d{3}")
-        cells.refuse(grouped, "may be a fraction or thousands; write counts as plain integers")
-    values: Floats = pc.replace_substring(text, ",", ".").cast(pa.float32()).to_numpy().copy()
-    cells.refuse(np.isinf(values), "is too large")
-    return values.reshape(-1, len(DENSE_COLUMNS))
-
-
-def _plain_hex_ids(text: pa.Array) -> Int64s:
-    # Padded to one length, the strings lie back to back in the array's data buffer.
-    padded = pc.ascii_lpad(text, _ID_DIGITS, "0")
-    packed = binascii.unhexlify(padded.buffers()[2][: len(text) * _ID_DIGITS])
-    return np.frombuffer(packed, ">i8").astype(np.int64)
-
-
-def _any_ids(cells: _Cells, text: pa.Array, id_format: IdFormat) -> Int64s:
-    """Parse the lower-case `text` of some cells, each distinct id once."""
-    encoded = text.dictionary_encode()
-    places = encoded.indices.to_numpy()
-    values = []
-    for place, token in enumerate(encoded.dictionary.to_pylist()):
-        try:
-            values.append(parse_id(token, id_format))
-        except ValueError as error:
-            cells.refuse(places == place, str(error))
-    ids: Int64s = np.array(values, np.uint64).view(np.int64)[places]
-    return ids
+    def _unsigned(self, cells: Cells) -> Cells:
+        """Take int32 numbers for the bit patterns of Criteo's 32-bit ids, unless told a format."""
+        if self._given is not None or cells.values.type != pa.int32():
+            return cells
+        if (cells.values.to_numpy(zero_copy_only=False) < 0).any():
+            self._warn(
+                "%s has negative int32 ids, which are read as unsigned; --ids decimal keeps their "
+                "sign, so give it to every command or to none",
+                self._path,
+            )
+        return replace(cells, values=cells.values.view(pa.uint32()))

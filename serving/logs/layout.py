@@ -1,5 +1,6 @@
 """Where a click log keeps its label, counts and ids, worked out from its first lines."""
 
+import csv
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +15,10 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # in lower ca
 
 TOTALS = r"(?i)^\W*(grand |sub)?(totals?|sum|average)\W*$"  # starts a spreadsheet's last row
 DELIMITERS = "\t,;|"
-LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y")
+CLICKS = "clk"  # a label in some logs, and in others a count
+LABEL_NAMES = ("label", "labels", "click", "clicked", "target", "y", CLICKS)
 SCORE_NAMES = ("score", "scores", "probability", "prob", "prediction", "pred", "y_pred")
 ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")
-_SAMPLE_LINES = 1000
 _ROWS_WITH_A_FULL_ONE = 20  # this many short rows mean absent columns, not stripped empty fields
 SURELY_AN_ID = re.compile(r"(?=.*[a-f])[0-9a-f]{8,16}")
 _NAME = re.compile(r"(?![0-9a-f]{8,16}$)[a-z_].*")
@@ -31,35 +32,46 @@ class LogLayout:
     width: int  # fields in a full row
     label: int | None
     features: tuple[int, ...]  # of I1..I13, then C1..C26
-    header: str | None = None  # the line, without its newline
+    header: list[str] | None = None  # in lower case
     skip: int = 0  # lines before the first row
+    label_name: str = "label"
 
 
-def find_layout(path: Path, lines: Sequence[str]) -> LogLayout:
-    """Work out a log's layout: by the header's names if they are Criteo's, or else by position."""
-    lines = lines[:_SAMPLE_LINES]
+def split_line(line: str, delimiter: str) -> list[str]:
+    """Split one of a file's first lines into lower-case cells, to see what it is."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(line)))
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip().lower() for cell in cells]
+
+
+def find_layout(path: Path, lines: Sequence[str]) -> LogLayout | None:
+    """Work out a log's layout: by the header's names if they are Criteo's, or else by position.
+
+    Returns None if it has no rows.
+    """
     delimiter = max(DELIMITERS, key="".join(lines).count)
-    rows = [[field.strip().strip('"').lower() for field in line.split(delimiter)] for line in lines]
+    rows = [split_line(line, delimiter) for line in lines]
     start = next((n for n, row in enumerate(rows) if any(row) and not _is_title(row)), None)
     if start is None:
         if any(line.strip() for line in lines):
             raise _not_criteo(path, lines)
-        raise InputError(f"{path} has no rows")
+        return None
 
     names: list[str] = []
     header = None
     if _is_header(rows[start]):
-        names, header = rows[start], lines[start].rstrip("\n")
+        names = header = rows[start]
         start += 1
     if any(name.upper() in DENSE_COLUMNS for name in names):
         label, features = _by_name(f"{path}, line {start}", names)
-        return LogLayout(delimiter, len(names), label, features, header, start)
+        label_name = "" if label is None else names[label]
+        return LogLayout(delimiter, len(names), label, features, header, start, label_name)
 
     if header is None and not any(map(any, rows[:start])):
         start = 0  # Lines of only empty fields may be rows, and the parser decides that.
     body = [row for row in rows[start:] if any(row)]
     if not body:
-        raise InputError(f"{path} has no rows")
+        return None
     first = 0  # the first field after any row numbers
     while first < len(names) - len(FEATURES) and names[first] in ROW_NUMBER_NAMES:
         first += 1

@@ -4,13 +4,11 @@ Nothing is ever padded, so rows whose sequences differ in length go into differe
 unbatched model, each line is a whole request, and so is an .npz file.
 """
 
-import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,13 +16,22 @@ from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import natural_key, short_list
 from serving.logs.archive import array_names, is_archive, read_array
-from serving.logs.empty_rows import data_rows
-from serving.logs.ids import IdFormat, warn_if_doubtful
+from serving.logs.cells import Cells
+from serving.logs.ids import IdFormat, default_format
 from serving.logs.layout import LABEL_NAMES, MISSING, ROW_NUMBER_NAMES
-from serving.logs.named_cells import TRUTHS, Shape, TensorColumns, find_columns, size_of
+from serving.logs.lists import holds_lists
+from serving.logs.named_cells import (
+    Shape,
+    TensorColumns,
+    TensorRows,
+    distinct_rows,
+    find_columns,
+    size_of,
+)
 from serving.logs.tabular import Row, TabularFile, header_names
+from serving.logs.values import truths
 from serving.protocol.named import NamedSignature, Tensors, rows_of, take_rows
-from serving.protocol.signature import ANY_SIZE, TEXT
+from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES, TEXT
 
 log = logging.getLogger(__name__)
 
@@ -104,12 +111,12 @@ def _read_columns(
         raise InputError("the model has inputs whose names differ only in case; use an .npz file")
 
     def is_header(names: list[str]) -> bool:
-        found = all(_positions(shapes, names).values())
+        found = len(names) >= len(shapes) and all(_positions(shapes, names).values())
         return found and (
             any(_named_positions(shapes, names).values()) or not _are_values(names, id_format)
         )
 
-    file = TabularFile(path, is_header, null="")
+    file = TabularFile(path, is_header)
     if (header := file.header) is None:
         raise _no_header(file, shapes)
     positions = _positions(shapes, header)
@@ -117,30 +124,31 @@ def _read_columns(
         if not named:
             listing = ", ".join(header[position] for position in positions[name])
             log.info("No column is named %s; reading it from %s, in that order.", name, listing)
-    used = id_format or IdFormat.DECIMAL
-    readers = {
-        t.name: TensorColumns(file, positions[t.name], t.datatype, shapes[t.name], used)
-        for t in signature.inputs
-    }
-    integers = [name for name, reader in readers.items() if reader.dtype.kind in "iu"]
-    if id_format == IdFormat.HEX:
+    integers = [t.name for t in signature.inputs if NUMPY_TYPES[t.datatype].kind in "iu"]
+    samples = (file.sample(position) for name in integers for position in positions[name])
+    used = id_format or default_format(path, list(samples))
+    if used == IdFormat.HEX:
         if not integers:
             raise InputError("--ids hex is for integer inputs, and this model has none")
         log.info("Reading %s as hexadecimal (--ids hex).", short_list(integers, 30))
+    readers = {
+        t.name: TensorColumns(positions[t.name], t.datatype, shapes[t.name], used)
+        for t in signature.inputs
+    }
     read = {position for found in positions.values() for position in found}
     unread = {name: position for position, name in enumerate(header) if position not in read}
     label = next((unread[name] for name in LABEL_NAMES if name in unread), None)
-    text_first = any(t.datatype == TEXT and 0 in positions[t.name] for t in signature.inputs)
-    lines, first = data_rows(file, read, text_first=text_first), 0
-    while block := list(itertools.islice(lines, rows)):
-        if not first and id_format is None:
-            places = [position for name in integers for position in positions[name]]
-            warn_if_doubtful(path, used, (file.cells_of(r)[n] for r in block for n in places))
-        requests = _requests(block, first, readers, batched=signature.batched)
-        yield NamedChunk(requests, None if label is None else _labels(file, block, label))
-        first += len(block)
-    if not first:
-        raise InputError(f"{path} has no rows")
+    text = [n for t in signature.inputs if t.datatype == TEXT for n in positions[t.name]]
+    first = 0
+    for batch in file.batches(read, label, text=text):
+        tensors = {name: reader.read(batch) for name, reader in readers.items()}
+        labels = None if label is None else _labels(batch[label])
+        numbers = np.arange(len(batch[min(read)]))
+        for start in range(0, len(numbers), rows):
+            span = slice(start, start + rows)
+            requests = _requests(tensors, numbers[span], first, batched=signature.batched)
+            yield NamedChunk(requests, None if labels is None else labels[span])
+        first += len(numbers)
 
 
 def _named_positions(shapes: dict[str, Shape], header: Sequence[str]) -> dict[str, list[int]]:
@@ -173,7 +181,7 @@ def _are_values(names: Sequence[str], id_format: IdFormat | None) -> bool:
     """Tell a row from a header, though its values start with letters. C1, C2, ... are names."""
     if id_format == IdFormat.HEX and all(re.fullmatch("[0-9a-f]+", name) for name in names):
         return not find_columns(names[0].rstrip("0123456789"), len(names), names, ())
-    return all(name in (*MISSING, *TRUTHS) for name in names)
+    return all(name in (*MISSING, "true", "false", "0", "1", "0.0", "1.0") for name in names)
 
 
 def _no_header(file: TabularFile, shapes: dict[str, Shape]) -> InputError:
@@ -198,28 +206,30 @@ def _no_header(file: TabularFile, shapes: dict[str, Shape]) -> InputError:
 
 
 def _requests(
-    block: Sequence[Row], first: int, readers: dict[str, TensorColumns], *, batched: bool
+    tensors: dict[str, TensorRows], rows: Int64s, first: int, *, batched: bool
 ) -> list[LoggedRequest]:
-    """Parse rows into one request for each set of shapes or, if unbatched, for each row."""
-    parsed = [[reader.read(row) for reader in readers.values()] for row in block]
-    groups: dict[Any, list[int]] = {}
-    for number, cells in enumerate(parsed):
-        key = tuple(shape for _, shape in cells) if batched else number
-        groups.setdefault(key, []).append(number)
+    """Make one request for each set of shapes in some rows or, if unbatched, for each row."""
+    groups = [rows]
+    if not batched:
+        groups = list(rows[:, None])
+    elif varying := [t.kinds[rows] for t in tensors.values() if len(t.shapes) > 1]:
+        kinds = distinct_rows(varying)
+        groups = np.split(rows[np.argsort(kinds, kind="stable")], np.bincount(kinds).cumsum()[:-1])
+        groups.sort(key=lambda group: int(group[0]))
     requests = []
-    for numbers in groups.values():
-        tensors = {}
-        for place, (name, reader) in enumerate(readers.items()):
-            with np.errstate(over="ignore"):  # The model refuses an infinity, and names its row.
-                array = np.array([parsed[number][place][0] for number in numbers], reader.dtype)
-            shape = parsed[numbers[0]][place][1]
-            tensors[name] = array.reshape((len(numbers), *shape) if batched else shape)
-        requests.append(LoggedRequest(tensors, first + np.array(numbers)))
+    for group in groups:
+        span = slice(int(group[0]), int(group[-1]) + 1)
+        taken = span if span.stop - span.start == len(group) else group  # A slice copies nothing.
+        arrays = {name: tensor.take(taken) for name, tensor in tensors.items()}
+        if not batched:
+            arrays = {name: array[0, ...] for name, array in arrays.items()}
+        requests.append(LoggedRequest(arrays, first + group))
     return requests
 
 
-def _labels(file: TabularFile, block: Sequence[Row], position: int) -> Array | None:
+def _labels(cells: Cells) -> Array | None:
     """Read labels of 0 or 1. A named model may have been trained on others, which go unused."""
-    cells = (file.cells_of(row)[position].lower().replace(",", ".") for row in block)
-    labels = [TRUTHS.get(cell) for cell in cells]
-    return None if None in labels else np.array(labels)
+    if holds_lists(cells):
+        return None
+    labels = truths(cells)
+    return None if np.isnan(labels).any() else labels.astype(bool)

@@ -4,32 +4,26 @@ A tensor is one column of its name, in which a cell may be a list, or a numbered
 its values.
 """
 
-import ast
 import math
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import pyarrow.compute as pc
 
-from embedding_backend.base.arrays import Array
-from embedding_backend.base.errors import InputError
-from serving.logs.ids import IdFormat, parse_id
-from serving.logs.layout import MISSING
-from serving.logs.tabular import Row, TabularFile
+from embedding_backend.base.arrays import Array, Int64s
+from serving.logs import values
+from serving.logs.cells import Cells, contains, mask
+from serving.logs.ids import IdFormat
+from serving.logs.lists import NumberLists, StringLists, holds_lists, ranges
+from serving.logs.tabular import Batch
 from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES, TEXT
 
 Shape = tuple[int, ...]
 
-TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
-_INFINITIES = ("inf", "+inf", "-inf", "infinity", "-infinity")
-_SEPARATOR = re.compile(r"\s*[|^]\s*|,?\s+")
-_THOUSANDS = r"-?[1-9][0-9]{0,2},[0-9]{3}"
-_ONE_FLOAT = r"-?[0-9]+,[0-9]+"
-_LIST_HINT = "put a list in [brackets], or separate it by spaces or |"
-_NUMBER_IN_LIST = re.compile(r"[^\s,\[\]()]+")
-_NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # as NumPy 2 prints the items of a list
-_QUOTED = re.compile(r"""b?'(?:[^'\\]|\\.)*'|b?"(?:[^"\\]|\\.)*\"""")
+_NUMBERED = re.compile(r"[_. \[]?([0-9]+)\]?")
 
 
 def size_of(shape: Shape) -> int | None:
@@ -47,9 +41,12 @@ def find_columns(
     name = name.strip().lower()
     if name in header:
         return [header.index(name)]
-    pattern = re.compile(rf"{re.escape(name)}[_. \[]?([0-9]+)\]?")
-    matches = (None if column in taken else pattern.fullmatch(column) for column in header)
-    found = sorted((int(match[1]), place) for place, match in enumerate(matches) if match)
+    found = sorted(
+        (int(match[1]), place)
+        for place, column in enumerate(header)
+        if column.startswith(name) and column not in taken
+        if (match := _NUMBERED.fullmatch(column, len(name)))
+    )
     numbers = [number for number, _ in found]
     in_sequence = any(numbers == [*range(first, first + len(found))] for first in (0, 1))
     # A single value is never numbered, since C10 is not the first value of C1.
@@ -58,80 +55,91 @@ def find_columns(
     return []
 
 
+@dataclass(frozen=True)
+class TensorRows:
+    """One tensor's values for some rows, which need not all have the same shape."""
+
+    values: Array  # flat, row after row
+    shapes: list[Shape]  # the distinct ones
+    kinds: Int64s  # [rows]: the place of each row's shape among those
+
+    @cached_property
+    def sizes(self) -> Int64s:
+        return np.array([math.prod(shape) for shape in self.shapes], np.int64)[self.kinds]
+
+    @cached_property
+    def _starts(self) -> Int64s:
+        return np.asarray(self.sizes.cumsum() - self.sizes)
+
+    def take(self, rows: Int64s | slice) -> Array:
+        """Return some rows of one shape as [rows, *shape]."""
+        if isinstance(rows, slice):
+            if len(self.shapes) == 1:
+                return self.values.reshape(len(self.kinds), *self.shapes[0])[rows]
+            rows = np.arange(rows.start, rows.stop)
+        shape = self.shapes[self.kinds[rows[0]]]
+        return self.values[ranges(self._starts[rows], self.sizes[rows])].reshape(len(rows), *shape)
+
+
 class TensorColumns:
-    """The reader of one tensor's values in a row, which have the given shape."""
+    """The reader of one tensor's values, which have the given shape in each row."""
 
     def __init__(
         self,
-        file: TabularFile,
         positions: Sequence[int],
         datatype: str,
         shape: Shape,
         id_format: IdFormat = IdFormat.DECIMAL,
     ) -> None:
-        self._file, self.positions, self._id_format = file, positions, id_format
-        self._datatype, self._shape, self._size = datatype, shape, size_of(shape)
-        self.dtype = NUMPY_TYPES[datatype]
-        self._names = [(file.header or [])[position] for position in positions]
-        for name in self._names:
-            if (file.header or []).count(name) > 1:
-                raise InputError(f"{file.path}: the header names {name} more than once")
+        self.positions, self._id_format = positions, id_format
+        self._shape, self._size = shape, size_of(shape)
+        self._is_text, self._dtype = datatype == TEXT, NUMPY_TYPES[datatype]
+        floats = self._dtype.kind == "f"
+        self._lists = (
+            StringLists(self._size) if self._is_text else NumberLists(self._size, floats=floats)
+        )
 
-    def read(self, row: Row) -> tuple[list[Any], Shape]:
-        """Return a row's values, flat, and their shape. An error names the line and the column."""
-        cells = self._file.cells_of(row)
-        own = [cells[position] for position in self.positions]
-        place = 0  # of the cell being parsed, for the error
-        try:
-            if len(own) == 1:
-                tokens, written = self._split(own[0])
-                values = [self._value(token) for token in tokens]
-            else:
-                count = len(own)
-                while self._size is None and count and not own[count - 1]:
-                    count -= 1  # A sequence that is shorter than the columns leaves the last empty.
-                values, written = [], (count,)
-                for place in range(count):
-                    values.append(self._value(own[place]))
-            return values, self._fitted(written)
-        except ValueError as error:
-            raise self._file.refusal(row[0], self._names[place], own[place], error) from error
+    def read(self, batch: Batch) -> TensorRows:
+        """Read a batch's rows. An error names the line and the column."""
+        columns = [batch[position] for position in self.positions]
+        cells = columns[0]
+        if len(columns) > 1:
+            flat, written = self._numbered(columns)
+        elif self._size == 1 and not self._may_be_lists(cells):
+            shape = tuple(1 for _ in self._shape)
+            kinds = np.broadcast_to(np.int64(0), len(cells))
+            return TensorRows(self._values(cells), [shape], kinds)
+        else:
+            lists = self._lists.split(cells)
+            flat = self._values(lists.items)
+            written = lists.sizes[:, None] if lists.shapes is None else lists.shapes
+        kinds = distinct_rows(written.T)
+        shapes = []
+        for row in np.unique(kinds, return_index=True)[1]:
+            try:
+                shapes.append(self._fitted(tuple(n for n in written[row].tolist() if n >= 0)))
+            except ValueError as error:
+                cells.refuse(kinds == kinds[row], str(error))
+        return TensorRows(flat, shapes, kinds)
 
-    def _split(self, cell: str) -> tuple[list[str], Shape]:
-        """Return the text of each value in a cell, and the shape in which they are written."""
-        is_text = self._datatype == TEXT
-        # One string stays text, brackets and all, unless a Parquet file holds it in a list.
-        may_be_list = self._file.is_parquet and self._shape if is_text else True
-        starts = ("['", '["', "[b'", "[[") if is_text else "["
-        if self._size == 1 and not (may_be_list and cell.startswith(starts)):
-            return [cell], ()
-        # A spreadsheet writes -5 as (5), so that is no list.
-        if re.fullmatch(r"\[.*\]|\((.*[,\s].*)?\)", cell, re.DOTALL):
-            array = _bracketed(cell, is_text)
-            return array.reshape(-1).tolist(), array.shape
-        if not cell or (not is_text and cell.lower() in MISSING):
-            return [], (0,)
-        tokens = self._strings(cell) if is_text else self._numbers(cell)
-        return tokens, (len(tokens),)
+    def _may_be_lists(self, cells: Cells) -> bool:
+        """Tell whether single values may be in brackets. One string keeps its brackets."""
+        return holds_lists(cells) or (
+            not self._is_text and cells.is_text and contains(cells.values, "[")
+        )
 
-    def _strings(self, cell: str) -> list[str]:
-        """Split a bare list of strings. A space or a comma separates only if the size says so."""
-        if "|" in cell or not re.search(r"[\s,^]", cell):
-            return cell.split("|")
-        if len(tokens := re.split(r"[\s,^]+", cell)) != self._size:
-            raise ValueError("may be one string or several; use | between them, or a JSON list")
-        return tokens
-
-    def _numbers(self, cell: str) -> list[str]:
-        """Split a bare list of numbers. Its commas may instead be decimal, or mark thousands."""
-        tokens = _SEPARATOR.split(cell)
-        if len(tokens) > 1 or "," not in cell:
-            return tokens
-        if cell.count(",") + 1 != self._size:
-            raise ValueError(f"has a comma; {_LIST_HINT}")
-        if re.fullmatch(_ONE_FLOAT if self.dtype.kind == "f" else _THOUSANDS, cell):
-            raise ValueError(f"may be one number or a list; {_LIST_HINT}")
-        return cell.split(",")
+    def _numbered(self, columns: list[Cells]) -> tuple[Array, Array]:
+        """Read a column for each value. A sequence that is shorter leaves the last ones empty."""
+        rows = len(columns[0])
+        if self._size is not None:
+            matrix = values.side_by_side(list(map(self._values, columns)), rows, self._dtype)
+            return matrix.reshape(-1), np.full((rows, 1), len(columns))
+        filled = np.array([mask(pc.not_equal(cells.text(), "")) for cells in columns])
+        used = np.logical_or.accumulate(filled[::-1])[::-1]
+        matrix = np.empty(used.shape, self._dtype)
+        for place, cells in enumerate(columns):
+            matrix[place, used[place]] = self._values(cells.only(used[place]))
+        return matrix.T[used.T], used.sum(axis=0)[:, None]
 
     def _fitted(self, written: Shape) -> Shape:
         """Give values the tensor's shape. A flat list runs along its last axis of any size."""
@@ -150,54 +158,29 @@ class TensorColumns:
             raise ValueError(f"has {found}, but the model takes {wanted}{hint}")
         return tuple(shape)
 
-    def _value(self, token: str) -> Any:
-        if self._datatype == TEXT:
-            if "\ufffd" in token:
-                raise ValueError("is not UTF-8 text; save the file as UTF-8")
-            return token
-        token = token.lower()
-        if self.dtype.kind == "f":
-            return float(token) if token in _INFINITIES else self._file.number(token)
-        if token in MISSING:
-            raise ValueError("is missing; write the value that stood for that in training")
-        if self.dtype.kind == "b":
-            if token not in TRUTHS:
-                raise ValueError("is not true, false, 0 or 1")
-            return TRUTHS[token]
-        value = parse_id(token, self._id_format)
-        # An unsigned id of 64 bits keeps its bit pattern.
-        if value >> 63 and (token.startswith("-") or self.dtype == np.int64):
-            value -= 1 << 64
-        bits = 8 * self.dtype.itemsize
-        least = -(1 << bits - 1) if self.dtype.kind == "i" else 0
-        if not least <= value < least + (1 << bits):
-            raise ValueError(f"does not fit in {self._datatype}")
-        return value
+    def _values(self, cells: Cells) -> Array:
+        if self._is_text:
+            return values.strings(cells)
+        if self._dtype.kind == "f":
+            with np.errstate(over="ignore"):  # The model refuses an infinity, and names its row.
+                return values.numbers(cells, infinite=True).astype(self._dtype)
+        if self._dtype.kind == "b":
+            truths = values.truths(cells)
+            cells.refuse(np.isnan(truths), "is not true, false, 0 or 1")
+            return truths.astype(bool)
+        integers, missing = values.integers(cells, self._id_format, self._dtype)
+        if missing is not None:
+            cells.refuse(missing, "is missing; write the value that stood for that in training")
+        return integers
 
 
-def _bracketed(cell: str, is_text: bool) -> Array:
-    """Parse a list, maybe nested, as JSON, Python or NumPy writes it, into an array of its text."""
-    if not is_text and re.search("[0-9],[0-9]", cell) and re.search(r"\w\s+[-\w]", cell):
-        raise ValueError("has both commas and spaces between numbers; write a decimal point")
-    items: list[str] = []
-
-    def keep(match: re.Match[str]) -> str:
-        item = ast.literal_eval(match[0]) if is_text else match[0]
-        if isinstance(item, bytes):
-            item = item.decode(errors="replace")
-        # JSON escapes a rare character as two surrogates.
-        items.append(item.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        return "0,"
-
-    try:
-        if is_text:
-            outline = _QUOTED.sub(keep, cell)
+def distinct_rows(columns: Iterable[Array]) -> Int64s:
+    """Number rows from 0, so that those which agree in every column of integers share a number."""
+    numbers = np.zeros(1, np.int64)
+    for column in columns:
+        if column.min() == column.max():
+            numbers = np.broadcast_to(numbers, len(column))
         else:
-            outline = _NUMBER_IN_LIST.sub(keep, _NUMPY_SCALAR.sub(r"\1", cell))
-        # What is left is the brackets, and a 0 for each item. NumPy writes no commas between them.
-        outline = re.sub(r"[\])]", "],", outline.replace("(", "["))
-        outline = re.sub(r",\s*,", ",", outline).rstrip(",")
-        return np.array(items, object).reshape(np.shape(ast.literal_eval(outline)))
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
-        kind = "quoted strings" if is_text else "numbers"
-        raise ValueError(f"is not a list of {kind}, or of lists of one length") from error
+            keys = numbers * (column.max() + 2) + column + 1
+            numbers = np.unique(keys, return_inverse=True)[1]
+    return numbers

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TextIO
@@ -16,7 +16,7 @@ from embedding_backend.formats.source import short_list
 from serving.logs.archive import array_names, is_archive, read_array
 from serving.logs.layout import SCORE_NAMES
 from serving.logs.named_cells import TensorColumns, find_columns, size_of
-from serving.logs.tabular import TabularFile
+from serving.logs.tabular import Batch, TabularFile
 from serving.protocol.named import NamedSignature, NamedTensor
 from serving.protocol.signature import ANY_SIZE, TEXT
 
@@ -141,37 +141,29 @@ def _columns(path: Path, signature: NamedSignature) -> Outputs:
             found = {signature.outputs[0]: next(filter(None, usual), [])}
         return {tensor: columns for tensor, columns in found.items() if columns}
 
-    file = TabularFile(path, lambda header: bool(positions(header)), null="")
+    file = TabularFile(path, lambda header: bool(positions(header)))
     if file.header is None:
         if len(signature.outputs) > 1:
             raise _unnamed(path, signature, "a column")
-        # One column, in which a comma is a decimal comma, and whose name may be any or none.
-        file.header = ["1"]
-        rows = (row for row in file.rows() if any(row[1]))
-        cells = ((n, [file.delimiter.join(row).strip(file.delimiter)]) for n, row in rows)
-        rows = (row for n, row in enumerate(cells) if n or not _is_name(row[1][0]))
         found = {signature.outputs[0]: [0]}
+        batches: Iterable[Batch] = ({0: cells} for cells in file.only_column())
     else:
         found = positions(file.header)
         text = [n for tensor, columns in found.items() if tensor.datatype == TEXT for n in columns]
-        # Empty text is a value, and a blank line has no cells.
-        rows = (row for row in file.rows(text_first=0 in text) if any(row[1]) or (text and row[1]))
+        read = [n for columns in found.values() for n in columns]
+        # Empty text is a value.
+        batches = file.batches(read, text=text, empty_lines="rows" if text else "gaps")
     readers = {}
     for tensor, columns in found.items():
         shape = tensor.shape[signature.batched :]
         if not signature.batched:  # Its lines may be requests or rows.
             shape = (ANY_SIZE,) * max(1, len(shape))
         datatype = "FP64" if tensor.datatype.startswith("FP") else tensor.datatype
-        readers[tensor.name] = TensorColumns(file, columns, datatype, shape)
-    parsed = [[reader.read(row)[0] for reader in readers.values()] for row in rows]
+        readers[tensor.name] = TensorColumns(columns, datatype, shape)
+    parts = [{name: reader.read(batch) for name, reader in readers.items()} for batch in batches]
+    if not parts:
+        raise InputError(f"{path} has no rows")
     return {
-        name: RowValues(
-            np.array([value for row in parsed for value in row[place]], reader.dtype),
-            np.array([len(row[place]) for row in parsed], np.int64),
-        )
-        for place, (name, reader) in enumerate(readers.items())
+        name: RowValues.joined([RowValues(part[name].values, part[name].sizes) for part in parts])
+        for name in readers
     }
-
-
-def _is_name(cell: str) -> bool:
-    return cell.isidentifier() and cell.lower() not in ("nan", "inf", "true", "false")

@@ -1,168 +1,178 @@
-"""Any table that a person saved, as numbered rows of text: delimited, or Parquet."""
+"""Any table that a person or a job saved: delimited text, Parquet, or a folder of either."""
 
-import csv
-import itertools
-import logging
-import math
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import pyarrow.compute as pc
+
 from embedding_backend.base.errors import InputError
-from serving.logs.layout import DELIMITERS, MISSING, TOTALS
-from serving.logs.text import is_parquet, read_blocks
+from embedding_backend.formats.source import natural_key, short_list
+from serving.logs.cells import Cells
+from serving.logs.delimited import DelimitedFile
+from serving.logs.layout import DELIMITERS, split_line
+from serving.logs.parquet import ParquetFile
+from serving.logs.rows import EmptyLines, data_rows
+from serving.logs.text import is_parquet
 
-Row = tuple[int, list[str]]  # a line number, and the cells
-
-log = logging.getLogger(__name__)
+Row = tuple[int, list[str]]  # a line number, and the cells in lower case
+Batch = dict[int, Cells]  # by position in the header
 
 _HEAD_ROWS = 200
-_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_NO_DELIMITER = "\x1f"
+
+
+def part_files(path: Path) -> list[Path]:
+    """Return a folder's files in natural order, or the path itself if it is no folder.
+
+    Spark, Hadoop and Dask start the names of their markers and unfinished work with _ or a dot.
+    """
+    if not path.is_dir():
+        return [path]
+    entries = sorted(path.iterdir(), key=lambda entry: natural_key(entry.name))
+    return [
+        part
+        for entry in entries
+        if not entry.name.startswith(("_", ".")) and entry.suffix != ".crc"
+        for part in part_files(entry)
+    ]
+
+
+def open_file(path: Path) -> DelimitedFile | ParquetFile:
+    return ParquetFile(path) if is_parquet(path) else DelimitedFile(path)
 
 
 class TabularFile:
-    """A delimited or Parquet file, which is read only once so that it may be a pipe.
+    """A table whose columns go by name. In a folder, the first part with rows speaks for all.
 
-    `head` is its first rows. `header` is the names in the first of those that `is_header` accepts,
-    or None. Both `is_header` and `header` get the names in lower case. `null` is the text that
-    stands for Parquet's null.
+    `head` is its first lines. `header` is the names in the first of those that `is_header` accepts,
+    or None. All are in lower case.
     """
 
-    def __init__(
-        self, path: Path, is_header: Callable[[list[str]], bool], null: str = "null"
-    ) -> None:
-        self.path = path
-        self.delimiter = ","
-        self.is_parquet = is_parquet(path)
-        if self.is_parquet:
-            rows = _parquet_rows(path, null)
-        else:
-            lines: Iterator[str] = (line for _, block in read_blocks(path) for line in block)
-            start = list(itertools.islice(lines, _HEAD_ROWS))
-            self.delimiter = max(
-                DELIMITERS, key=lambda d: _delimiter_rank(path, start, d, is_header)
-            )
-            rows = _text_rows(path, itertools.chain(start, lines), self.delimiter)
-        self.head = list(itertools.islice(rows, _HEAD_ROWS))
-        self._rest = rows
-        found = (n for n, (_, cells) in enumerate(self.head) if is_header(header_names(cells)))
-        self._header_at = next(found, -1)
-        self.header = None if self._header_at < 0 else header_names(self.head[self._header_at][1])
+    def __init__(self, path: Path, is_header: Callable[[list[str]], bool]) -> None:
+        self._log, self._is_header = path, is_header
+        self._later = part_files(path)
+        if not self._later:
+            raise InputError(f"{path} has no rows, since it holds no part files")
+        self._open(self._later.pop(0))
+        while self._later and not any(any(cells) for _, cells in self.head[self._skip :]):
+            self._open(self._later.pop(0))
 
-    @property
-    def has_one_column(self) -> bool:
-        """Whether the header is one name, with no delimiter after it."""
-        return self.header is not None and len(self.head[self._header_at][1]) == 1
+    def _open(self, path: Path) -> None:
+        self.path, self._file = path, open_file(path)
+        lines = self._file.first_lines[:_HEAD_ROWS]
+        delimiters = "," if isinstance(self._file, ParquetFile) else DELIMITERS
+        self._delimiter = max(delimiters, key=lambda delimiter: self._rank(lines, delimiter))
+        rows = [split_line(line, self._delimiter) for line in lines]
+        self.head = list(enumerate(rows, self._file.first_number))
+        self._skip = next((n for n, row in enumerate(rows, 1) if self._accepts(row)), 0)
+        self.header = header_names(rows[self._skip - 1]) if self._skip else None
 
-    def rows(self, *, text_first: bool = False) -> Iterator[Row]:
-        """Yield the rows after the header, but for its repeats. A blank line has no cells.
+    def _accepts(self, cells: list[str]) -> bool:
+        return self._is_header(header_names(cells))
 
-        `text_first` says that the first column holds any text, such as "total" or its own name.
+    def _rank(self, lines: list[str], delimiter: str) -> tuple[int, int]:
+        """Rank a delimiter: by the width of the header that it gives, or else by its frequency."""
+        header = next(filter(self._accepts, (split_line(line, delimiter) for line in lines)), [])
+        return len(header), 0 if header else "".join(lines).count(delimiter)
+
+    def sample(self, position: int) -> list[str]:
+        """Return a column's first cells."""
+        cells = (row[position] for _, row in self.head[self._skip :] if position < len(row))
+        name = (self.header or [])[position]
+        return [cell for cell in cells if cell != name]  # The header may be repeated.
+
+    def batches(
+        self,
+        inputs: Collection[int],
+        label: int | None = None,
+        *,
+        text: Collection[int] = (),
+        empty_lines: EmptyLines | None = None,
+    ) -> Iterator[Batch]:
+        """Yield the columns at the positions of some inputs and a label. None is empty.
+
+        The inputs in `text` hold any text. A line of empty fields is a row if every column is an
+        input, unless `empty_lines` says otherwise.
         """
-        warned_of_text = warned_of_quote = False
-        for number, cells in itertools.chain(self.head[self._header_at + 1 :], self._rest):
-            is_header = header_names(cells) == self.header
-            if is_header and not (text_first and self.has_one_column):
-                continue
-            if is_header or (cells and re.match(TOTALS, cells[0])):
-                if not text_first:
-                    raise InputError(f"{self.path}, line {number}: remove this row of totals")
-                if not warned_of_text:
-                    warned_of_text = True
-                    log.warning(
-                        "warning: %s: line %d and any others like it are read as rows; remove "
-                        "them if they are headers or totals",
-                        self.path,
-                        number,
-                    )
-            if not warned_of_quote and (lines := self._joined_rows(cells)):
-                warned_of_quote = True
-                log.warning(
-                    "warning: %s: a quoted cell makes one row of lines %d to %d; if they are "
-                    "several rows, remove the quote",
-                    self.path,
-                    number - lines + 1,
-                    number,
+        header = self.header or []
+        names = {n: header[n] for n in (*inputs, *([] if label is None else [label]))}
+        for name in names.values():
+            if header.count(name) > 1:
+                raise InputError(f"{self.path}: the header names {name} more than once")
+        has_rows = False
+        for part in self._parts():
+            own = part.header or []
+            if unclear := [name for name in names.values() if own.count(name) != 1]:
+                raise InputError(
+                    f"{part.path}: expected a header that names {short_list(unclear, 30)} once, "
+                    f"as {self.path.name} has; a folder must hold only the parts of one log"
                 )
-            yield number, cells
+            places = {n: own.index(name) for n, name in names.items()}
+            usual: EmptyLines = "rows" if len({*inputs}) == len(own) else "doubtful"
+            text_first = any(places[n] == 0 for n in text)
+            for batch in part._read(places, empty_lines or usual, text_first):
+                has_rows = True
+                yield batch
+        if not has_rows:
+            raise InputError(f"{self._log} has no rows")
 
-    def _joined_rows(self, cells: list[str]) -> int:
-        """Count a row's lines if each is as wide as a row, as after a stray quote, or return 0."""
-        if self.is_parquet or not self.header or "\n" not in "".join(cells):
-            return 0
-        lines = self.delimiter.join(cells).split("\n")
-        widths = (line.count(self.delimiter) + 1 for line in lines if line)
-        return len(lines) if min(widths) >= len(self.header) else 0
+    def _parts(self) -> Iterator["TabularFile"]:
+        yield self
+        for path in self._later:
+            part = TabularFile(path, self._is_header)
+            if any(any(cells) for _, cells in part.head):
+                yield part
 
-    def cells_of(self, row: Row) -> list[str]:
-        """Return a row's cells, as many as the header has names. Only empty ones may be extra."""
-        number, cells = row
-        width = len(self.header or ())
-        if len(cells) < width or any(cells[width:]):
-            raise InputError(
-                f"{self.path}, line {number}: expected {width} fields but found {len(cells)}"
+    def _read(
+        self, places: dict[int, int], empty_lines: EmptyLines, text_first: bool
+    ) -> Iterator[Batch]:
+        header = self.header or []
+        if isinstance(self._file, ParquetFile):
+            batches, is_padded = self._file.rows(places.values()), False
+        else:
+            batches = self._file.rows(self._delimiter, self._skip, len(header))
+            # A space is part of a string, unless the header shows that this file pads its fields.
+            names = self._file.first_lines[self._skip - 1].rstrip("\n").split(self._delimiter)
+            is_padded = len(names) > 1 and all(
+                name != name.strip() for name in names[1:-1] or names[1:]
             )
-        return cells[:width]
+        for rows in data_rows(batches, header, len(header), empty_lines, text_first=text_first):
+            if rows.delimiter is not None:
+                rows.refuse_widths(rows.widths < len(header), len(header))
+            batch = {n: rows.cells(place, header[place]) for n, place in places.items()}
+            if is_padded:
+                batch = {
+                    n: replace(cells, values=pc.utf8_trim_whitespace(cells.values))
+                    for n, cells in batch.items()
+                }
+            yield batch
 
-    def number(self, cell: str) -> float:
-        """Parse a cell as a number, or NaN if it is missing. A ValueError says what is wrong."""
-        if cell.lower() in MISSING:
-            return math.nan
-        if not _NUMBER.fullmatch(cell):
-            raise ValueError("is not a plain number")
-        # 1,234 is always ambiguous. So is 1.234 in a file with semicolons, since the locales that
-        # use those write a decimal comma and put points between thousands.
-        if (grouped := _GROUPED.fullmatch(cell)) and (grouped[1] == "," or self.delimiter == ";"):
-            raise ValueError("may be a fraction or thousands; write it without separators")
-        return float(cell.replace(",", "."))
+    def only_column(self) -> Iterator[Cells]:
+        """Yield a table of one column, whose name may be any or none, without its empty lines.
 
-    def refusal(self, number: int, column: str, cell: str, cause: object) -> InputError:
-        """Make the error for a bad cell on line `number`."""
-        return InputError(f"{self.path}, line {number}, column {column}: {cell[:40]!r} {cause}")
+        A line is never split, so a comma may be a decimal one.
+        """
+        name = self.header[0] if self.header else "1"
+        for part in self._parts():
+            file, (number, first) = part._file, next((r for r in part.head if any(r[1])), (0, [""]))
+            if isinstance(file, ParquetFile):
+                if len(first) > 1:
+                    raise InputError(f"{part.path} has several columns, and none named `score`")
+                yield from (rows.cells(0, name) for rows in file.rows([0]))
+                continue
+            is_name = first[0].isidentifier() and first[0] not in ("nan", "inf", "true", "false")
+            skip = part._skip or number * (is_name and not any(first[1:]))
+            for rows in file.rows(_NO_DELIMITER, skip, 1):
+                column = pc.utf8_trim(rows.columns[0], f'{part._delimiter}" ')
+                rows = replace(rows, delimiter=part._delimiter, columns={0: column})
+                for kept in data_rows([rows], part.header, 1, "gaps"):
+                    yield kept.cells(0, name)
 
 
 def header_names(cells: list[str]) -> list[str]:
-    """Return cells as lower-case names, without the empty ones that trailing delimiters make."""
-    names = [cell.lower() for cell in cells]
+    """Return a header's names, without the empty ones that trailing delimiters make."""
+    names = list(cells)
     while names and not names[-1]:
         names.pop()
     return names
-
-
-def _delimiter_rank(
-    path: Path, lines: list[str], delimiter: str, is_header: Callable[[list[str]], bool]
-) -> tuple[int, int]:
-    """Rank a delimiter: by the width of the header that it gives, or else by its frequency."""
-    rows = (cells for line in lines for _, cells in _text_rows(path, [line], delimiter))
-    header = next((cells for cells in rows if is_header(header_names(cells))), [])
-    return len(header), 0 if header else "".join(lines).count(delimiter)
-
-
-def _text_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    # Files joined with `cat` repeat their byte-order mark.
-    cleaned = (line.strip("\ufeff\x1a") for line in lines)
-    # A line of spaces is a blank one, and not an empty cell.
-    cleaned = (line if line.strip(" \n") else "\n" for line in cleaned)
-    reader = csv.reader(cleaned, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield reader.line_num, [cell.strip() for cell in cells]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}") from error
-
-
-def _parquet_rows(path: Path, null: str) -> Iterator[Row]:
-    from serving.logs.parquet import batches  # slow to import, and rarely needed
-
-    number = 0
-    for batch in batches(path):
-        if not number:
-            yield 0, batch.schema.names
-        for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-            number += 1
-            yield number, [null if value is None else _as_text(value) for value in values]
-
-
-def _as_text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -10,6 +10,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from serving.client import Client, ServerError
+from serving.logs.criteo import joined_labels
 from serving.logs.named import LoggedRequest, NamedChunk
 from serving.logs.named_outputs import Outputs, RowValues
 from serving.protocol.named import Tensors
@@ -31,8 +32,7 @@ class NamedScores:
     @classmethod
     def joined(cls, parts: Sequence["NamedScores"]) -> "NamedScores":
         outputs = {n: RowValues.joined([p.outputs[n] for p in parts]) for n in parts[0].outputs}
-        labels = [part.labels for part in parts if part.labels is not None]
-        return cls(outputs, np.concatenate(labels) if len(labels) == len(parts) else None)
+        return cls(outputs, joined_labels([part.labels for part in parts]))
 
     @property
     def rows(self) -> int:

@@ -60,11 +60,14 @@ def _named_batches(
     scorer, layout = engine.named, engine.tables.layout
     assert scorer is not None
 
+    def bags(request: LoggedRequest) -> list[Bags]:
+        return scorer.bags(scorer.check(request.tensors))
+
     def lookups(request: LoggedRequest) -> list[Bags]:
         try:
-            return scorer.bags(request.tensors)
+            return bags(request)
         except InputError as error:
-            raise refusal(path, request, error, lambda part: scorer.bags(part.tensors)) from error
+            raise refusal(path, request, error, bags) from error
 
     for chunk in read_named(path, scorer.signature, id_format, rows):
         if scorer.signature.batched:

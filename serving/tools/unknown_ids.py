@@ -21,6 +21,10 @@ class UnknownIds:
 
     looked_up: Counter[str] = field(default_factory=Counter)
     unknown: Counter[str] = field(default_factory=Counter)
+    # By input, the strings that met a vocabulary, and those that it lacks. With `oov`, their id is
+    # a known one.
+    tokens: Counter[str] = field(default_factory=Counter)
+    oov: Counter[str] = field(default_factory=Counter)
 
     def add(self, features: Sequence[str], counts: Array) -> None:
         """Add each feature's numbers of known and of unknown ids, [F, 2]."""
@@ -30,15 +34,23 @@ class UnknownIds:
 
     def __str__(self) -> str:
         unknown, total = self.unknown.total(), self.looked_up.total()
-        return f"{unknown:,} of {total:,} ids are unknown ({unknown / max(1, total):.1%})"
+        text = f"{unknown:,} of {total:,} ids are unknown ({unknown / max(1, total):.1%})"
+        if tokens := self.tokens.total():
+            oov = self.oov.total()
+            share = f"{oov / tokens:.1%}"
+            text += f", and {oov:,} of {tokens:,} strings are out of vocabulary ({share})"
+        return text
 
     def warn_if_high(self, model: object) -> None:
         """Warn if most of the ids are unknown to `model`, or nearly all of some feature's."""
-        features = [
-            f"{feature} ({self.unknown[feature] / total:.0%})"
-            for feature, total in self.looked_up.items()
-            if total and self.unknown[feature] >= HIGH_FEATURE_SHARE * total
-        ]
+        if inputs := _nearly_all(self.oov, self.tokens):
+            log.warning(
+                "warning: nearly all the strings of %s are out of the vocabulary of %s. Check that "
+                "they are spelt as in training, in case and spaces too.",
+                short_list(inputs, 10),
+                model,
+            )
+        features = _nearly_all(self.unknown, self.looked_up)
         if self.unknown.total() > HIGH_SHARE * self.looked_up.total():
             which = "most of the log's ids"
         elif features:
@@ -51,3 +63,12 @@ class UnknownIds:
             which,
             model,
         )
+
+
+def _nearly_all(missed: Counter[str], totals: Counter[str]) -> list[str]:
+    """List the names that missed nearly always, each with its share."""
+    return [
+        f"{name} ({missed[name] / total:.0%})"
+        for name, total in totals.items()
+        if total and missed[name] >= HIGH_FEATURE_SHARE * total
+    ]

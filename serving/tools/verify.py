@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Floats
-from embedding_backend.base.errors import InputError
+from embedding_backend.base.errors import Error, InputError
+from serving.logs.cells import Cells
+from serving.logs.criteo import joined_labels
 from serving.logs.for_version import read_for_version
 from serving.logs.ids import IdFormat
 from serving.logs.layout import SCORE_NAMES
 from serving.logs.named import LoggedRequest, read_named
 from serving.logs.tabular import TabularFile
+from serving.logs.values import numbers
 from serving.protocol.named import Tensors
 from serving.scoring.engine import Engine
 from serving.tools.named_scores import NamedScores, score_chunks
@@ -51,9 +54,8 @@ def score(folder: Path, log: Path, id_format: IdFormat | None = None) -> Scored:
             rows += len(part)
         bags = engine.tables.layout.bags(chunk.ids, chunk.lengths)
         unknown.add(bags.layout.names, engine.tables.id_counts(bags).sum(axis=0))
-        if chunk.labels is not None:
-            labels.append(chunk.labels)
-    return Scored(np.concatenate(scores), np.concatenate(labels) if labels else None, unknown)
+        labels.append(chunk.labels)
+    return Scored(np.concatenate(scores), joined_labels(labels), unknown)
 
 
 def score_named(
@@ -65,18 +67,27 @@ def score_named(
     assert scorer is not None
 
     def infer(request: LoggedRequest) -> Tensors:
-        outputs = engine.infer(request.tensors)
-        unknown.add(engine.tables.names, scorer.id_counts(request.tensors))
-        return outputs
+        checked = scorer.check(request.tensors)
+        (result,) = scorer.score([checked]).results
+        if isinstance(result, Error):
+            raise result
+        unknown.add(engine.tables.names, scorer.id_counts(checked))
+        return result.outputs
 
     chunks = read_named(log, scorer.signature, id_format)
-    return NamedScores.joined(list(score_chunks(log, chunks, infer))), unknown
+    scores = NamedScores.joined(list(score_chunks(log, chunks, infer)))
+    if (strings := scorer.strings) is not None:
+        for name, encoding in scorer.info.encodings.items():
+            if encoding.vocabulary is not None:
+                unknown.tokens[name] = strings.token_counts[name]
+                unknown.oov[name] = strings.oov_counts[name]
+    return scores, unknown
 
 
 def read_scores(path: Path) -> Array:
     """Read probabilities [n] from a column named `score`, a single column, or a .npy array."""
     if path.suffix != ".npy":
-        return np.fromiter(_listed(path), np.float64)
+        return np.concatenate([np.empty(0), *_listed(path)])
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError) as error:
@@ -89,26 +100,22 @@ def read_scores(path: Path) -> Array:
     return scores
 
 
-def _listed(path: Path) -> Iterator[float]:
+def _listed(path: Path) -> Iterator[Array]:
     """Yield the scores in a delimited or Parquet file."""
     file = TabularFile(path, lambda names: any(name in SCORE_NAMES for name in names))
-    name = next((name for name in SCORE_NAMES if name in (file.header or ())), None)
-    if file.header and file.header.count(name or "") > 1:
-        raise InputError(f"{path}: the header names {name} more than once")
-    for place, row in enumerate(row for row in file.rows() if any(row[1])):
-        number, cells = row
-        if name and file.header and len(file.header) > 1:
-            cell = file.cells_of(row)[file.header.index(name)]
-        else:  # one column, in which a comma is a decimal comma
-            cell = file.delimiter.join(cells).strip(file.delimiter)
-        if not name and place == 0 and cell.isidentifier() and cell.lower() != "nan":
-            continue  # the only column's name
+    header = file.header or []
+    columns: Iterator[Cells]
+    if len(header) > 1:
+        position = next(header.index(name) for name in SCORE_NAMES if name in header)
+        columns = (batch[position] for batch in file.batches([position], empty_lines="gaps"))
+    else:
+        columns = file.only_column()
+    for cells in columns:
         try:
-            value = file.number(cell)
-        except ValueError as error:
-            hint = "" if name else "; several columns need a header that names one `score`"
-            raise file.refusal(number, name or "1", cell, f"{error}{hint}") from error
-        if not 0 <= value <= 1:
-            cause = "is missing" if np.isnan(value) else _OUT_OF_RANGE
-            raise file.refusal(number, name or "1", cell, cause)
-        yield value
+            scores = numbers(cells).astype(np.float64)
+        except InputError as error:
+            hint = "" if header else "; several columns need a header that names one `score`"
+            raise InputError(f"{error}{hint}") from error
+        cells.refuse(np.isnan(scores), "is missing")
+        cells.refuse((scores < 0) | (scores > 1), _OUT_OF_RANGE)
+        yield scores

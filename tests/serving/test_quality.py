@@ -1,11 +1,13 @@
 """AUC and log loss."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from embedding_backend.base.errors import InputError
+from serving import quality
 from serving.quality import auc, log_loss
 
 
@@ -41,3 +43,41 @@ def test_log_loss_of_a_certain_mistake_is_finite():
 def test_unequal_lengths_are_refused(measure):
     with pytest.raises(InputError, match="2 labels but 1 scores"):
         measure([0, 1], [0.5])
+
+
+@pytest.mark.parametrize("kind", ["spread", "narrow", "sorted", "tied"])
+def test_running_figures_are_close_in_bounded_memory(monkeypatch, kind):
+    monkeypatch.setattr(quality, "MOST_SCORES", 2048)
+    rng = np.random.default_rng(0)
+    chances = np.sort(rng.random(200_000)) if kind == "sorted" else rng.random(200_000)
+    labels = rng.random(len(chances)) < chances
+    scores = {
+        "narrow": 0.5 + chances * 1e-9,
+        "tied": np.where(rng.random(len(chances)) < 0.5, chances.round(1), chances),
+    }.get(kind, chances)
+    running = quality.RunningQuality()
+    tracemalloc.start()
+    for start in range(0, len(scores), 500):
+        running.add(labels[start : start + 500], scores[start : start + 500])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < scores.nbytes / 2
+    assert running.auc == pytest.approx(auc(labels, scores), abs=1e-4)
+    assert running.log_loss == pytest.approx(log_loss(labels, scores))
+
+
+@pytest.mark.parametrize(
+    ("labels", "scores"),
+    [
+        ([0, 1, 1, 0], [0.2, 0.2, 0.9, 0.7]),
+        ([1, 1], [0, 1]),
+        ([0, 1], [0, np.nan]),
+        ([], []),
+    ],
+)
+def test_running_figures_are_exact_for_few_scores(labels, scores):
+    running = quality.RunningQuality()
+    running.add(labels[:1], scores[:1])
+    running.add(labels[1:], scores[1:])
+    expected = [auc(labels, scores), log_loss(labels, scores)]
+    np.testing.assert_allclose([running.auc, running.log_loss], expected, rtol=1e-12)

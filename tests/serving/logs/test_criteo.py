@@ -1,11 +1,14 @@
 """Criteo logs, in the forms that people save them in."""
 
+import bz2
 import gzip
+import lzma
 import re
 import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -67,6 +70,11 @@ LABELLED = {
     "bom": TSV.encode("utf-8-sig"),
     "utf-16": TSV.encode("utf-16"),
     "gzip": gzip.compress(TSV.encode()),
+    "two gzip members": gzip.compress(TSV[:99].encode()) + gzip.compress(TSV[99:].encode()),
+    "bzip2": bz2.compress(TSV.encode()),
+    "xz": lzma.compress(CSV.encode("utf-16")),
+    "zstd": pa.compress(TSV.encode(), "zstd", asbytes=True),
+    "clk": CSV.replace("label", "clk"),
     "floats": TSV.replace("260", "260.0").replace("70000", "7e+04"),
     "upper case": CSV.upper(),
     "quoted": text([[f'"{field}"' for field in row] for row in [HEADER, *ROWS]], ","),
@@ -118,7 +126,7 @@ def test_a_stripped_row_as_wide_as_an_unlabelled_one_keeps_its_label(saved):
 def test_an_unlabelled_row_of_empty_fields_keeps_its_place(saved, caplog):
     log = read_log(saved(text([FEATURES[0], [""] * 39, FEATURES[1]])))
     assert log.ids.tolist() == [IDS[0], [0] * 26, IDS[1]]
-    assert "1 row(s) from line 2" in caplog.text
+    assert "line 2 and any others of only empty fields are read as missing" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -154,6 +162,10 @@ REFUSED = {
     "stray first line": ("1\t2\n" + TSV, "line 1: expected 40 fields but found 2"),
     "cut short": (TSV[:-50], "line 3: .* looks truncated"),
     "cut gzip": (gzip.compress(TSV.encode())[:-20], "gzip data is truncated"),
+    "cut bzip2": (LABELLED["bzip2"][:-9], "is truncated or damaged"),
+    "cut xz": (LABELLED["xz"][:-9], "is truncated or damaged"),
+    "cut zstd": (LABELLED["zstd"][:-9], "is truncated or damaged"),
+    "endless row": (TSV * 9 + "1\t" * 5000, "expected 40 fields but found 5001"),
     "parquet": (b"PAR1\x15\x04", "is a Parquet file"),
     "binary": (bytes(range(256)), "is binary data"),
 }
@@ -172,12 +184,12 @@ def test_a_missing_file_is_refused_by_name(tmp_path):
 
 
 def test_chunks_keep_order_and_line_numbers(saved, monkeypatch):
-    monkeypatch.setattr(log_text, "BLOCK_CHARACTERS", 1000)
-    chunks = list(read_chunks(saved(text([HEADER, *ROWS * 20]))))
+    monkeypatch.setattr(log_text, "BLOCK_CHARACTERS", 5000)
+    chunks = list(read_chunks(saved(text([HEADER, *ROWS * 400]))))
     assert len(chunks) > 5
-    assert np.concatenate([chunk.ids for chunk in chunks]).tolist() == IDS * 20
-    with pytest.raises(InputError, match="line 63, column C7"):
-        read_log(saved(text([HEADER, *ROWS * 20, *changed("C7", "?")])))
+    assert np.concatenate([chunk.ids for chunk in chunks]).tolist() == IDS * 400
+    with pytest.raises(InputError, match="line 1203, column C7"):
+        read_log(saved(text([HEADER, *ROWS * 400, *changed("C7", "?")])))
 
 
 def test_several_logs_are_joined_in_order(saved):

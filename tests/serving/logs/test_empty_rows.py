@@ -19,8 +19,11 @@ def items(tmp_path):
             pq.write_table(pa.table(content), path)
         else:
             path.write_bytes(content.encode())
-        (log,) = read_for_model(path, [LogColumns(features)], 0)
-        return [row[:size].tolist() for row, size in zip(log.ids, log.lengths[:, 0], strict=True)]
+        return [
+            row[:size].tolist()
+            for log in read_for_model(path, [LogColumns(features)], 0)
+            for row, size in zip(log.ids, log.lengths[:, 0], strict=True)
+        ]
 
     return read
 
@@ -106,4 +109,4 @@ def test_a_criteo_log_keeps_an_empty_first_row(tmp_path):
 def test_a_labelled_criteo_log_names_the_empty_line_that_it_skips(tmp_path, caplog):
     (tmp_path / "log").write_text(f"1,{CRITEO}{',' * 39}\n0,{CRITEO}")
     assert read_log(tmp_path / "log").labels.tolist() == [1, 0]
-    assert "from line 2 on have only empty fields, and are skipped" in caplog.text
+    assert "line 2 and any others of only empty fields are skipped" in caplog.text

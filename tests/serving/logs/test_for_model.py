@@ -53,7 +53,7 @@ def test_a_parquet_log_reads_as_the_text_does(tmp_path, monkeypatch, form):
     ("ids", "cause"),
     [
         ([123, *RAW[1:]], "column C1 holds numbers and other id columns hold text"),
-        ([1e30, *VALUES[1:]], "column C1 holds floating-point numbers that are not exact"),
+        ([1e30, *VALUES[1:]], "line 1, column C1: .* loses an id's last digits"),
         ([pa.array(["a", "b", "xyz"]), *RAW[1:]], "line 3, column C1: 'xyz'"),
     ],
 )
@@ -101,6 +101,12 @@ FORMS = {
     "signed and 0x": CSV.replace("18446744073709551615", "-1").replace(",7,", ",0X7,"),
     "list": CSV.replace("3 4", '"[3, 4]"'),
     "bars": CSV.replace("3 4", "3|4"),
+    "carets": CSV.replace("3 4", "3^4"),
+    "commas in a bag": CSV.replace("3 4", '"3,4"'),
+    "numpy": CSV.replace("3 4", '"[ 3\n  4]"'),
+    "numpy 2 scalars": CSV.replace("3 4", '"[np.int64(3), np.int64(4)]"'),
+    "list of strings": CSV.replace("3 4", "\"['3', '4']\""),
+    "clk": CSV.replace("label", "clk"),
     "parquet": pa.table(
         {"seen": [[3, 4], None], "user": [-1, 7], "age": [260, -1], "price": [2.5, None]}
         | {"click": [True, False]}
@@ -143,7 +149,7 @@ def test_a_bad_log_is_refused_with_its_line(read, content, cause):
 def test_a_number_in_brackets_may_be_a_negative_one(read, caplog):
     (log,) = read('user\n"(5,)"\n(7)\n', LogColumns(("user",)), dense=0)
     assert log.ids.tolist() == [[5], [7]]
-    assert "line 3: (7) is read as a bag of one id" in caplog.text
+    assert "line 3, column user: '(7)' is read as a bag of one id" in caplog.text
 
 
 def test_unnamed_dense_values_are_the_columns_left_over(read):
@@ -151,6 +157,23 @@ def test_unnamed_dense_values_are_the_columns_left_over(read):
     assert read("id,x10,user,x9\n0,1,2,3\n", columns)[0].dense.tolist() == [[3, 1]]
     with pytest.raises(InputError, match=r"takes 2 dense values.*`columns` under \[dense\]"):
         read("a,b,user,c\n0,1,2,3\n", columns)
+
+
+def test_clk_may_be_a_dense_value_or_a_count(read, caplog):
+    (log,) = read("user,age,clk\n7,30,1\n", LogColumns(("user",)))
+    assert (log.dense.tolist(), log.labels) == ([[30, 1]], None)
+    (log,) = read(CSV.replace("label", "clk").replace("\n0,", "\n5,"))
+    assert log.labels is None
+    assert "line 3, column clk: '5' is not 0 or 1, so it is no label" in caplog.text
+
+
+@pytest.mark.parametrize("cell", ["1,234", "12,345,678"])
+def test_commas_that_may_mark_thousands_join_a_bag_only_beside_a_sure_one(read, cell):
+    columns = LogColumns(("user",))
+    with pytest.raises(InputError, match=r"line 3, column user: .* may be one number or a list"):
+        read(f"user\tx\n5\t\n{cell}\t\n", columns, dense=0)
+    (log,) = read(f"user\tx\n5,67\t\n{cell}\t\n", columns, dense=0)
+    assert log.ids[1].tolist() == [int(part) for part in cell.split(",")]
 
 
 def test_chunks_keep_every_row_in_order(read, monkeypatch):

@@ -105,7 +105,7 @@ def test_ids_have_64_bits_in_either_format(first_bags, model):
         ("trained", None, "1230.0", "give --ids decimal"),
         ("any", "hex", "1" * 17, "give --ids decimal"),
         ("trained", "decimal", str(2**64), "does not fit in 64 bits"),
-        ("any", None, "1^2", "separated by spaces or"),
+        ("any", None, "1;2", "separated by spaces or"),
     ],
 )
 def test_an_id_in_another_format_is_refused_with_the_fix(first_bags, model, ids, value, cause):
