@@ -78,6 +78,7 @@ def serve(
     """
     from serving.protocol.options import parse_parameters
     from serving.supervisor.server import Server
+    from serving.supervisor.version_choice import version_list
 
     given = {"cache": cache, "host_cache": host_cache, "threads": threads, "on_outage": on_outage}
     parameters = _parse_assignments(assignments or [])
@@ -105,7 +106,9 @@ def serve(
     )
     # Ctrl-C and SIGTERM are how a server is meant to end.
     with contextlib.suppress(KeyboardInterrupt, SystemExit), Server(repository, settings) as server:
-        out.print(f"Ready: {', '.join(server.models)}")
+        settings = server.settings
+        served = (f"{name} ({version_list(numbers)})" for name, numbers in server.models.items())
+        out.print(f"Ready: {', '.join(served)}")
         out.print(f"  HTTP     {settings.address(http_port)}")
         out.print(f"  gRPC     {settings.address(grpc_port)}{' (TLS)' if settings.tls else ''}")
         out.print(f"  metrics  http://{settings.address(metrics_port)}/metrics")

@@ -50,6 +50,7 @@ class Backend:
     pid: int
     file: Path
     fault: str | None  # such as "has died"
+    finished_until: float = 0.0  # Every batch that began before this time has ended.
 
     def __str__(self) -> str:
         return f"model {self.model} version {self.version} (process {self.pid}) {self.fault}"
@@ -148,7 +149,8 @@ def backends(folder: Path, stall_seconds: float = STALL_SECONDS) -> list[Backend
             fault = f"has been frozen for {silence:.0f} s"
         elif batch_started != _IDLE and beat - batch_started > stall_seconds:
             fault = f"has been stuck in one batch for {beat - batch_started:.0f} s"
-        found.append(Backend(model, version, pid, path, fault))
+        finished_until = beat if batch_started == _IDLE else batch_started
+        found.append(Backend(model, version, pid, path, fault, finished_until))
     return found
 
 

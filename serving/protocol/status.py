@@ -4,6 +4,7 @@
 | models.json | the supervisor | probes, the copy from S3 | which versions are being served |
 | lacking.json | the supervisor | the readiness probe | which models it has never served |
 | PID.failed | a backend | the supervisor | why a version did not load |
+| PID.stop | the supervisor | a backend | to save its hot set, and then remove this file |
 | PID-*.beat | a backend | the supervisor, probes | that it is making progress; see `heartbeat` |
 
 Probes import this module, so it uses the standard library only.
@@ -73,6 +74,11 @@ def publish_served_versions(
 def withdraw_served_versions(folder: Path) -> None:
     for name in (_SERVED_MODELS, _LACKING_MODELS):
         (folder / name).unlink(missing_ok=True)
+
+
+def stop_notice(folder: Path, pid: int) -> Path:
+    """Return the file that tells a backend that it is about to be killed."""
+    return folder / f"{pid}.stop"
 
 
 @contextlib.contextmanager

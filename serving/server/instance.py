@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,13 @@ from embedding_backend.base.resources import cpu_limit
 from embedding_backend.remote.client.url import STORE
 from serving.protocol.options import ModelOptions, parse_parameters
 from serving.protocol.settings import config_parameters, instance_count
+from serving.protocol.status import status_folder, stop_notice
 from serving.scoring.engine import Engine
 
 log = logging.getLogger(__name__)
 
 HOT_SET_SECONDS = 300  # between saves, since a new replica starts while the old ones still run
+NOTICE_SECONDS = 0.25  # between looks for the supervisor's notice of a stop
 DELTA_SECONDS = 0.2  # between polls for a new delta
 
 
@@ -64,10 +67,21 @@ class Instance:
             self.engine.tables.refresh()
 
     def _keep_saving(self) -> None:
-        closing = False
-        while self._hot_set is not None and not closing:
-            closing = self._closing.wait(HOT_SET_SECONDS)
-            try:
+        """Save the hot set now and then, when the version is unloaded, and before a stop."""
+        folder, saved, closing = status_folder(), time.monotonic(), False
+        notice = folder and stop_notice(folder, os.getpid())
+        while not closing:
+            closing = self._closing.wait(NOTICE_SECONDS)
+            if notice and notice.exists():
+                self._save()
+                notice.unlink(missing_ok=True)
+            elif closing or time.monotonic() - saved >= HOT_SET_SECONDS:
+                self._save()
+                saved = time.monotonic()
+
+    def _save(self) -> None:
+        try:
+            if self._hot_set is not None:
                 self.engine.tables.save_hot_set(self._hot_set)
-            except OSError as error:
-                log.warning("the hot set was not saved to %s: %s", self._hot_set, error.strerror)
+        except OSError as error:
+            log.warning("the hot set was not saved to %s: %s", self._hot_set, error.strerror)

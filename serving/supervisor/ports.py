@@ -7,14 +7,18 @@ interface, and the supervisor serves them on the metrics port, with its own.
 import contextlib
 import ipaddress
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 
 from embedding_backend.base.errors import InputError
 from serving.protocol.settings import Settings
 
 LOOPBACK = "127.0.0.1"
+
+_TCP_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
+_ESTABLISHED = "01"  # as those write it
 
 
 def free_ports(count: int) -> list[int]:
@@ -52,6 +56,18 @@ def private_port(settings: Settings) -> Iterator[int]:
         yield port
 
 
+def with_numeric_host(settings: Settings) -> Settings:
+    """Resolve the host, since Triton takes only an address. A name's IPv4 address comes first."""
+    try:
+        found = socket.getaddrinfo(settings.host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        raise InputError(
+            f"--host {settings.host!r} is neither an address nor a known name; give no port with it"
+        ) from error
+    *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return replace(settings, host=str(address[0]))
+
+
 def address_family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
@@ -84,9 +100,11 @@ def check_ports(settings: Settings, *, metrics: bool = True) -> None:
 
 def address_flags(settings: Settings, private_metrics_port: int) -> list[str]:
     """Return the flags that tell Triton where to listen."""
-    grpc_host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    http_host = grpc_host = settings.host
+    if address_family(settings.host) == socket.AF_INET6:
+        http_host, grpc_host = f"ipv6:{settings.host}", f"[{settings.host}]"
     return [
-        f"--http-address={settings.host}",
+        f"--http-address={http_host}",
         f"--http-port={settings.http_port}",
         f"--grpc-address={grpc_host}",
         f"--grpc-port={settings.grpc_port}",
@@ -108,8 +126,17 @@ def triton_is_ready(settings: Settings, private_metrics_port: int) -> bool:
             return False
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def connections_with_unsent_data(local_ports: Collection[int]) -> set[tuple[str, str]]:
+    """Return both ends of each connection to some ports whose caller has not yet taken it all."""
+    found = set()
+    for table in filter(Path.exists, _TCP_TABLES):
+        for line in table.read_text().splitlines()[1:]:
+            _, local, remote, state, queues, *_ = line.split()
+            port, unsent = int(local.rpartition(":")[2], 16), int(queues.partition(":")[0], 16)
+            if state == _ESTABLISHED and port in local_ports and unsent:
+                found.add((local, remote))
+    return found
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

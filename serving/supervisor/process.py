@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from embedding_backend.base.errors import Error
@@ -22,7 +22,6 @@ from serving.supervisor.load_errors import LoadError, failure_in_log
 _FATAL = re.compile(r"error while loading shared libraries|Fatal Python error|stub: .*not found")
 # Such a line repeats the cause of a load failure, with a traceback.
 _REPEATED_FAILURE = "Failed to create instance"
-_AFTER_DRAIN_SECONDS = 3  # for the backends to save their hot sets
 
 
 class TritonProcess:
@@ -93,27 +92,16 @@ class TritonProcess:
         frozen = seconds > heartbeat.IDLE_SILENCE_SECONDS
         return [f"Triton has been frozen for {seconds:.0f} s"] if frozen else []
 
-    def stop(self, grace_seconds: float = 0, drained: Callable[[], bool] = lambda: False) -> None:
-        """Give Triton `grace_seconds` to end, then kill its group and remove its shared memory.
-
-        The wait is cut short once `drained` says that Triton has nothing left to do.
-        """
+    def kill(self) -> None:
+        """Kill Triton and its backends, and remove their shared memory."""
         self.ready = False
-        try:
-            self._triton.terminate()
-            deadline = time.monotonic() + grace_seconds
-            while self._triton.poll() is None and time.monotonic() < deadline:
-                if drained():
-                    deadline = min(deadline, time.monotonic() + _AFTER_DRAIN_SECONDS)
-                time.sleep(0.02)
-        finally:  # a second Ctrl-C only cuts the wait short
-            self._kill_group()
-            self._triton.wait()
-            self._output_thread.join(2)  # the pipe closes when the last stub has gone
-            with contextlib.suppress(ChildProcessError):
-                while True:  # a container's first process inherits the stubs
-                    os.waitpid(-self._group_leader.pid, 0)
-            cleanup.remove_regions(self._scratch)
+        self._kill_group()
+        self._triton.wait()
+        self._output_thread.join(2)  # the pipe closes when the last stub has gone
+        with contextlib.suppress(ChildProcessError):
+            while True:  # a container's first process inherits the stubs
+                os.waitpid(-self._group_leader.pid, 0)
+        cleanup.remove_regions(self._scratch)
 
     def _kill_group(self) -> None:
         if self._group_leader.returncode is None:  # Once reaped, its pid may be reused.

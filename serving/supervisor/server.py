@@ -25,6 +25,7 @@ from serving.protocol.settings import Settings
 from serving.supervisor import cleanup, ports
 from serving.supervisor.binary import find_triton
 from serving.supervisor.control import Control
+from serving.supervisor.drain import Drain
 from serving.supervisor.load_errors import LoadError
 from serving.supervisor.metrics_port import MetricsPort, metrics_page
 from serving.supervisor.port_check import PortCheck
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 START_SECONDS = 1800  # warming a large cache from a slow disk takes minutes
 DRAIN_SECONDS = 30  # for requests in flight, on SIGTERM
-INTERRUPT_SECONDS = 3  # on Ctrl-C: an idle keep-alive client would use up the whole drain
+INTERRUPT_SECONDS = 3  # the same, on Ctrl-C
 POLL_SECONDS = 0.5
 MAX_FAILURES = 5  # of Triton, in a row
 # Triton never frees a backend that died under load, which costs it 36 threads and a descriptor.
@@ -53,7 +54,7 @@ class Server:
     """A supervised Triton. Entering returns once every model is warm; leaving stops it."""
 
     def __init__(self, repository: Path, settings: Settings) -> None:
-        self.settings = settings
+        self.settings = ports.with_numeric_host(settings)
         self._repository = repository
         self._admin_key = settings.admin_key or secrets.token_hex(16)
         self._process: TritonProcess | None = None
@@ -92,9 +93,7 @@ class Server:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._grace_seconds = INTERRUPT_SECONDS
-        if kind is SystemExit:
-            self._grace_seconds += DRAIN_SECONDS
+        self._grace_seconds = DRAIN_SECONDS if kind is SystemExit else INTERRUPT_SECONDS
         self._cleanup.close()
 
     def wait(self) -> None:
@@ -127,7 +126,6 @@ class Server:
             "--model-control-mode=explicit",
             "--load-model=*",
             "--strict-readiness=false",  # or one failed load would leave it unready for good
-            f"--exit-timeout-secs={DRAIN_SECONDS}",
             f"--backend-config=python,shm-region-prefix-name={cleanup.region_prefix(scratch)}",
             "--disable-auto-complete-config",  # which would start each backend twice
             "--log-info=false",
@@ -317,15 +315,24 @@ class Server:
             self._port_check.close()
         process, self._process = self._process, None
         if process:
-            process.stop(grace_seconds if process.ready else 0, self._is_drained)
+            try:
+                if grace_seconds and process.ready and not process.faults():
+                    self._drain(grace_seconds)
+            finally:  # A second Ctrl-C only cuts the wait short.
+                process.kill()
         self._lost_backends = 0
         heartbeat.forget_dead(self._status_folder)
         status.take_load_failures(self._status_folder)  # These would be taken for the next run's.
 
-    def _is_drained(self) -> bool:
-        """Whether a stopping Triton waits only for dead or faulty backends, which never answer."""
-        running = heartbeat.backends(self._status_folder, self._stall_seconds)
-        return bool(running or self._lost_backends) and all(backend.fault for backend in running)
+    def _drain(self, seconds: int) -> None:
+        request_ports = (self.settings.http_port, self.settings.grpc_port)
+        Drain(
+            self._status_folder,
+            self._stall_seconds,
+            self._private_metrics_port,
+            request_ports,
+            self.models,
+        ).run(seconds)
 
     def _close(self) -> None:
         self._closing.set()

@@ -1,6 +1,6 @@
 """Which versions of a model to serve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class VersionChoice:
     model: Path
     config: str | None  # None for another backend's model, which Triton gets as it is
     versions: tuple[VersionFolder, ...]  # newest first
+    pinned: bool = False
 
 
 def choose(
@@ -78,4 +79,8 @@ def choose(
     if not chosen:
         reasons.append(FormatError(f"{model} has no version that its version_policy names"))
         raise reasons[0]
-    return VersionChoice(model, config, tuple(chosen)), reasons
+    return VersionChoice(model, config, tuple(chosen), pinned is not None), reasons
+
+
+def version_list(numbers: Iterable[int]) -> str:
+    return f"version {', '.join(map(str, numbers))}"

@@ -11,6 +11,7 @@ import contextlib
 import logging
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from embedding_backend.base.errors import Error, NotPushed, StoreError
@@ -20,7 +21,7 @@ from serving.supervisor.control import Control, Interrupted
 from serving.supervisor.load_errors import LoadError
 from serving.supervisor.triton_repository import TritonRepository
 from serving.supervisor.version_checks import VersionChecks
-from serving.supervisor.version_choice import VersionChoice, VersionFolder, choose
+from serving.supervisor.version_choice import VersionChoice, VersionFolder, choose, version_list
 
 log = logging.getLogger(__name__)
 
@@ -177,6 +178,8 @@ class WatchedModel:
         choice = self._choose()
         if choice.versions == (old.versions if old else ()):
             self.passes_over = bool(self._reasons)
+            if old and old.pinned != choice.pinned:  # The next swap's line tells by this.
+                self._last_served = replace(old, pinned=choice.pinned)
             return
         # While a model of ours is being deleted, it may look like another backend's.
         if not choice.versions or (old and old.config and not choice.config):
@@ -186,7 +189,7 @@ class WatchedModel:
         if self._swap_lock.acquire(blocking=False):
             try:
                 if self._load(choice, control):
-                    log.info("%s", self._state())
+                    log.info("%s%s", self._state(), _replacing(old, choice))
             finally:
                 self._swap_lock.release()
 
@@ -263,7 +266,7 @@ class WatchedModel:
     def _state(self) -> str:
         if not self.versions:
             return f"model {self.name} is not served"
-        return f"model {self.name} serves version {', '.join(map(str, self.versions))}"
+        return f"model {self.name} serves {version_list(self.versions)}"
 
     def _log_reasons(self) -> None:
         """Log the reasons that were not there at the last call."""
@@ -271,3 +274,14 @@ class WatchedModel:
             if reason not in self._warned:
                 log.warning("warning: %s", reason)
         self._warned = set(self._reasons)
+
+
+def _replacing(old: VersionChoice | None, new: VersionChoice) -> str:
+    """Say which versions a swap replaced, and what a pin had to do with it."""
+    gone = (
+        [version.number for version in old.versions if version not in new.versions] if old else []
+    )
+    text = f" in place of {version_list(gone)}" if gone else ""
+    if new.pinned:
+        return f"{text}, since it is pinned"
+    return f"{text}, since the pin was released" if old and old.pinned else text

@@ -124,7 +124,7 @@ def test_each_fault_of_a_backend_reloads_its_own_model_only(gate, repository):
             ):
                 client.predict(*REQUEST)
         assert "restarting" not in server.log.read_text()
-        server.process.terminate()  # Triton alone would wait for the backends that it has lost.
+        server.process.terminate()  # The backends that Triton has lost do not hold up the stop.
         assert server.process.wait(DRAIN_SECONDS) == 0
 
 
@@ -159,7 +159,7 @@ def test_bad_models_do_not_stop_the_start_but_fail_the_probe(repository):
         log = server.log.read_text()
         assert "dense.onnx is missing; model ads is not served" in log
         assert "did not load: a model has no parameter 'cahce'" in log
-        assert "Ready: steady\n" in log
+        assert "Ready: steady (version 1)\n" in log
         assert [server.is_ready(name) for name in ("ads", "steady", "typo")] == [False, True, False]
         assert 'ctrserve_model_up{model="ads"} 0.0' in server.scrape()
         assert "has not been able to load ads, typo" in probe()
@@ -187,7 +187,7 @@ def test_configs_that_only_triton_refuses_do_not_stop_the_start(repository):
         (repository / name / "config.pbtxt").write_text(config)
     with serve(repository) as server:
         log = server.log.read_text()
-        assert "Ready: steady\n" in log
+        assert "Ready: steady (version 1)\n" in log
         assert "model ads did not load: unexpected directory name 'ads' for model 'copied'" in log
         assert "model foreign did not load: failed to read text proto" in log
         assert "model on ads did not load: it contains models that are not available" in log

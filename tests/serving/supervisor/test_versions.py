@@ -82,7 +82,7 @@ def test_swaps_a_bad_version_and_a_rollback_fail_no_request(model, originals):
             shutil.copytree(originals[1], model / "2", ignore=shutil.ignore_patterns("*.onnx"))
             server.wait_for("2/dense.onnx is missing")
             shutil.copy(originals[1] / "dense.onnx", model / "2")
-            server.wait_for("model ads serves version 2")
+            server.wait_for("model ads serves version 2 in place of version 1\n")
             assert which(client) == 1
 
             add(originals[0], model / "3", loads=False)
@@ -91,7 +91,7 @@ def test_swaps_a_bad_version_and_a_rollback_fail_no_request(model, originals):
             assert server.is_ready()
 
             assert "to version 1" in ctrserve("rollback", model, "--to=1").stdout
-            server.wait_for("model ads serves version 1")
+            server.wait_for("ads serves version 1 in place of version 2, since it is pinned")
             assert which(client) == 0
 
             add(model, model.with_name("other"))
