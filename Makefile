@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Development pins one torch; the package itself accepts a range.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-quick lint bench bench-store gpu-check install-check
+.PHONY: demo test test-quick lint bench bench-store gpu-check cluster-check install-check
 
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
@@ -48,6 +48,11 @@ install-check: $(VENV)/.installed
 		"$$work/venv/bin/pip" install --quiet --no-compile "ctrserve[loadtest] @ $$source"; \
 		$(BIN)/python -m tests.support.installed "$$work"; \
 	done
+
+# On the cluster of the current KUBECONFIG, in a namespace of its own. See docs/deployment.md.
+cluster-check:
+	$(PYTHON) -m loadtests.cluster --image '$(IMAGE)' --s3-url '$(S3_URL)' \
+		--s3-endpoint '$(S3_ENDPOINT)' --storage-class '$(STORAGE_CLASS)'
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -111,7 +111,7 @@ spec:
             timeoutSeconds: {{ add $stall 10 }}
             failureThreshold: 3
           lifecycle:
-            # Triton refuses connections from SIGTERM on, so wait for the Services to drop the pod.
+            # The server closes its connections soon after SIGTERM, so wait for the Services to drop the pod.
             preStop:
               sleep:
                 seconds: 10

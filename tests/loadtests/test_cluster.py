@@ -1,0 +1,42 @@
+"""The cluster check's callers, on a local server. The check itself needs a cluster with a node."""
+
+import subprocess
+import sys
+
+import pytest
+
+from loadtests.cluster.callers import Callers
+from loadtests.cluster.model import Repository
+from tests.support.servers import eventually, serve
+
+
+@pytest.mark.server
+def test_callers_count_replies_that_are_wrong_or_fail(tmp_path):
+    repository = Repository(tmp_path / "repo", "", "")
+    repository.add_version(1)
+    with serve(tmp_path / "repo") as server:
+        callers = Callers(server.http, server.grpc, 1)
+        try:
+            callers.settle()
+            tally = callers.take_tally()
+            assert (tally.requests >= 40, tally.failed, tally.wrong) == (True, 0, 0)
+            repository.add_delta(2)  # The callers have not been told.
+            eventually(lambda: callers.take_tally().wrong)
+            server.process.terminate()
+            causes = eventually(lambda: callers.take_tally().causes)
+            assert all("UNAVAILABLE" in cause for cause in causes)
+        finally:
+            callers.stop()
+
+
+def test_the_check_needs_no_package_and_asks_for_a_tagged_image():
+    command = [
+        sys.executable,
+        "-S",
+        "-m",
+        "loadtests.cluster",
+        "--image",
+        "localhost:5000/ctrserve",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.split()[-1]) == (1, "IMAGE=REPOSITORY:TAG")
