@@ -3,6 +3,7 @@
 This module imports nothing, so that `--help` can list the formats without loading their readers.
 """
 
-FRAMEWORKS = ("hugectr", "sok", "tfra", "deeprec", "paddle", "mindspore")
+FRAMEWORKS = ("hugectr", "sok", "tfra", "deeprec", "paddle", "mindspore", "dynamicemb")
 CONTAINERS = ("npy", "safetensors", "parquet")  # general files, which any program may write
-TABLE_FORMATS = (*FRAMEWORKS, *CONTAINERS)
+PYTORCH = "pytorch"  # detected last, since a checkpoint often lies beside tables made from it
+TABLE_FORMATS = (*FRAMEWORKS, *CONTAINERS, PYTORCH)

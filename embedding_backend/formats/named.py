@@ -89,7 +89,7 @@ def find(
         is_unique = list(stems.values()).count(table_stem) == 1
         name = (table_stem or default_name) if is_unique else matrix
         is_layer = matrix.endswith("weight") and matrix.removesuffix("weight") + "bias" in arrays
-        yield FoundTable(name, partial(table, name, matrix), auxiliary=is_layer)
+        yield FoundTable(name, partial(table, name, matrix), auxiliary=is_layer, arrays=(matrix,))
 
 
 def _table_stem(matrix: str) -> str:

@@ -34,7 +34,14 @@ class TablePart:
 
 
 def headerless_part(
-    keys: Path, values: Path, key_dtype: DType, value_dtype: DType, width: int | None, skip: int = 0
+    keys: Path,
+    values: Path,
+    key_dtype: DType,
+    value_dtype: DType,
+    width: int | None,
+    skip: int = 0,
+    *,
+    keys_assumed: bool = True,
 ) -> TablePart | None:
     """Describe a file of keys and one of values, each a bare array after `skip` bytes.
 
@@ -42,7 +49,8 @@ def headerless_part(
     """
     key_bytes, value_bytes = file_size(keys) - skip, file_size(values) - skip
     count, left_over = divmod(key_bytes, key_dtype.itemsize)
-    other_cause = "" if skip else ", or --option key_dtype is wrong"  # A header gives the type.
+    # A header gives the keys' type, and some formats have only one.
+    other_cause = ", or --option key_dtype is wrong" if keys_assumed and not skip else ""
     if left_over:
         raise InputError(
             f"{keys} is truncated{other_cause}: {key_bytes:,} bytes are not a whole number of "

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.kinds import CONTAINERS, FRAMEWORKS, TABLE_FORMATS
+from embedding_backend.formats.kinds import CONTAINERS, FRAMEWORKS, PYTORCH, TABLE_FORMATS
 from embedding_backend.formats.options import TABLES, FormatOptions
 from embedding_backend.formats.source import (
     Format,
@@ -66,10 +66,10 @@ def read_tables(
 def detect(path: Path) -> str | None:
     """Return the name of the format of the files at `path`, or None if none recognises them.
 
-    A framework's own files outrank general containers.
+    A framework's own files outrank general containers, and those outrank PyTorch's.
     """
     files = _files(path)
-    for group in (FRAMEWORKS, CONTAINERS):
+    for group in (FRAMEWORKS, CONTAINERS, (PYTORCH,)):
         kinds = [kind for kind in group if FORMATS[kind].recognises(files)]
         if len(kinds) > 1:
             raise InputError(f"{path} has {' and '.join(kinds)} files; choose one with --from")
@@ -81,7 +81,9 @@ def detect(path: Path) -> str | None:
 def _chosen(path: Path, found: Sequence[FoundTable], names: Sequence[str]) -> Iterator[FoundTable]:
     copies = Counter(item.name for item in found)
     by_name = {item.name: item for item in found}
-    for name in names:
+    aliases = {array: item.name for item in found for array in item.arrays}
+    for given in names:
+        name = given if given in by_name else aliases.get(given, given)
         if name not in by_name:
             raise InputError(f"{path} has no table {name!r}, only {short_list(by_name, 30)}")
         if copies[name] > 1:

@@ -15,14 +15,29 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats import named
 from embedding_backend.formats.options import FormatOptions
 from embedding_backend.formats.source import Format, FoundTable
-from embedding_backend.formats.stored import BFLOAT16, Span, StoredArray, file_size, from_spans
+from embedding_backend.formats.stored import (
+    BFLOAT16,
+    DType,
+    Span,
+    StoredArray,
+    file_size,
+    from_spans,
+)
 
 _NUMBERS = re.compile(r"([FIU])(8|16|32|64)")
-_SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)")
+_SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.(safetensors|bin))")
 
 
 def read_arrays(path: Path) -> dict[str, StoredArray]:
     """Return a file's tensors by name, without reading their values."""
+    return {
+        name: from_spans(path, dtype, shape, [span])
+        for name, (dtype, shape, span) in read_layout(path).items()
+    }
+
+
+def read_layout(path: Path) -> dict[str, tuple[DType, tuple[int, ...], Span]]:
+    """Return the type, the shape and the place of each of a file's tensors."""
     try:
         with safe_open(path, framework="numpy"):  # checks every size against the file
             pass
@@ -32,7 +47,7 @@ def read_arrays(path: Path) -> dict[str, StoredArray]:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     header.pop("__metadata__", None)
-    arrays = {}
+    layout = {}
     for name, entry in header.items():
         kind = entry["dtype"]
         start, stop = entry["data_offsets"]
@@ -42,18 +57,26 @@ def read_arrays(path: Path) -> dict[str, StoredArray]:
             dtype = BFLOAT16 if kind == "BF16" else np.dtype(bool)
         else:
             raise InputError(f"{path}: {name} has the type {kind}; save it as F32, F16 or BF16")
-        arrays[name] = from_spans(
-            path, dtype, entry["shape"], [Span(8 + size + start, stop - start)]
-        )
-    return arrays
+        layout[name] = (dtype, tuple(entry["shape"]), Span(8 + size + start, stop - start))
+    return layout
+
+
+def sibling_files(path: Path) -> list[Path]:
+    """List the files over which Hugging Face spread one model's tensors, or else just this one."""
+    shard = _SHARD.fullmatch(path.name)
+    if not shard:
+        return [path]
+    files = [path.with_name(f"{shard[1]}{n:05}{shard[2]}") for n in range(1, int(shard[3]) + 1)]
+    for file in files:
+        file_size(file)  # which raises for a missing one
+    return files or [path]
 
 
 def _find(files: Sequence[Path], options: FormatOptions) -> Iterator[FoundTable]:
     groups: dict[Path, dict[str, StoredArray]] = {}
     for path in files:
-        if shard := _SHARD.fullmatch(path.name):  # one model's tensors, spread over files
-            for number in range(1, int(shard[3]) + 1):  # `file_size` raises for a missing one.
-                file_size(path.with_name(f"{shard[1]}{number:05}{shard[2]}"))
+        if path.suffix == ".safetensors" and (shard := _SHARD.fullmatch(path.name)):
+            sibling_files(path)  # which checks that all are there
             groups.setdefault(path.with_name(shard[1] + shard[2]), {}).update(read_arrays(path))
         elif path.suffix == ".safetensors" or len(files) == 1:
             groups[path] = read_arrays(path)

@@ -42,6 +42,7 @@ class FoundTable:
     name: str
     open: Callable[[], SourceTable]
     auxiliary: bool = False
+    arrays: tuple[str, ...] = ()  # its names in the file, which the option `tables` takes too
 
 
 @dataclass(frozen=True)

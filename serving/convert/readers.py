@@ -7,24 +7,29 @@ from pathlib import Path
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import registry
-from embedding_backend.formats.kinds import FRAMEWORKS, TABLE_FORMATS
+from embedding_backend.formats.kinds import FRAMEWORKS, PYTORCH, TABLE_FORMATS
 from embedding_backend.formats.options import TABLES, FormatOptions
-from embedding_backend.formats.safetensors import read_arrays
+from embedding_backend.formats.pytorch.checkpoint import Checkpoint
+from embedding_backend.formats.pytorch.loading import (
+    SUFFIXES,
+    is_checkpoint_folder,
+    is_torch_file,
+    load,
+)
 from embedding_backend.formats.source import short_list
-from serving.convert import dcp, facebook, torchrec
+from serving.convert.checkpoints.dlrm import read_dlrm
+from serving.convert.checkpoints.finding import holds_dlrm
+from serving.convert.checkpoints.trained import read_trained
+from serving.convert.checkpoints.unsupported import holds_only_tables
 from serving.convert.kinds import MODELS
 from serving.convert.source import Source
 from serving.convert.spec import Spec
 from serving.convert.spec_tables import locate, renamed, spec_tables
-from serving.convert.state_dict import State, is_torch_file, load_state_dict
-from serving.convert.tensors import prefixes, unknown_model
-from serving.convert.trained import read_trained
 from serving.training.checkpoint import is_checkpoint
 
 log = logging.getLogger(__name__)
 
 KINDS = (*MODELS, *TABLE_FORMATS)
-_EITHER_DLRM = "torch"  # torchrec or dlrm: the tensors' names will tell which
 
 
 def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec) -> Source:
@@ -32,17 +37,12 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
     if kind is not None and kind not in KINDS:
         raise InputError(f"--from must be one of {', '.join(KINDS)}, not {kind!r}")
     places = {name: locate(item, path, spec) for name, item in spec.sources.items()}
-    if kind is None:
-        model = _model_kind(path)
-    elif kind in MODELS:
-        model = kind
-    else:
-        model = None
+    model = _read_model(path, kind, options, spec)
     # Tables from elsewhere inherit --from and --option, unless those describe a whole model.
     elsewhere = spec_tables(spec, path) if model else spec_tables(spec, path, kind, options)
     wanted = [name for name in spec.table_names if name not in elsewhere]
     if model:
-        source = _read_model(path, model, options)
+        source = model
     elif (
         elsewhere and not wanted and (spec.features or _holds(path, [spec.path, *places.values()]))
     ):
@@ -55,6 +55,11 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
         if unused := [name for name in tables if name not in spec.table_names]:
             log.info("Left out, as no feature reads them: %s", short_list(unused))
         tables = {name: tables[name] for name in spec.table_names}
+    if model and not tables:
+        raise InputError(
+            f"{path}: the model has no tables. If they were saved apart, give each its `source` "
+            "in a --spec file"
+        )
     if replaced := [name for name in source.weighted if name in elsewhere]:
         log.warning(
             "warning: the checkpoint's pooling weights are not applied to the rows that the spec "
@@ -67,90 +72,59 @@ def read(path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
 
 def is_model(path: Path) -> bool:
     """Tell whether `read` would take a path for a whole model's checkpoint."""
-    return _model_kind(path) is not None
+    return is_checkpoint(path) or _model_checkpoint(path) is not None
 
 
-def _model_kind(path: Path) -> str | None:
-    """Detect the kind of a whole model's checkpoint. Anything else gives None."""
-    if is_checkpoint(path):
-        return "ctrserve"
-    if path.is_dir():
-        sharded = (path / dcp.METADATA).is_file() or any(path.glob("*.distcp"))
-        return _EITHER_DLRM if sharded else None
-    if path.suffix == ".safetensors" and path.is_file():
-        return _dlrm_kind(read_arrays(path))
-    has_torch_suffix = path.suffix in (".pt", ".pth") and path.exists()
-    if has_torch_suffix or (is_torch_file(path) and _may_be_torch(path)):
-        return _EITHER_DLRM
-    return None
+def is_pytorch(path: Path) -> bool:
+    """Tell whether a path is one checkpoint that PyTorch or its libraries wrote."""
+    if not is_torch_file(path):
+        return is_checkpoint_folder(path)
+    # The first bytes of another format's table can be anything.
+    return path.suffix in SUFFIXES or registry.detect(path) in (None, PYTORCH)
 
 
-def _may_be_torch(path: Path) -> bool:
-    """Rule out tables that start as a torch file does.
-
-    A table's first bytes can be anything, and an .npz is a zip archive too.
-    """
-    return path.suffix != ".npz" and registry.detect(path) is None
-
-
-def _dlrm_kind(state: State) -> str | None:
-    if prefixes(state, torchrec.FIRST_LAYER):
-        return "torchrec"
-    return "dlrm" if prefixes(state, facebook.FIRST_LAYER) else None
+def _model_checkpoint(path: Path, *, wants_tables: bool = False) -> Checkpoint | None:
+    """Load a checkpoint, if it is to be read as a whole model and not as tables."""
+    is_safetensors = path.suffix == ".safetensors" and path.is_file()
+    if not (is_safetensors or is_pytorch(path)):
+        return None
+    checkpoint = load(path)
+    # Whoever gives a network's state dict expects its scores, unless they ask for its tables.
+    is_tables = is_safetensors or wants_tables or holds_only_tables(checkpoint)
+    return None if is_tables and not holds_dlrm(checkpoint) else checkpoint
 
 
-def _read_model(path: Path, kind: str, options: Mapping[str, object]) -> Source:
-    if not path.exists():
+def _read_model(
+    path: Path, kind: str | None, options: Mapping[str, object], spec: Spec
+) -> Source | None:
+    """Read a whole model, or return None if the source is to be read as tables."""
+    if kind in TABLE_FORMATS:
+        return None
+    if kind is not None and not path.exists():
         raise InputError(f"{path} does not exist")
-    if kind == "ctrserve":
-        return _reordered(read_trained(path), FormatOptions(options, (), kind))
-    if path.is_dir():
-        state = dcp.load_folder(path)
-        several_ranks = any(path.glob("__[1-9]*.distcp"))
-        ordered = torchrec.tables_come_first(state) and not several_ranks
-    elif path.suffix == ".safetensors":
-        state = read_arrays(path)
-        ordered = False
-    else:
-        state = load_state_dict(path)
-        ordered = not torchrec.may_be_sorted(state)
-    found = _dlrm_kind(state)
-    if found is None:
-        raise unknown_model(state, path, "a TorchRec DLRM or DLRM_DCN, or a facebookresearch/dlrm")
-    if kind not in (found, _EITHER_DLRM):
-        raise InputError(f"{path} has the tensors of --from {found}, not of --from {kind}")
-    parsed = FormatOptions(options, ("interaction",) if found == "dlrm" else (), found)
-    interaction = parsed.choice("interaction", facebook.INTERACTIONS)
-    try:
-        if found == "dlrm":
-            source = facebook.read_facebook(state, path, interaction)
-        else:
-            source = replace(torchrec.read_torchrec(state, path), ordered=ordered)
-    except InputError as error:
-        if str(path) in str(error):
-            raise error from None
-        raise InputError(f"{path}: {error}") from None
-    return _reordered(source, parsed)
-
-
-def _reordered(source: Source, options: FormatOptions) -> Source:
-    """Put a model's tables in the order that the option `tables` gives, if it is set."""
-    if not (names := options.names(TABLES)):
-        return source
-    tables = {item.table.name: item for item in source.tables}
-    if sorted(names) != sorted(tables):
-        raise InputError(f"--option {TABLES} must name each table once: {', '.join(tables)}")
-    return replace(source, tables=tuple(tables[name] for name in names), ordered=True)
+    if kind == "ctrserve" or (kind is None and is_checkpoint(path)):
+        return read_trained(path).in_order(FormatOptions(options, (), "ctrserve").names(TABLES))
+    wants_tables = TABLES in options or bool(spec.table_names or spec.output)
+    checkpoint = load(path) if kind else _model_checkpoint(path, wants_tables=wants_tables)
+    return None if checkpoint is None else read_dlrm(checkpoint, kind, options)
 
 
 def _read_tables(
     path: Path, kind: str | None, options: Mapping[str, object], wanted: list[str]
 ) -> Source:
-    if kind is None:
+    if kind is None and is_pytorch(path):
+        kind = PYTORCH
+    elif kind is None:
         kind = registry.detect(path)
         if kind not in FRAMEWORKS and path.is_dir():
             # Arrays that lie beside a checkpoint are more likely its test data than tables.
-            inside = sorted(filter(_model_kind, path.iterdir()))
+            inside = [
+                entry
+                for entry in sorted(path.iterdir())
+                if is_checkpoint_folder(entry)
+                or (kind != PYTORCH and is_pytorch(entry))
+                or is_model(entry)
+            ]
             if inside:
                 raise InputError(
                     f"{path} is a folder; name the checkpoint in it: {short_list(inside)}"

@@ -1,7 +1,10 @@
 """The record that a checkpoint reader returns, and that conversion writes as a version."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from embedding_backend.base.errors import InputError
+from embedding_backend.formats.options import TABLES
 from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.codecs import RowType
 from serving.convert.own_graph import OwnGraph
@@ -36,6 +39,15 @@ class Source:
         if self.weights is not None:
             return "torch's"
         return "the source's" if self.graph is None else "the original graph's"
+
+    def in_order(self, names: Sequence[str]) -> "Source":
+        """Put the tables in the order that the option `tables` gives, if it is set."""
+        if not names:
+            return self
+        tables = {item.table.name: item for item in self.tables}
+        if sorted(names) != sorted(tables):
+            raise InputError(f"--option {TABLES} must name each table once: {', '.join(tables)}")
+        return replace(self, tables=tuple(tables[name] for name in names), ordered=True)
 
     def with_graph(self, graph: OwnGraph) -> "Source":
         """Return the same tables under another dense part."""

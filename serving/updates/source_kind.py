@@ -6,6 +6,7 @@ from pathlib import Path
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats import registry
+from embedding_backend.formats.options import TABLES
 from serving.convert.kinds import GRAPH, MODELS
 from serving.convert.named.graph_file import is_graph_file
 from serving.repository.conversion_notes import read_notes
@@ -25,19 +26,21 @@ def classify(
         return False, None
     if is_graph_file(source):
         return True, GRAPH
-    from serving.convert.readers import is_model
+    from serving.convert.readers import is_model, is_pytorch
 
     notes = read_notes(target.version)
     recipe = notes and notes.recipe
     if is_model(source):
-        return not _gives_tables(target, source, options, has_recipe=recipe is not None), None
+        # PyTorch's other options, such as `weights`, serve a whole model too.
+        by_any_name = TABLES in options if is_pytorch(source) else bool(options) or not recipe
+        return not _gives_tables(target, source, options, by_any_name=by_any_name), None
     if recipe and recipe.kind and source.is_file() and registry.detect(source) is None:
         return True, recipe.kind
     return False, None
 
 
 def _gives_tables(
-    target: UpdateTarget, source: Path, options: Mapping[str, object], *, has_recipe: bool
+    target: UpdateTarget, source: Path, options: Mapping[str, object], *, by_any_name: bool
 ) -> bool:
     """Tell whether a checkpoint is meant as bare tables, by --table or by its tables' names."""
     if target.table is not None:
@@ -52,4 +55,4 @@ def _gives_tables(
     finally:
         logging.disable(logging.NOTSET)
     # A single table matches a model's only one under any name, which alone shows no intent.
-    return found[0].table.name in names or bool(options) or not has_recipe
+    return found[0].table.name in names or by_any_name

@@ -70,6 +70,18 @@ def torchrec_scores(state, dense, pooled):
     return _scores(state, BOTTOM, TOP, dense, interact)
 
 
+def assert_same_model(source, state):
+    """Check that a source has a TorchRec state dict's tables, in their order, and its layers."""
+    assert source.ordered
+    assert [item.table.name for item in source.tables] == list(SIZES)
+    for item in source.tables:
+        rows = np.concatenate([chunk.rows for chunk in item.chunks])
+        np.testing.assert_array_equal(rows, state[TABLE.format(item.table.name)])
+    for name, layer in zip(BOTTOM + TOP, source.weights.bottom + source.weights.top, strict=True):
+        np.testing.assert_array_equal(layer.weight, state[f"{name}.weight"])
+        np.testing.assert_array_equal(layer.bias, state[f"{name}.bias"])
+
+
 def facebook_state(inputs, width=WIDTH):
     generator = torch.Generator().manual_seed(1)
     sizes = enumerate(SIZES.values())

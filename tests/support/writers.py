@@ -4,6 +4,7 @@ A writer returns the format's --from name and the options that its files need.
 """
 
 import gzip
+import json
 import struct
 import zlib
 
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
+import torch
 
 from embedding_backend.formats.registry import read_tables
 
@@ -283,6 +285,32 @@ def safetensors_file(folder, ids, rows, shards=1):
     return "safetensors", {}
 
 
+def torch_file(folder, ids, rows, shards=1):
+    tensors = {"emb.weight": torch.tensor(rows), "emb.ids": torch.tensor(ids)}
+    torch.save(tensors, folder / "t.pt", _use_new_zipfile_serialization=bool(shards % 2))
+    return "pytorch", {}
+
+
+def dynamicemb(folder, ids, rows, shards=1, **metadata):
+    folder = folder / "model.sparse_arch.embedding_bag_collection"
+    folder.mkdir()
+    for rank, (keys, values) in enumerate(split(ids, rows, shards)):
+        items = {"keys": keys, "values": values, "scores": keys % 7, "opt_values": values}
+        for item, array in items.items():
+            array.tofile(folder / f"emb_emb_{item}.rank_{rank}.world_size_{shards}")
+    described = {"embedding_dtype": rows.dtype.name, "embedding_dim": rows.shape[1]}
+    (folder / "emb_opt_args.json").write_text(json.dumps(described | metadata))
+    return "dynamicemb", {}
+
+
+def dynamicemb_gathered(folder, ids, rows, shards=1):
+    folder = folder / "model.embeddings"
+    folder.mkdir()
+    ids.tofile(folder / "emb_keys")
+    rows.tofile(folder / "emb_values")
+    return "dynamicemb", {"dim": rows.shape[1]}
+
+
 def parquet_lists(folder, ids, rows, shards=1):
     kind = pa.list_(pa.float32(), rows.shape[1] if shards % 2 else -1)
     for n, (keys, values) in enumerate(split(ids, rows, shards)):
@@ -309,6 +337,9 @@ WRITERS = (
     npy_hashed,
     npz,
     safetensors_file,
+    torch_file,
+    dynamicemb,
+    dynamicemb_gathered,
     parquet_lists,
     parquet_wide,
 )

@@ -22,11 +22,11 @@ from serving.convert.graph import OPSET
 from serving.convert.lookups import FeatureRead, LookupTrace
 from serving.convert.modules.call import argument_names, first_line
 from serving.convert.modules.export import short_names
+from serving.convert.modules.live_tensor import stored_tensor
 from serving.convert.operators import ends_in_sigmoid
 from serving.convert.own_graph import OwnGraph
 from serving.convert.source import Source
 from serving.convert.spec import GraphOutput, Spec
-from serving.convert.state_dict import stored_tensor
 from serving.protocol.packed import DENSE, EMBEDDINGS
 from serving.repository.layout import Transform
 

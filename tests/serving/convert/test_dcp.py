@@ -69,7 +69,7 @@ def place(**changes):
         ({"grid": [((0, 0), (25, 4)), ((20, 0), (25, 4))]}, "overlap"),
         ({"change": place(length=1 << 50)}, r"__2_0\.distcp is truncated"),
         ({"change": place(length=8)}, "sizes that disagree"),
-        ({"change": place(length=900)}, r"__2_0\.distcp is damaged"),
+        ({"change": place(length=900)}, r"__2_0\.distcp cannot be read: .* damaged"),
         ({"change": place(relative_path="../x")}, "outside the folder"),
         ({"change": place(transform_descriptors=["zstd"])}, "save with the default writer"),
     ],
@@ -91,10 +91,10 @@ def test_a_missing_or_truncated_file_is_named(tmp_path, run, name):
         run(path.parent, *ORDER)
 
 
-def test_no_code_runs_from_the_metadata(tmp_path, run):
+def test_no_code_runs_from_the_metadata(tmp_path, repo, run):
     def plant(metadata):
         metadata.planner_data = Payload(tmp_path / "ran")
 
-    with pytest.raises(InputError, match=r"names posix\.mkdir, which is not allowed"):
-        run(sharded(tmp_path / "dcp", change=plant), *ORDER)
+    run(sharded(tmp_path / "dcp", change=plant), *ORDER)
+    assert_scores(repo, STATE)
     assert not (tmp_path / "ran").exists()

@@ -174,9 +174,9 @@ REFUSED = {
     "NaN row": (changed(ITEM, torch.full((9, 4), np.nan)), r"model\.pt: the row of id 0 .* NaN"),
     "NaN layer": (changed(f"{TOP[1]}.bias", torch.tensor([np.nan])), r"model\.pt: layer 1 .* NaN"),
     "layer shape": (changed(f"{TOP[1]}.weight", torch.ones(1, 7)), "do not fit each other"),
-    "another model": ({"e.weight": torch.ones(9, 2)}, r"e\.weight \[9, 2\].*convert_module"),
-    "a tensor": (torch.ones(3), "holds a Tensor, not a state dict"),
-    "a module": (torch.nn.Linear(1, 1), "holds torch.nn.modules.linear.Linear objects"),
+    "another model": (torch.nn.Linear(2, 9), r"weight \[9, 2\].*convert_module.*--from pytorch"),
+    "no weights": ({"epoch": 1, "args": {}}, r"holds no weights \(its keys: epoch, args\)"),
+    "a vector": (torch.ones(3), r"expected a floating-point \[rows, width\] tensor"),
 }
 
 
@@ -189,10 +189,12 @@ def test_refusals(tmp_path, repo, run, case):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_no_code_runs_from_a_checkpoint(tmp_path, run, zipped):
-    state = torchrec_state() | {"hook": Payload(tmp_path / "ran")}
-    with pytest.raises(InputError, match="could run code"):
-        run(saved(tmp_path, state, _use_new_zipfile_serialization=zipped))
+def test_no_code_runs_from_a_checkpoint(tmp_path, repo, run, zipped):
+    state, payload = torchrec_state(), Payload(tmp_path / "ran")
+    run(saved(tmp_path, state | {"hook": payload}, _use_new_zipfile_serialization=zipped))
+    assert_scores(repo, state)
+    with pytest.raises(InputError, match=r"item\.weight is made by posix\.mkdir, .* run code"):
+        run(saved(tmp_path, state | {ITEM: payload}, _use_new_zipfile_serialization=zipped))
     assert not (tmp_path / "ran").exists()
 
 

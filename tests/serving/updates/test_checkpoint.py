@@ -319,3 +319,29 @@ def test_a_store_gets_the_difference(job, tmp_path, server):
     assert job.update(saved(tmp_path, state), "--store", server.url) == {"item": ([6], [])}
     rows = open_tables(replica, store=server.url, **PATIENT).rows("item", np.arange(50))
     np.testing.assert_array_equal(rows, state[ITEM])
+
+
+def test_the_chosen_weights_are_those_of_each_update(tmp_path, job):
+    def both(name, model, ema):
+        return saved(tmp_path, {"model": model, "ema": ema}, name)
+
+    other = torchrec_state(seed=1)
+    job.convert(both("0.pt", other, STATE), "--option", "weights=ema")
+    later = both("1.pt", moved(other, USER, [1]), moved(STATE, ITEM, [3, 4]))
+    assert job.update(later) == {"item": ([3, 4], [])}
+    job.assert_rows_match(later)
+    job.refuses("dense weights", later, "--option", "weights=model")
+
+
+def test_a_model_of_one_table_is_whole_under_the_option_weights(tmp_path, job):
+    state = {key: t for key, t in torchrec_state(features=1).items() if "bags" not in key}
+    state[USER] = STATE[USER]
+    job.convert(saved(tmp_path, {"ema": state}, "0.pt"))
+    later = saved(tmp_path, {"ema": moved(state, BIAS, [0])}, "1.pt")
+    job.refuses("dense weights", later, "--option", "weights=ema")
+
+
+def test_a_torch_file_of_bare_tables_sets_their_rows(tmp_path, job):
+    job.convert(saved(tmp_path, STATE))
+    rows = {"item.weight": torch.ones(2, 4), "item.ids": torch.tensor([3, 4])}
+    assert job.update(saved(tmp_path, rows, "rows.pt")) == {"item": ([3, 4], [])}

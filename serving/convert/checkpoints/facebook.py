@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,19 +11,18 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable
 from embedding_backend.formats.stored import StoredArray, as_float32
 from embedding_backend.store.writer import Chunk, chunk_rows
+from serving.convert.checkpoints.finding import Weights
+from serving.convert.checkpoints.tensors import Tensors
 from serving.convert.source import Source
-from serving.convert.state_dict import State
-from serving.convert.tensors import Tensors
 from serving.convert.weights import DenseWeights, Linear
 from serving.repository.layout import FACEBOOK_DLRM
 
-FIRST_LAYER = "bot_l.0.weight"
 INTERACTIONS = ("dot", "dot_itself", "cat")
 
 
-def read_facebook(state: State, path: Path, interaction: str | None) -> Source:
+def read_facebook(state: Weights, interaction: str | None) -> Source:
     """Read a state dict. Without `interaction`, the top MLP's shape must tell which it is."""
-    tensors = Tensors(state, path, FIRST_LAYER, "a facebookresearch/dlrm model")
+    tensors = Tensors(state.tensors, "a facebookresearch/dlrm model")
 
     def numbers(stem: str) -> list[int]:
         matches = (re.fullmatch(rf"{stem}\.(\d+)\.weight", key) for key in tensors.remaining)
@@ -42,8 +40,8 @@ def read_facebook(state: State, path: Path, interaction: str | None) -> Source:
     tables, weighted = [], []
     for number in numbers("emb_l"):
         table = tensors.table(f"emb_{number}", f"emb_l.{number}.weight")
-        if (scales := tensors.remaining.pop(f"v_W_l.{number}", None)) is not None:
-            table = _weighted(table, scales)
+        if f"v_W_l.{number}" in tensors.remaining:
+            table = _weighted(table, tensors.array(f"v_W_l.{number}"))
             weighted.append(table.table.name)
         tables.append(table)
     tensors.finish()
