@@ -78,7 +78,8 @@ def _read_arrays(path: Path, signature: NamedSignature, rows: int) -> Iterator[N
     if labels is not None and not (labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all()):
         labels = None
     try:
-        requests = [signature.check(part) for part in _fixed_batches(arrays, signature)]
+        batches = _fixed_batches(arrays, signature)
+        requests = [signature.repeated(signature.check(part)) for part in batches]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if not signature.batched:

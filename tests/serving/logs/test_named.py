@@ -1,6 +1,7 @@
 """A named model's log, as users write it."""
 
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -228,3 +229,10 @@ def test_written_text_outputs_are_read_back(tmp_path, batched):
     with (tmp_path / "out.csv").open("w") as file:
         OutputWriter(file, model).write({"town": RowValues.of(np.array(towns, object), 5)})
     assert read_outputs(tmp_path / "out.csv", model)["town"].values.tolist() == towns
+
+
+def test_an_array_of_one_shared_row_stands_for_every_row(tmp_path):
+    model = signature(user=("INT64", -1), item=("INT64", -1))
+    np.savez(tmp_path / "call.npz", user=[7], item=[1, 2, 3])
+    read = requests(tmp_path / "call.npz", replace(model, shared=("user",), rows_input="item"))
+    assert read == [{"user": [7, 7, 7], "item": [1, 2, 3]}]
