@@ -3,12 +3,16 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
 from embedding_backend.base.errors import Error
+
+_MAX_REQUEST_BYTES = (1 << 31) - 1  # the limit that Triton has for gRPC
+_HELP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,31 @@ def find_triton(scratch: Path) -> TritonCommand:
     _prepend(environment, "LD_LIBRARY_PATH", package.parent / "nvidia_pytriton.libs", backend)
     command = [str(root / "bin/tritonserver"), f"--backend-directory={scratch}"]
     return TritonCommand(command, environment, bundled=True)
+
+
+def newer_flags(triton: TritonCommand, *, client_shared_memory: bool) -> list[str]:
+    """Return the flags that make a newer Triton take the requests that 2.51 does.
+
+    From 2.59 it refuses an HTTP request over 64 MiB, and from 2.68 a client's shared memory. Any
+    Triton exits on a flag that it does not know, so only those that its help lists are returned.
+    """
+    wanted = {"--http-max-input-size": str(_MAX_REQUEST_BYTES)}
+    if client_shared_memory:
+        wanted["--allow-client-shm"] = "true"
+    try:
+        usage = subprocess.run(
+            [*triton.command, "--help"],
+            env=triton.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=_HELP_SECONDS,
+        ).stdout.split()
+    except subprocess.TimeoutExpired as error:
+        raise Error(f"{triton.command[0]} --help did not end in {_HELP_SECONDS} s") from error
+    return [f"{flag}={value}" for flag, value in wanted.items() if flag in usage]
 
 
 def _libpython(version: str) -> Path:

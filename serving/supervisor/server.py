@@ -23,7 +23,7 @@ from embedding_backend.remote.client.url import STORE
 from serving.protocol import access, environment, heartbeat, status
 from serving.protocol.settings import Settings
 from serving.supervisor import cleanup, ports
-from serving.supervisor.binary import find_triton
+from serving.supervisor.binary import find_triton, newer_flags
 from serving.supervisor.control import Control
 from serving.supervisor.drain import Drain
 from serving.supervisor.load_errors import LoadError
@@ -121,6 +121,7 @@ class Server:
         triton = find_triton(scratch / "backends")
         self._command = [
             *triton.command,
+            *newer_flags(triton, client_shared_memory=bool(settings.admin_key)),
             *access.triton_flags(settings, self._admin_key),
             f"--model-repository={triton_repository.folder}",
             "--model-control-mode=explicit",
