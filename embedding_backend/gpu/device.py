@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from embedding_backend.base.arrays import Array
+from embedding_backend.base.devices import show_driver_to_compiler
 from embedding_backend.base.errors import DeviceError
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
@@ -22,6 +23,7 @@ class Gpu:
     """One CUDA GPU, and the stream on which all of a model's work runs."""
 
     def __init__(self, device: str) -> None:
+        show_driver_to_compiler()
         self.device = torch.device(device)
         self.stream = _cuda.Stream(self.device)
         self._mark = _cuda.Event()
