@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Development pins one torch; the package itself accepts a range.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-quick lint bench bench-store gpu-check cluster-check install-check
+.PHONY: demo test test-quick lint bench bench-store gpu-check cluster-check install-check locks
 
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
@@ -53,6 +53,14 @@ install-check: $(VENV)/.installed
 cluster-check:
 	$(PYTHON) -m loadtests.cluster --image '$(IMAGE)' --s3-url '$(S3_URL)' \
 		--s3-endpoint '$(S3_ENDPOINT)' --storage-class '$(STORAGE_CLASS)'
+# The image's packages. Versions stay as they are where they can; UPGRADE=--upgrade takes the newest.
+LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --only-binary :all: \
+	--no-annotate --custom-compile-command 'make locks' $(UPGRADE)
+IMAGE_NEEDS := pyproject.toml --extra loadtest --extra s3 --extra valkey
+locks: $(VENV)/.installed
+	echo hatchling | $(LOCK) - -o locks/build.txt
+	echo onnxruntime | $(LOCK) - $(IMAGE_NEEDS) --excludes locks/cpu.excludes -o locks/cpu.txt
+	echo $(TORCH) | $(LOCK) - $(IMAGE_NEEDS) --excludes locks/cuda.excludes -o locks/cuda.txt
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

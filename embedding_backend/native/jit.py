@@ -7,6 +7,8 @@ from typing import ParamSpec, TypeVar, cast
 
 import numba
 
+from embedding_backend.native.precompiled import use_precompiled_kernels
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -23,6 +25,8 @@ def source_digest(package: Path) -> str:
 # numba's cache watches only the file that defines a kernel, not the helpers and constants that are
 # compiled into it. Naming each kernel after the whole package keeps stale code from running.
 _SOURCE_DIGEST = source_digest(Path(__file__).parents[1])
+
+use_precompiled_kernels()
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:

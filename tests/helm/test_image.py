@@ -1,6 +1,5 @@
 """What can be checked of the image without building it. test_pod.py runs its entry point."""
 
-import re
 import subprocess
 import sys
 import tomllib
@@ -22,15 +21,12 @@ def test_the_build_context_holds_what_the_package_is_built_from():
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     allowed = {line[1:] for line in lines if line.startswith("!")}
-    assert allowed == {"pyproject.toml", project["project"]["readme"], *packages}
+    assert allowed == {"pyproject.toml", "locks", project["project"]["readme"], *packages}
 
 
-def test_the_image_has_every_extra_that_the_chart_can_ask_for():
-    offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    (extras,) = re.findall(r"/source\[(.*)\]", (ROOT / "Dockerfile").read_text())
-    assert {"loadtest", "s3", "valkey"} <= set(extras.split(",")) <= offered.keys()
+def test_the_base_images_python_path_is_cleared_before_python_runs():
+    text = (ROOT / "Dockerfile").read_text()
+    assert text.index("\nENV PYTHONPATH=\n") < text.index("\nRUN ")
 
 
 @pytest.mark.server
