@@ -1,5 +1,6 @@
 """Score click-through-rate models, in process (`Engine`) or on a server (`Client`)."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,10 @@ if TYPE_CHECKING:
     from serving.client import Client, ServerError
     from serving.convert.module import convert_module
     from serving.scoring.engine import Engine
+
+# ONNX Runtime reads this when it is imported. Without it, it writes a device id under the home
+# folder and reports to its maker. Every process of ours imports this package first.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = ["Client", "Engine", "ServerError", "convert_module"]
 _MODULES = {

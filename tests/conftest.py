@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import serving  # noqa: F401  (It turns off ONNX Runtime's telemetry, before any import of that.)
 from embedding_backend.base.devices import choose_device
 
 # Triton reads this when it is first imported.
