@@ -53,6 +53,7 @@ install-check: $(VENV)/.installed
 cluster-check:
 	$(PYTHON) -m loadtests.cluster --image '$(IMAGE)' --s3-url '$(S3_URL)' \
 		--s3-endpoint '$(S3_ENDPOINT)' --storage-class '$(STORAGE_CLASS)'
+
 # The image's packages. Versions stay as they are where they can; UPGRADE=--upgrade takes the newest.
 LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --only-binary :all: \
 	--no-annotate --custom-compile-command 'make locks' $(UPGRADE)

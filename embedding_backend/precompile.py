@@ -14,6 +14,7 @@ import numpy as np
 from embedding_backend.remote.client import keys, resp
 from embedding_backend.remote.layout.partitions import partition_routes, partitions_of
 from embedding_backend.store.codecs import CODECS, RowType
+from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Feature, Schema, Table
 from embedding_backend.store.writer import Chunk, seal, write_table
 from embedding_backend.strings.hashes import hash_tokens
@@ -26,7 +27,7 @@ _ROWS = 256
 
 
 def compile_lookup(width: int, dtype: RowType) -> None:
-    """Look up regular and ragged bags, with and without a cache, and get ready for deltas."""
+    """Look up regular and ragged bags, with and without a cache, under deltas and from disk."""
     chunk = Chunk(np.ones((_ROWS, width), np.float32), np.arange(_ROWS))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -37,8 +38,9 @@ def compile_lookup(width: int, dtype: RowType) -> None:
             tables.expect_deltas()
             for ragged in (False, True):
                 tables.pool(*tables.sample_request(8, seed=0, ragged=ragged))
-            tables.store.expect_disk_reads()
-            tables.pool([[0]])
+        store = LocalStore(folder)
+        store.expect_disk_reads()
+        store.locate(np.zeros(1, np.int32), np.zeros(1, np.int64))
 
 
 def compile_strings() -> None:
