@@ -6,14 +6,15 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from embedding_backend.base.arrays import Int64s
 from embedding_backend.base.errors import FormatError, InputError, StoreError
 from embedding_backend.cache.host_kernels import copy_rows
-from embedding_backend.remote.client.cluster import Cluster
-from embedding_backend.remote.client.keys import SENTINEL
+from embedding_backend.remote.client.cluster import Cluster, Command
+from embedding_backend.remote.client.keys import MOST_ARGUMENTS, SENTINEL
 from embedding_backend.remote.layout import catalog
 from embedding_backend.remote.layout.blobs import Blobs
 from embedding_backend.remote.layout.compaction import dropped_updates
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MOST_THREADS = 8
 _CHECKED_AT_ONCE = 4096  # partitions
+_PAIR_WORDS = (MOST_ARGUMENTS - 2) // 2 * 2  # fields and values in one HSET, after it and its key
 
 OnProgress = Callable[[str, int, int], None]  # a step, how much of it is done, and its total
 
@@ -171,19 +173,17 @@ class _PartitionWriter:
             if self._stopping.is_set():
                 return
             key = self._placement.key(self._prefix, number)
-            fields, values = self._read(number)
-            stored = self._cluster.call("HLEN", key)
-            kept = stored == len(fields) and self._cluster.call("HMGET", key, *fields) == values
+            fields = self._read(number)
+            stored = self._cluster.fields(key)
+            kept = stored == fields
             if not kept:
                 if stored:
                     log.warning(
                         "warning: partition %s was damaged, and is written again", key.decode()
                     )
                     self._cluster.call("UNLINK", key)
-                pairs = fields + values
-                pairs[::2], pairs[1::2] = fields, values
-                self._cluster.call("HSET", key, *pairs)
-                if self._cluster.call("HMGET", key, *fields) != values:
+                self._write(key, fields)
+                if self._cluster.fields(key) != fields:
                     raise StoreError(self._cluster.describe("it did not keep what was written"))
             with self._counting:
                 rows = len(fields) - 1  # One field is the sentinel.
@@ -192,8 +192,27 @@ class _PartitionWriter:
                     self.written += rows
                 self._report("Pushing rows", self._seen, self.rows)
 
-    def _read(self, partition: int) -> tuple[list[bytes], list[bytes]]:
-        """Return a partition's fields and their values from the local files, the sentinel first."""
+    def _write(self, key: bytes, fields: dict[bytes, bytes]) -> None:
+        """Write a partition all at once: with a sentinel, a missing row would read as unknown."""
+        words = list(chain.from_iterable(fields.items()))
+        commands: list[Command] = [
+            ("HSET", key, *words[start : start + _PAIR_WORDS])
+            for start in range(0, len(words), _PAIR_WORDS)
+        ]
+        if len(commands) == 1:
+            self._cluster.call(*commands[0])
+        elif not self._cluster.call_atomically(commands):
+            # One long command is as safe, and only some managed services refuse it.
+            try:
+                self._cluster.call("HSET", key, *words)
+            except StoreError as error:
+                raise StoreError(
+                    f"{error}. It also refuses MULTI: if it limits a command's arguments, give its "
+                    "user +@transaction"
+                ) from error
+
+    def _read(self, partition: int) -> dict[bytes, bytes]:
+        """Return a partition's fields and their values from the local files, the sentinel too."""
         number = int(self._ends.searchsorted(partition, "right"))
         table = self._store.schema.tables[number]
         index = self._store.tables[number].index
@@ -203,4 +222,6 @@ class _PartitionWriter:
         sources = self._store.locate(np.full(len(ids), number, np.int32), ids)
         targets = rows.ctypes.data + table.row_bytes * np.arange(len(ids))
         copy_rows(sources, targets, np.full(len(ids), table.row_bytes))
-        return [SENTINEL, *ids.view("V8").tolist()], [sentinel_value(partition), *rows.tolist()]
+        fields = dict(zip(ids.view("V8").tolist(), rows.tolist(), strict=True))
+        fields[SENTINEL] = sentinel_value(partition)
+        return fields

@@ -114,8 +114,11 @@ def cluster_nodes(cluster: Cluster, memory: int | None) -> Nodes:
         if limit and info.get("maxmemory_policy", "").startswith("allkeys"):
             cause = "it may evict rows, and requests then fail; set maxmemory-policy noeviction"
             log.warning("warning: %s", cluster.describe(cause, node))
-        limit = limit or int(info.get("total_system_memory", 0)) or _UNLIMITED
-        free = max(0, int(USABLE_SHARE * limit) - int(info.get("used_memory", 0)))
+        limit = limit or int(info.get("total_system_memory", 0))
+        if not limit and memory is None:
+            cause = "it does not say how much memory it has, so room is assumed; see --node-memory"
+            log.warning("warning: %s", cluster.describe(cause, node))
+        free = max(0, int(USABLE_SHARE * (limit or _UNLIMITED)) - int(info.get("used_memory", 0)))
         room.append(free if memory is None else memory)
     return Nodes(
         [str(cluster.addresses[node]) for node in primaries], room, places[cluster.slot_nodes]

@@ -21,10 +21,12 @@ class StorePublisher:
     def __init__(self, url: str, version: Path) -> None:
         self.url = parse_url(url)
         self._cluster = Cluster(self.url)
-        complete_record(self._cluster, version)
+        record = complete_record(self._cluster, version)
         check_follows(self._cluster, version, read_manifest(version).schema, behind=False)
-        for node in self._cluster.primaries:  # sending needs each, and the right to ask this
-            self._cluster.info(node, "replication")
+        # Sending needs each primary, and the right to write. Removing an absent key tries both.
+        slot_nodes = self._cluster.slot_nodes.tolist()
+        for node in self._cluster.primaries:
+            self._cluster.call("UNLINK", record.version.key_in(slot_nodes.index(node), "absent"))
 
     def send(self, version: Path, number: int) -> None:
         """Send delta `number`, with any earlier ones that the store lacks.

@@ -1,6 +1,7 @@
 """A store's nodes, which of them has each hash slot, and commands that are routed by that.
 
-A single server is treated as a cluster in which it has every hash slot.
+A single server, or a proxy that hides a cluster, is treated as a cluster in which it has every
+hash slot.
 
 valkey-py makes each connection. Its cluster client is not used: fetches need this map as an array
 anyway, and that client cannot be told to check a certificate's host name.
@@ -12,13 +13,14 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from embedding_backend.base.errors import Error, InputError, StoreError
-from embedding_backend.remote.client.keys import HASH_SLOTS, hash_slot_of
+from embedding_backend.remote.client.keys import CATALOG, HASH_SLOTS, hash_slot_of
+from embedding_backend.remote.client.shards import as_slot_ranges
 from embedding_backend.remote.client.url import PASSWORD, Address, StoreUrl
 
 try:
@@ -32,11 +34,13 @@ MOST_REDIRECTS = 4
 UNSERVED = "no node serves some of the cluster's hash slots"
 
 Command = Sequence[bytes | str | int]
+_Send = Callable[[int, Sequence[Command]], Any]  # to a node, after any ASKING that it needs
 
 _AVOIDED_SECONDS = 10  # a node that failed is asked about the cluster last
 _MOST_ASKED = 3  # in one refresh, since each may cost a timeout
 _CONNECT_SECONDS = 5
-_NO_CLUSTER = ("cluster support disabled", "unknown command")
+_NO_CLUSTER = "cluster support disabled"
+_PROBES = 64  # keys, in scattered hash slots, that a node must serve to be taken as the only one
 
 
 class Refusal(StoreError):
@@ -65,6 +69,7 @@ class Cluster:
         self._members: set[int] = set()  # replicas too
         self._failed_at: dict[int, float] = {}
         self._single = False
+        self._refuses_slots = False  # whether the map comes from CLUSTER SHARDS
         self._per_thread = threading.local()  # its connections, by node
         self._opened: weakref.WeakSet[Any] = weakref.WeakSet()  # every thread's connections
         self._numbering = threading.Lock()
@@ -118,15 +123,32 @@ class Cluster:
 
     def call(self, *command: bytes | str | int) -> Any:
         """Run a command whose second word is its one key. It may be sent twice."""
-        assert isinstance(command[1], bytes)
-        hash_slot = hash_slot_of(command[1])
-        try:
-            return self._call_with_redirects(hash_slot, command)
-        except StoreError as fault:  # a closed connection, a failover, or a node that has left
-            if isinstance(fault, Refusal) and not fault.reply.startswith("CLUSTERDOWN"):
+        return self._route(command, lambda node, asking: self.ask(node, *asking, command)[-1])
+
+    def call_atomically(self, commands: Sequence[Command]) -> bool:
+        """Run commands that have the same key as one transaction, which may be sent twice.
+
+        Returns False, having run none of them, if the node refuses transactions.
+        """
+
+        def send(node: int, asking: Sequence[Command]) -> bool:
+            # Each step waits for the one before. In one pipeline, a refused MULTI would leave the
+            # commands to run singly, and a command that a proxy refused would just be left out.
+            if asking:
+                self.ask(node, *asking)
+            try:
+                self.ask(node, ("MULTI",))
+            except Refusal:
+                return False
+            try:
+                self.ask(node, *commands)
+            except Refusal:
+                self.ask(node, ("DISCARD",))
                 raise
-            self.refresh()
-            return self._call_with_redirects(hash_slot, command)
+            self.ask(node, ("EXEC",))
+            return True
+
+        return bool(self._route(commands[0], send))
 
     def call_each(self, commands: Sequence[Command]) -> list[Any]:
         """Run commands as `call` does, in one pipeline for each node.
@@ -171,8 +193,11 @@ class Cluster:
         return replies
 
     def info(self, node: int, section: str) -> dict[str, str]:
-        """Return one section of a node's INFO."""
-        lines = self.ask(node, ("INFO", section))[0].decode(errors="replace").splitlines()
+        """Return one section of a node's INFO, which is empty if the node keeps it to itself."""
+        try:
+            lines = self.ask(node, ("INFO", section))[0].decode(errors="replace").splitlines()
+        except Refusal:
+            return {}
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
     def connect(self, node: int) -> Any:
@@ -204,13 +229,24 @@ class Cluster:
         for connection in list(self._opened):
             connection.disconnect()
 
-    def _call_with_redirects(self, hash_slot: int, command: Command) -> Any:
+    def _route(self, command: Command, send: _Send) -> Any:
+        """Call `send` for the node that has a command's key, and once more after a fault."""
+        assert isinstance(command[1], bytes)
+        hash_slot = hash_slot_of(command[1])
+        try:
+            return self._follow_redirects(hash_slot, send)
+        except StoreError as fault:  # a closed connection, a failover, or a node that has left
+            if isinstance(fault, Refusal) and not fault.reply.startswith("CLUSTERDOWN"):
+                raise
+            self.refresh()
+            return self._follow_redirects(hash_slot, send)
+
+    def _follow_redirects(self, hash_slot: int, send: _Send) -> Any:
         node = int(self.slot_nodes[hash_slot])
         asking = False
         for _ in range(MOST_REDIRECTS):
-            commands = [("ASKING",), command] if asking else [command]
             try:
-                return self.ask(node, *commands)[-1]
+                return send(node, [("ASKING",)] if asking else [])
             except Refusal as refusal:
                 if not (elsewhere := self.redirect(refusal.reply, node)):
                     raise
@@ -220,10 +256,12 @@ class Cluster:
     def _learn_from(self, node: int) -> None:
         """Replace the map of hash slots by this node's, or find that it is a single server."""
         try:
-            (ranges,) = self.ask(node, ("CLUSTER", "SLOTS"))
+            ranges = self._slot_ranges(node)
         except Refusal as refusal:
-            if self._members or not any(words in refusal.reply for words in _NO_CLUSTER):
+            if self._members:
                 raise
+            if _NO_CLUSTER not in refusal.reply:
+                self._check_serves_all(node)
             if len(set(self.url.seeds)) > 1:
                 raise InputError(
                     self.describe("it is not part of a cluster, so name only one server", node)
@@ -243,6 +281,31 @@ class Cluster:
             slot_nodes[low : high + 1] = numbers[0]
             members.update(numbers)
         self.slot_nodes, self._members = slot_nodes, members
+
+    def _slot_ranges(self, node: int) -> Any:
+        """Return a node's reply to CLUSTER SLOTS, or the same from CLUSTER SHARDS if it refuses."""
+        if not self._refuses_slots:
+            try:
+                return self.ask(node, ("CLUSTER", "SLOTS"))[0]
+            except Refusal as refusal:
+                if self._members or _NO_CLUSTER in refusal.reply:
+                    raise
+        (shards,) = self.ask(node, ("CLUSTER", "SHARDS"))
+        self._refuses_slots = True
+        return as_slot_ranges(shards, tls=self.url.tls is not None)
+
+    def _check_serves_all(self, node: int) -> None:
+        """Refuse a node that gives no map of hash slots, and yet has only some of them."""
+        try:
+            self.ask(node, *(("EXISTS", b"%s:%d" % (CATALOG, n)) for n in range(_PROBES)))
+        except Refusal as refusal:
+            if not refusal.reply.startswith("MOVED"):
+                raise
+            cause = (
+                "it is one node of a cluster, but refuses both CLUSTER SLOTS and CLUSTER SHARDS, "
+                "which list the others; give its user +cluster|slots"
+            )
+            raise StoreError(self.describe(cause, node)) from None
 
     def _announced_node(self, host: str, port: int, origin: int) -> int:
         """Return the number of a node that `origin` named.

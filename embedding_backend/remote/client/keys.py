@@ -16,6 +16,7 @@ from embedding_backend.store.manifest import MANIFEST
 
 HASH_SLOTS = 16384
 TAG_LETTERS = 4
+MOST_ARGUMENTS = 3999  # of a command, its name included: the limit of ElastiCache Serverless
 CATALOG = b"ctrserve:versions"
 SENTINEL = b"ok"  # a field that no id can be, since an id is 8 bytes
 

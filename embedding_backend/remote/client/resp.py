@@ -1,7 +1,8 @@
 """The kernels that write a fetch's requests and read its replies, in RESP, Valkey's protocol.
 
 They make no Python object for a row. A request is one HMGET for each run of ids in one partition,
-and its first field is the sentinel.
+and its first field is the sentinel. A partition with more ids than a command may have takes several
+runs, each with the sentinel, so that no run relies on what another found.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.native.intrinsics import address, copy_bytes, peek
 from embedding_backend.native.jit import helper, kernel
-from embedding_backend.remote.client.keys import SENTINEL, TAG_LETTERS
+from embedding_backend.remote.client.keys import MOST_ARGUMENTS, SENTINEL, TAG_LETTERS
 
 # What came of asking for a row. ABSENT: the partition has its sentinel, but not the row.
 # EMPTIED: it lacks its sentinel, so it has been lost.
@@ -20,6 +21,7 @@ NEXT, RUN_END, INTACT, STOP = range(4)
 # Why `decode` stopped.
 DONE, NEEDS_MORE, REFUSED, GARBLED = range(4)
 
+MOST_IDS = MOST_ARGUMENTS - 3  # in a run, after the command's name, the key and the sentinel
 KEY_TAIL = TAG_LETTERS + 10  # after the prefix: a tag in braces, and 8 hexadecimal digits
 _COMMAND_BYTES, _ID_BYTES = 72 + KEY_TAIL, 14  # the most that `encode` needs, besides the prefix
 
@@ -57,11 +59,14 @@ def encode(
     for i in range(len(ids)):
         commands += i == 0 or partitions[i] != partitions[i - 1]
         count += i == 0 or nodes[i] != nodes[i - 1]
+    commands += count + len(ids) // MOST_IDS  # A run also ends with its node, or when it is full.
     out = np.empty(commands * (_COMMAND_BYTES + len(prefix)) + len(ids) * _ID_BYTES, np.uint8)
     parts = np.empty((count, 5), np.int64)
     at = start = count = 0
     while start < len(ids):
-        stop, partition = _run_end(partitions, start), partitions[start]
+        partition = partitions[start]
+        stop = _run_end(partitions, start, len(ids))
+        stop = _run_end(nodes, start, stop)  # Redirects may have sent its runs to different nodes.
         if start == 0 or nodes[start] != nodes[start - 1]:
             parts[count, 0], parts[count, 1], parts[count, 3] = nodes[start], start, at
             count += 1
@@ -121,10 +126,10 @@ def decode(
         elif data[at] == _STATUS:  # the reply to ASKING
             at = body
         elif data[at] == _ERROR:
-            state[RUN_END] = _run_end(partitions, i)
+            state[RUN_END] = _run_end(partitions, i, state[STOP])
             return at, REFUSED
         else:  # the start of a run: its array's length, and then its sentinel
-            stop = _run_end(partitions, i)
+            stop = _run_end(partitions, i, state[STOP])
             if data[at] != _ARRAY or count != 1 + stop - i:
                 return at, GARBLED
             size, value = _header(data, body)
@@ -139,10 +144,10 @@ def decode(
 
 
 @helper
-def _run_end(partitions: Int64s, start: int) -> int:
-    """Return where the run of ids in the same partition as `start` ends."""
-    stop = start + 1
-    while stop < len(partitions) and partitions[stop] == partitions[start]:
+def _run_end(values: Int64s, start: int, limit: int) -> int:
+    """Return where the equal values from `start` end: by `limit`, and after MOST_IDS at most."""
+    stop, limit = start + 1, min(limit, start + MOST_IDS)
+    while stop < limit and values[stop] == values[start]:
         stop += 1
     return stop
 

@@ -1,6 +1,6 @@
 """The partitions that tables are cut into. Each is one Valkey hash, which follows from the id.
 
-Partitions are small, so that one command writes a whole partition together with its sentinel: a
+Partitions are small, so that one transaction writes a whole partition together with its sentinel: a
 partition is then either complete or absent, whatever is interrupted, evicted or lost in a failover.
 It also lets the cluster move one without a long pause.
 """

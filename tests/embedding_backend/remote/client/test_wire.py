@@ -89,6 +89,30 @@ def test_requests_are_what_libvalkey_would_send():
     assert parts.tolist() == [[4, 0, 8, 0, middle], [7, 8, len(ids), middle, len(expected)]]
 
 
+@pytest.mark.parametrize(
+    ("by_node", "runs"),
+    [
+        ([3996], [3996]),
+        ([3997], [3996, 1]),
+        ([7992], [3996, 3996]),
+        ([3996, 4000, 5], [3996, 3996, 4, 5]),
+        ([10, 3996], [10, 3996]),
+    ],
+)
+def test_a_partitions_ids_are_split_at_the_argument_limit_and_between_nodes(by_node, runs):
+    nodes = np.arange(len(by_node)).repeat(by_node)
+    ids, zeros = np.arange(len(nodes)), np.zeros(len(nodes), np.int64)
+    prefix, hash_slots = np.frombuffer(b"p:", np.uint8), np.zeros(1, np.uint16)
+    request, parts = resp.encode(prefix, tags(), hash_slots, nodes, zeros, ids, zeros != 0)
+    reader = libvalkey.Reader()
+    reader.feed(request.tobytes())
+    commands = [reader.gets() for _ in runs]
+    assert not reader.has_data()
+    assert [(command[2], len(command) - 3) for command in commands] == [(SENTINEL, n) for n in runs]
+    assert b"".join(b"".join(command[3:]) for command in commands) == ids.tobytes()
+    assert (parts[:, 2] - parts[:, 1]).tolist() == by_node
+
+
 def bulk(value):
     return b"$-1\r\n" if value is None else b"$%d\r\n%s\r\n" % (len(value), value)
 
@@ -145,6 +169,14 @@ def test_replies_are_read_right_wherever_they_are_cut(runs, cuts):
         for n, (kind, own) in enumerate(runs)
         if kind == "refused"
     ]
+
+
+def test_a_node_reads_only_its_own_run_of_a_partition_that_the_next_node_has_too():
+    rows, outcomes, state = np.zeros(3, "V4"), np.zeros(3, np.int8), np.array([0, 0, 0, 1])
+    reply = np.frombuffer(b"*2\r\n" + bulk(sentinel_value(0)) + bulk(b"abcd"), np.uint8).copy()
+    wanted = np.zeros(3, np.int64), np.full(3, 4), rows.ctypes.data + 4 * np.arange(3), outcomes
+    assert resp.decode(reply, 0, state, *wanted) == (len(reply), resp.DONE)
+    assert outcomes.tolist() == [resp.FOUND, resp.UNANSWERED, resp.UNANSWERED]
 
 
 @pytest.mark.parametrize(
