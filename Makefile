@@ -27,7 +27,7 @@ gpu-check:
 	$(GPU_PYTHON) -m loadtests.bench.gpu
 
 # Set CTRSERVE_REFERENCE_DATA to add the real Criteo ids to the hit-rate table.
-BENCHMARKS ?= lookup hit_rate serving scaling named ranking logs
+BENCHMARKS ?= lookup hit_rate serving scaling named ranking logs strings
 bench: $(VENV)/.peers
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtests.bench.$$name || exit; done
 

@@ -43,6 +43,22 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the ids for table {{ $labels.table }} of {{ $labels.model }} are unknown"
           description: "That is over 10 points above the last six hours. These ids read the default vector, so scores are affected."
 
+      - alert: CtrserveOutOfVocabularySurge
+        expr: |
+          sum by (namespace, job, model, input) (rate(ctrserve_oov_tokens_total[5m]))
+            / sum by (namespace, job, model, input) (rate(ctrserve_tokens_total[5m]))
+          > sum by (namespace, job, model, input) (rate(ctrserve_oov_tokens_total[6h] offset 15m))
+            / sum by (namespace, job, model, input) (rate(ctrserve_tokens_total[6h] offset 15m))
+            + 0.1
+          and on (namespace, job, model)
+            sum by (namespace, job, model) (rate(ctrserve_requests_total[5m])) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the strings for input {{ $labels.input }} of {{ $labels.model }} are out of vocabulary"
+          description: "That is over 10 points above the last six hours. These strings all read the same row, so scores are affected."
+
       - alert: CtrserveSlowRequests
         expr: |
           sum by (namespace, job, model) (rate(nv_inference_request_duration_us[5m])) / 1e6

@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from embedding_backend.base.arrays import Array, Floats
 from loadtests.bench.rounds import Seconds
@@ -52,13 +52,17 @@ class ClosedLoopClient:
         reply = service_pb2.ModelInferResponse.FromString(self._call(self._encoded[0]))
         return np.frombuffer(reply.raw_output_contents[0], np.float32)
 
+    def send(self) -> None:
+        """Send the next request, and wait for its reply."""
+        self._call(next(self._next))
+
     def burst(self, clients: int, seconds: float) -> Burst:
         """Send from `clients` threads for `seconds`, each waiting for one reply at a time."""
 
         def client(_: int) -> list[float]:
             latencies: list[float] = []
             while (sent := time.perf_counter()) < start + seconds or not latencies:
-                self._call(next(self._next))
+                self.send()
                 latencies.append(time.perf_counter() - sent)
             return latencies
 
@@ -90,6 +94,7 @@ def _encode(model: str, tensors: dict[str, Array], output: str) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": output}])
     for name, array in tensors.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
-        request.raw_input_contents.append(array.tobytes())
+        raw = serialize_byte_tensor(array).item() if array.dtype == object else array.tobytes()
+        request.raw_input_contents.append(raw)
     encoded: bytes = request.SerializeToString()
     return encoded

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,14 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
-from embedding_backend.native.mapped_file import map_file
+from embedding_backend.native.mapped_file import advise, map_file
 from embedding_backend.strings.hashes import NotHexadecimal, hash_tokens
 from embedding_backend.strings.tokens import Tokens
 from embedding_backend.strings.vocabulary import Vocabulary
 from serving.protocol.named import Tensors
 from serving.protocol.signature import NUMPY_TYPES
 from serving.protocol.values import WireText, as_text, at
-from serving.repository.encodings import Encoding, exact_ids
+from serving.repository.encodings import Encoding, StoredVocabulary, exact_ids
 from serving.repository.named_info import NamedInfo
 
 
@@ -78,10 +79,7 @@ class StringInputs:
     def __init__(self, folder: Path, info: NamedInfo) -> None:
         self._signature, self._graph_signature = info.signature, info.graph_signature
         stored = {e.vocabulary.file: e.vocabulary for e in info.encodings.values() if e.vocabulary}
-        mapped = {
-            file: Vocabulary(map_file(folder / file), each.tokens, each.digest, str(folder / file))
-            for file, each in stored.items()
-        }
+        mapped = {file: _open(folder, each) for file, each in stored.items()}
         self.encoders = {
             name: Encoder(name, each, mapped[each.vocabulary.file] if each.vocabulary else None)
             for name, each in info.encodings.items()
@@ -104,3 +102,9 @@ class StringInputs:
             self.token_counts[name] += request[name].size
             self.oov_counts[name] += count
         return request
+
+
+def _open(folder: Path, stored: StoredVocabulary) -> Vocabulary:
+    content = map_file(path := folder / stored.file)
+    advise(content, mmap.MADV_RANDOM)  # Reading ahead makes a cold lookup ten times slower.
+    return Vocabulary(content, stored.tokens, stored.digest, str(path))

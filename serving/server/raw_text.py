@@ -5,6 +5,7 @@ takes longer than all the rest of a request. Replacing that function is no publi
 stub that does not call it still works, and only takes longer. A process serves just one model.
 """
 
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,13 +39,22 @@ def take_text_raw() -> None:
     if hasattr(pb_utils, _HOOK) and f"{_HOOK}\0".encode() in _STUB.read_bytes():
         setattr(pb_utils, _HOOK, _Unshaped)
     else:
-        log.warning(
-            "warning: this Triton does not call %s, so strings take the slow way, with a Python "
-            "object for each. Their ids are the same.",
-            _HOOK,
-        )
+        _warn_of_slow_way()
 
 
 def unwrapped(array: Array) -> Any:
     """Return an input's array, or the `WireText` that it holds."""
-    return array.item() if array.ndim == 0 and isinstance(array.item(), WireText) else array
+    if array.dtype.hasobject and getattr(pb_utils, _HOOK, None) is _Unshaped:
+        if array.ndim == 0:  # Triton has no scalars of its own.
+            return array.item()
+        _warn_of_slow_way()  # The stub names the function, and yet did not call it.
+    return array
+
+
+@functools.cache  # so that it is said once
+def _warn_of_slow_way() -> None:
+    log.warning(
+        "warning: this Triton does not call %s, so strings take the slow way, with a Python "
+        "object for each. Their ids are the same.",
+        _HOOK,
+    )

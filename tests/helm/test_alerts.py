@@ -14,6 +14,7 @@ RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["gro
 MODEL = {"namespace": "n", "job": "j", "model": "m"}
 HITS, MISSES = (f'ctrserve_cache_{name}_total{{table="t"' for name in ("hits", "misses"))
 UNKNOWN = 'ctrserve_unknown_ids_total{table="t"'
+TOKENS, OOV = (f'ctrserve_{name}_total{{input="i"' for name in ("tokens", "oov_tokens"))
 ANSWERED, REFUSED = (f'ctrserve_requests_total{{outcome="{o}"' for o in ("answered", "refused"))
 SUCCESS, DURATION = (f'nv_inference_request_{n}{{version="1"' for n in ("success", "duration_us"))
 FAILURE = 'nv_inference_request_failure{reason="REJECTED"'
@@ -34,11 +35,13 @@ UP, MODEL_FAULTS, PASSED_OVER = (
 )
 
 # What each series gains in a minute, but for UP its value. A third of the ids are always unknown,
-# which is no surge.
+# and of the strings out of vocabulary, which is no surge.
 HEALTHY = {
     HITS: 900,
     MISSES: 100,
     UNKNOWN: 500,
+    TOKENS: 1500,
+    OOV: 500,
     ANSWERED: 600,
     REFUSED: 1,
     BYTES: 0,
@@ -67,6 +70,10 @@ HEALTHY = {
 FAULTS = {
     "CtrserveHitRateDrop": ({HITS: 600, MISSES: 400}, "The cache hit rate of m fell to 60%"),
     "CtrserveUnknownIdSurge": ({UNKNOWN: 3000}, "75% of the ids for table t of m are unknown"),
+    "CtrserveOutOfVocabularySurge": (
+        {OOV: 900},
+        "60% of the strings for input i of m are out of vocabulary",
+    ),
     "CtrserveSlowRequests": ({DURATION: 600 * 80_000}, "A request to m takes 80ms on average"),
     "CtrserveSlowBatches": ({FAST: 0}, "One batch in 100 of m takes over 248.5ms"),
     "CtrserveErrors": ({FAILURE: 200}, "25% of the requests to m fail"),
@@ -114,9 +121,9 @@ def case(name, fault, *, before=HEALTHY, minutes=20, firing=None):
     checks = [{"eval_time": f"{60 + minutes}m", "alertname": alert} for alert in RULES]
     for check in checks:
         if check["alertname"] == firing:
-            table = {"table": "t"} if UNKNOWN in fault else {}
+            part = {"table": "t"} if UNKNOWN in fault else {"input": "i"} if OOV in fault else {}
             expected = {
-                "exp_labels": MODEL | table | RULES[firing]["labels"],
+                "exp_labels": MODEL | part | RULES[firing]["labels"],
                 "exp_annotations": RULES[firing]["annotations"] | {"summary": FAULTS[firing][1]},
             }
             check["exp_alerts"] = [expected]
@@ -133,7 +140,7 @@ def test_promtool_passes_the_rules(tmp_path):
     assert FAULTS.keys() == RULES.keys()
     everything = {key: gain for fault, _ in FAULTS.values() for key, gain in fault.items()}
     foreign = {key: gain for key, gain in HEALTHY.items() if key.startswith("nv_")}
-    quiet = {UNAVAILABLE: 0, DEFAULTED: 0}
+    quiet = {UNAVAILABLE: 0, DEFAULTED: 0, TOKENS: 50, OOV: 50}
     local = {key: gain for key, gain in HEALTHY.items() if not key.startswith(STORE)}
     cases = [
         *(case(alert, fault, firing=alert) for alert, (fault, _) in FAULTS.items()),

@@ -133,7 +133,7 @@ class Strings:
             elif value.name in lifted.vocabularies:
                 vocabulary, oov = lifted.vocabularies[value.name]
                 self.inputs[value.name] = TextInput(value.name, vocabulary, oov, lifted=True)
-        self.notes = [*dict.fromkeys(lifted.left), *self._shared_oov_notes()]
+        self.notes = list(dict.fromkeys([*lifted.left, *self._id_notes()]))
         files: dict[int, str] = {}  # by digest
         self.encodings = {}
         for name, each in self.inputs.items():
@@ -175,11 +175,18 @@ class Strings:
                 if ids.astype(np.int64).tolist() != each.sample_ids:
                     raise Error(f"the vocabulary of {name} does not read back as it was written")
 
-    def _shared_oov_notes(self) -> Iterator[str]:
-        """Show the token that has the `oov` id, which reveals a file that lacks its first line."""
+    def _id_notes(self) -> Iterator[str]:
+        """Show some tokens' ids, which reveal a file with a header or without its first line."""
         for name, each in self.inputs.items():
-            sample = each.vocabulary.sample if each.vocabulary and not each.lifted else {}
-            if tokens := [token for token, value in sample.items() if value == each.oov]:
+            if each.vocabulary is None or each.lifted:
+                continue
+            sample = list(each.vocabulary.sample.items())
+            (first, lowest), (last, highest) = sample[0], sample[-1]
+            yield (
+                f"The ids in {each.vocabulary.origin} run from {lowest}, for {first!r:.50}, to "
+                f"{highest}, for {last!r:.50}."
+            )
+            if tokens := [token for token, value in sample if value == each.oov]:
                 yield f"The oov of {name}, {each.oov}, is also the id of {tokens[0]!r:.50}."
 
 

@@ -26,6 +26,7 @@ _DOUBTFUL_LINES = {
     re.compile(rb".*[ ,;:|]\d+|\d+[ ,;:|].*"): "number and separator",
     re.compile(rb"\".*\",?|'.*',?"): "quotes",
 }
+_IS_SPACE = np.isin(np.arange(256), list(b" \t"))  # by byte
 _USE_JSON = 'give a JSON object of "token": id'
 
 
@@ -51,11 +52,13 @@ def sample_below(count: int) -> list[int]:
 
 
 def read_vocabulary(path: Path) -> SourceVocabulary:
-    """Read a vocabulary file, in UTF-8 or UTF-16."""
+    """Read a vocabulary file, in UTF-8."""
     if not path.is_file():
         raise InputError(f"the vocabulary {path} is {'a folder' if path.is_dir() else 'missing'}")
     try:
-        text = _read_utf8(path)
+        text = bytearray(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        if b"\0" in text:
+            raise InputError("it has zero bytes, so it is binary or UTF-16; save it as UTF-8 text")
         is_json = path.suffix.lower() == ".json" or _JSON_START.match(text)
         return (_from_json if is_json else _from_lines)(text, path)
     except UnicodeError as error:
@@ -64,18 +67,11 @@ def read_vocabulary(path: Path) -> SourceVocabulary:
         raise InputError(f"{path}: {error}") from error
 
 
-def _read_utf8(path: Path) -> bytearray:
-    text = bytearray(path.read_bytes())
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return bytearray(text.decode("utf-16"), "utf-8")
-    if text.startswith(codecs.BOM_UTF8):
-        del text[: len(codecs.BOM_UTF8)]
-    return text
-
-
 def _from_json(text: bytearray, path: Path) -> SourceVocabulary:
     try:
-        content = json.loads(text.decode(), object_pairs_hook=_without_duplicates)
+        content = json.loads(
+            text.decode(), object_pairs_hook=_without_duplicates, parse_float=_int_if_whole
+        )
     except json.JSONDecodeError as error:
         raise InputError(f"it is not valid JSON: {error}") from error
     if isinstance(content, list) and all(isinstance(token, str) for token in content):
@@ -89,6 +85,12 @@ def _from_json(text: bytearray, path: Path) -> SourceVocabulary:
             )
     ids = np.array([value % (1 << 64) for value in content.values()], np.uint64).view(np.int64)
     return SourceVocabulary.of(Tokens.of(list(content)), ids, path.name)
+
+
+def _int_if_whole(digits: str) -> int | float:
+    """Read 7.0, as a data frame writes it, as 7. A large float may have been rounded, and stays."""
+    value = float(digits)
+    return int(value) if value.is_integer() and abs(value) < 1 << 53 else value
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -109,6 +111,7 @@ def _from_lines(text: bytearray, path: Path) -> SourceVocabulary:
     if (number := tokens.first_not_utf8()) is not None:
         raise InputError(f"line {number + 1:,} is {tokens[number]!r:.50}; save the file as UTF-8")
     _check_one_column(tokens, path)
+    _warn_of_spaces(tokens, path)
     try:
         vocabulary = SourceVocabulary.of(tokens, np.arange(len(tokens)), path.name)
     except DuplicateToken as twice:
@@ -168,5 +171,16 @@ def _check_one_column(tokens: Tokens, path: Path) -> None:
             log.warning(
                 "warning: a whole line of %s is a token, %s included: %.50r", path, part, example
             )
-    if padded := next((line for line in lines if line != line.strip(b" \t")), None):
-        log.warning("warning: spaces are part of a token in %s: %.50r", path, padded.decode())
+
+
+def _warn_of_spaces(tokens: Tokens, path: Path) -> None:
+    first_bytes, last_bytes = tokens.data[tokens.starts[:-1]], tokens.data[tokens.starts[1:] - 2]
+    if (padded := _IS_SPACE[first_bytes] | _IS_SPACE[last_bytes]).any():
+        number = int(padded.argmax())
+        log.warning(
+            "warning: spaces are part of a token in %s, as in %.50r on line %d. If training "
+            "trimmed them, remove them.",
+            path,
+            tokens[number].decode(),
+            number + 1,
+        )

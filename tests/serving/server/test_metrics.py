@@ -31,6 +31,7 @@ from tests.support.prometheus import (
     scraping,
 )
 from tests.support.servers import eventually, port_flags
+from tests.support.string_graphs import publish_sites
 
 pytestmark = pytest.mark.server
 
@@ -54,7 +55,7 @@ def odd_model():
 
 
 class Triton:
-    """`pair` has two instances and a cache; `other` has one and none."""
+    """`pair` has two instances and a cache; `other` has one and none; `text` takes strings."""
 
     def __init__(self, repository, ports):
         self.repository, self.model = repository, odd_model()
@@ -93,7 +94,8 @@ def triton(tmp_path_factory):
     server = Triton(folder / "models", ports)
     server.model.publish(server.repository, "pair")
     shutil.copytree(server.repository / "pair", server.repository / "other")
-    for name, settings in (("pair", (2, "10%")), ("other", (1, "0"))):
+    publish_sites(server.repository, "text")
+    for name, settings in (("pair", (2, "10%")), ("other", (1, "0")), ("text", (1, "0"))):
         with (server.repository / name / "config.pbtxt").open("a") as config:
             config.write(SETTINGS % settings)
     # `pair` sheds load as under `ctrserve serve`; `other` has a queue policy instead.
@@ -182,12 +184,14 @@ def test_prometheus_answers_every_dashboard_and_alert_query(triton, tmp_path):
     alerts = [rule["expr"] for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]]
 
     def result(query):
-        for name, value in (("$job", "ctr"), ("$model", "pair"), ("$__rate_interval", "5m")):
+        for name, value in (("$job", "ctr"), ("$model", "pair|text"), ("$__rate_interval", "5m")):
             query = query.replace(name, value)
         return api("query", query=query)["result"]
 
     def has_numbers(query):
         triton.send("pair", [5])
+        with Client(triton.grpc, "text") as client:
+            client.infer({"site": ["München", "Paris"]})
         return any(item["value"][1] != "NaN" for item in result(query))
 
     with scraping(triton.metrics, tmp_path) as api:
@@ -213,7 +217,8 @@ def test_prometheus_answers_every_dashboard_and_alert_query(triton, tmp_path):
 
 
 def test_a_queue_policy_takes_the_place_of_shedding(triton):
-    assert {s.labels["model"] for s in triton.series("ctrserve_shed_requests_total")} == {"pair"}
+    shedding = {s.labels["model"] for s in triton.series("ctrserve_shed_requests_total")}
+    assert shedding == {"pair", "text"}
 
 
 def test_unloading_takes_only_its_own_series(triton):
@@ -222,7 +227,8 @@ def test_unloading_takes_only_its_own_series(triton):
     (triton.repository / "other/1/model.py").touch()
     triton.control("load_model", "other")
     eventually(lambda: not triton.pids("other") & old, 120)
-    triton.control("unload_model", "pair")
+    for name in ("pair", "text"):
+        triton.control("unload_model", name)
 
     def models_with_series():
         return {s.labels["model"] for s in samples(triton.page()) if "pid" in s.labels}
