@@ -136,6 +136,7 @@ def _is_table(name: str, tensor: Tensor) -> bool:
 def _among(
     tensors: Mapping[str, Tensor], default_name: str, options: FormatOptions
 ) -> Iterator[FoundTable]:
+    # A quantised model's scales and its kernels' buffers are neither tables nor ids.
     arrays = {
         name: tensor.array(name)
         for name, tensor in tensors.items()
