@@ -7,7 +7,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from embedding_backend.base.errors import InputError
-from embedding_backend.formats.pytorch.checkpoint import Checkpoint, Key, choose, flat, unwrapped
+from embedding_backend.formats.pytorch.checkpoint import (
+    TOP_LEVEL,
+    WEIGHTS,
+    Checkpoint,
+    Key,
+    choose,
+    flat,
+    unwrapped,
+)
 from embedding_backend.formats.pytorch.tensor import Tensor
 from embedding_backend.formats.source import short_list
 
@@ -19,6 +27,8 @@ _MODULES = (
     *("sparse_arch", "dense_arch", "inter_arch", "over_arch"),
     *("emb_l", "v_W_l", "bot_l", "top_l"),
 )
+# Among several models, users' scripts rely on getting the one under these keys.
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 _ABOVE = "../"  # before the name of a tensor of a module that wraps the model
 # What training keeps in a state dict, and is no part of the model.
 _TRAINING_STATE = re.compile(
@@ -52,6 +62,16 @@ def find_weights(checkpoint: Checkpoint, chosen: str | None) -> Weights:
     contents = [_named(checkpoint, parts[prefix]) for prefix in models]
     if chosen is None and all(content == contents[0] for content in contents):
         prefix = next(iter(models))  # Any others are the same tensors under another name.
+    elif chosen is None and (usual := _under_usual_keys(models)) is not None:
+        prefix = usual
+        log.warning(
+            "warning: %s holds %d sets of weights: %s. Reading %s; --option %s=NAME chooses.",
+            checkpoint.path,
+            len(models),
+            short_list((name or TOP_LEVEL for name in models), 30),
+            prefix or "the top level",
+            WEIGHTS,
+        )
     else:
         prefix = choose(checkpoint.path, list(models), chosen)
     kind, first_layer = models[prefix]
@@ -98,6 +118,16 @@ def _models(checkpoint: Checkpoint) -> dict[str, tuple[str, Key]]:
     # Some optimisers keep their averages under the weights' own names.
     models = {p: model for p, model in found.items() if not checkpoint.is_optimiser_state(model[1])}
     return models or found
+
+
+def _under_usual_keys(models: Mapping[str, tuple[str, Key]]) -> str | None:
+    """Return the one model that is under the first of the usual keys, or else under no key."""
+    holders = {prefix: first_layer[:-1] for prefix, (_, first_layer) in models.items()}
+    for usual in _USUAL_KEYS:
+        if inner := {prefix: keys[1:] for prefix, keys in holders.items() if keys[:1] == (usual,)}:
+            holders = inner
+    found = [prefix for prefix, keys in holders.items() if not keys]
+    return found[0] if len(found) == 1 else None
 
 
 def _parts(checkpoint: Checkpoint, models: Collection[str]) -> dict[str, dict[Key, str]]:

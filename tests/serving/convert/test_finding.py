@@ -7,6 +7,7 @@ import datetime
 import enum
 import pickle
 import random
+import re
 import zipfile
 from pathlib import Path
 
@@ -178,9 +179,8 @@ def test_sorted_tables_need_their_order_even_if_they_come_first(tmp_path):
 
 
 TWO_MODELS = {
-    "two dicts": ({"model": STATE, "ema": prefixed("module.", OTHER)}, "model", "ema"),
+    "two dicts": ({"net": STATE, "ema": prefixed("module.", OTHER)}, "net", "ema"),
     "one dict": (prefixed("student.") | prefixed("teacher.", OTHER), "student", "teacher"),
-    "one inside": (STATE | {"ema": OTHER}, ".", "ema"),
     "a list": ({"folds": [STATE, OTHER]}, "folds.0", "1"),
 }
 
@@ -197,6 +197,21 @@ def test_two_candidates_are_listed_and_an_option_chooses(tmp_path, form):
         read_source(path, None, {"weights": "swa"})
     with pytest.raises(InputError, match="did you mean weights"):
         read_source(path, None, {"weight": second})
+
+
+@pytest.mark.parametrize(
+    ("content", "other"),
+    [
+        ({"ema": OTHER, "model": STATE}, "ema"),
+        ({"model": OTHER, "state_dict": STATE}, "model"),
+        (STATE | {"ema": OTHER}, "ema"),
+    ],
+)
+def test_the_candidate_under_a_usual_key_is_read_with_a_warning(tmp_path, caplog, content, other):
+    path = saved(tmp_path, content)
+    assert_same_model(read_source(path), STATE)
+    assert re.search(f"2 sets of weights: .*{other}.*--option weights=NAME", caplog.text)
+    assert_same_model(read_source(path, None, {"weights": other}), OTHER)
 
 
 def test_a_dict_saved_under_two_keys_can_be_chosen_by_either(tmp_path):
