@@ -171,12 +171,20 @@ class _Probe:
             if output.shape != expected.shape:
                 raise _Unbatched(f"the shape of a row of {name} depends on the other rows")
             if output.dtype.kind == "f":
-                allowed = absolute * self._scales[name][rows]
-                agree = np.allclose(output, expected, relative, allowed, equal_nan=True)
+                agree = _are_close(output, expected, relative, absolute * self._scales[name][rows])
             else:
                 agree = np.array_equal(output, expected)
             if not agree:
                 raise _Unbatched(f"a row's {name} depends on the other rows")
+
+
+def _are_close(output: Array, expected: Array, relative: float, absolute: Array) -> bool:
+    """Do as `np.allclose`, which fails on a NaN or an infinity if `absolute` is an array."""
+    finite = np.isfinite(output) & np.isfinite(expected)
+    allowed = np.broadcast_to(absolute, finite.shape)[finite]
+    return np.allclose(output[finite], expected[finite], relative, allowed) and np.array_equal(
+        output[~finite], expected[~finite], equal_nan=True
+    )
 
 
 def _scaled(array: Array, factor: float) -> Array:

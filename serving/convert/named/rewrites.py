@@ -5,6 +5,7 @@ whatever treats all rows alike, and with whatever only selects among its indices
 """
 
 import copy
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
@@ -14,9 +15,11 @@ from embedding_backend.base.arrays import Array
 from serving.convert.named.constants import Constants
 from serving.convert.named.dependence import varying_values
 from serving.convert.named.graph import EditedGraph, ValueType, attribute, is_op
+from serving.scoring.onnx_cpu import EMPTY_CHECK
 from serving.scoring.onnx_edits import nested_graphs
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_RECURRENCES = ("GRU", "LSTM", "DynamicQuantizeLSTM")
 _SCALING_STEPS = {"Add": "shift", "Sub": "shift", "Mul": "scale", "Div": "scale"}
 
 
@@ -35,6 +38,28 @@ def fold_shapes(graph: EditedGraph, constants: Constants) -> None:
             shape = graph.new_constant(constants[node.input[0]].shape[part])
             node.CopyFrom(helper.make_node("Identity", [shape], node.output))
     constants.update()
+
+
+def guard_recurrences(graph: EditedGraph) -> None:
+    """Make each GRU and LSTM fail on an empty input, on which ONNX Runtime would abort."""
+
+    def guarded(nodes: Iterable[NodeProto]) -> list[NodeProto]:
+        result: list[NodeProto] = []
+        for node in nodes:
+            if node.op_type in _RECURRENCES:
+                # The sizes stay as they are, but the last cannot be worked out if another is 0.
+                shape = graph.new_constant([0, 0, -1])
+                node.input[0] = graph.new_node(result, "Reshape", node.input[0], shape)
+                result[-1].name = f"{EMPTY_CHECK}_{node.input[0]}"
+            result.append(node)
+        return result
+
+    for node in graph.nodes:
+        for body in reversed(list(nested_graphs(node))):  # Inner ones first, as nodes are copied.
+            nodes = copy.deepcopy(guarded(body.node))
+            del body.node[:]
+            body.node.extend(nodes)
+    graph.nodes = guarded(graph.nodes)
 
 
 def hoist_from_subgraphs(graph: EditedGraph, constants: Constants) -> None:

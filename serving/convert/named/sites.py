@@ -112,6 +112,7 @@ class Site:
 def find_sites(graph: EditedGraph, constants: Constants) -> list[Site]:
     """Rewrite a graph so that its lookups are plain to see, and return them in order."""
     graph.prune()
+    rewrites.guard_recurrences(graph)
     rewrites.fold_shapes(graph, constants)
     rewrites.as_row_gathers(graph, constants)
     rewrites.hoist_from_subgraphs(graph, constants)

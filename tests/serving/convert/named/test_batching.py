@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from embedding_backend import InputError
 from tests.support.graphs import weights
 
 INPUTS = "int64[N] ids, int64[N,5] history, int64[N] length, float[N,4] x"
@@ -136,6 +137,24 @@ def test_a_graph_that_loses_the_axis_of_a_single_row_is_still_joined(convert):
     model = convert("r = Gather(item, ids) y = Squeeze(r)")
     assert model.batched
     assert model.infer(ids=[3]).shape == (1, 4)
+
+
+def test_a_graph_that_gives_some_rows_no_number_is_still_joined(convert):
+    assert convert("r = Gather(item, ids) y = Log(r)").batched
+
+
+@pytest.mark.parametrize(("cell", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_an_empty_sequence_fails_alone_in_a_recurrent_layer(convert, cell, gates):
+    nodes = f"""
+        rows = Gather(item, history)
+        steps = Transpose<perm = [1, 0, 2]>(rows)
+        all, state = {cell}<hidden_size = 4>(steps, w, w)
+        y = Squeeze(state, a0)
+    """
+    converted = convert(nodes, "int64[N,L] history", w=weights(1, 4 * gates, 4))
+    with pytest.raises(InputError, match="cannot take an empty sequence"):
+        converted.infer(history=np.zeros((2, 0), int))
+    converted.check(history=[[1, 2]])
 
 
 def test_a_fixed_batch_is_served_at_its_size(convert):
