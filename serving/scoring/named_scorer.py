@@ -199,9 +199,21 @@ class NamedScorer:
             return self._whole, take_rows(request, np.zeros(2, int))
         if not self.signature.shared:
             return self._whole, request
-        if self._shared and len(self.signature.given_once(request)) == len(self.signature.shared):
+        if self._shared and self._suits_shared_plan(request):
             return self._shared, request
         return self._whole, self.signature.repeated(request)
+
+    def _suits_shared_plan(self, request: Tensors) -> bool:
+        """Tell whether the shared inputs have one row, and no input that may have several does.
+
+        An unbatched graph may broadcast such an input, where the plan counts on it for the rows.
+        """
+        of_one_row = (
+            tensor.name
+            for tensor in self.signature.inputs
+            if tensor.shape[:1] not in ((), (1,)) and len(request[tensor.name]) == 1
+        )
+        return set(of_one_row) == set(self.signature.shared)
 
     def _is_doubled(self, request: Tensors) -> bool:
         """Tell whether a request has one row, and the graph needs two."""

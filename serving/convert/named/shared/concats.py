@@ -114,9 +114,10 @@ class _Delayer:
     ) -> dict[str, list[str]] | None:
         """Give each part its slice of a node's constants, if the node treats each column alone."""
         rank = self._traces.rank(name)
+        is_on_ids = is_op(node, *_ARITHMETIC) and node.output[0] in self._ids
         if is_op(node, "BatchNormalization") and len(node.output) == 1 and joined.axis == 1:
             axis = -1
-        elif is_op(node, "Cast", *_ARITHMETIC) and node.output[0] in self._ids and rank:
+        elif rank and (is_op(node, "Cast") or is_on_ids):
             axis = joined.axis - rank
         else:
             return None

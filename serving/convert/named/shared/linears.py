@@ -16,6 +16,8 @@ from embedding_backend.base.arrays import Array
 from serving.convert.named.graph import attribute, is_op
 from serving.convert.named.shared.traces import SharingGraph, Traces
 
+_LARGEST_FOLD = 32  # how many times a value's own weights those folded into them may be
+
 
 @dataclass(frozen=True)
 class _Linear:
@@ -59,11 +61,12 @@ class _Splitter:
         if x not in self._own or not all(name in self._constants for name in others):
             return None
         weight, *biases = (self._constants[name].whole() for name in others)
-        if weight.ndim != 2 or weight.dtype.kind != "f" or any(b.ndim > 1 for b in biases):
+        if weight.ndim != 2 or weight.dtype.kind != "f" or any(b.shape[:-1] > (1,) for b in biases):
             return None
         weight = (weight.T if attribute(node, "transB") else weight) * attribute(node, "alpha", 1)
         if biases:
-            return _Linear(x, weight, biases[0] * attribute(node, "beta", 1), node.output[0])
+            bias = biases[0].reshape(-1) * attribute(node, "beta", 1)
+            return _Linear(x, weight, bias, node.output[0])
         reader, *more = self._readers.get(node.output[0], [node])
         for name in reader.input if is_op(reader, "Add") and not more else ():
             if name in self._constants and self._constants[name].shape == weight.shape[1:]:
@@ -109,10 +112,18 @@ class _Splitter:
     def _terms(self, parts: list[tuple[str, Array]]) -> dict[str, Array]:
         """Return the values that the layer is a sum over, each with its weights.
 
-        A sum or a difference is folded only into values that are parts too. Other values may be far
-        larger than their difference, as timestamps are, which rounding would then swamp.
+        A sum or a difference is folded only into values that are parts too, with weights of a like
+        size. Others may be far larger than their difference, as timestamps are, which rounding
+        would then swamp.
         """
-        known = {name for name, _ in parts}
+        known = dict(parts)
+
+        def can_take(name: str, weight: Array) -> bool:
+            if name not in known:
+                return False
+            added, own = (np.abs(each).max(axis=1) for each in (weight, known[name]))
+            return bool(np.all(added <= _LARGEST_FOLD * own))
+
         terms: dict[str, Array] = {}
         for part, weight in parts:
             signed = [(part, weight)]
@@ -120,7 +131,7 @@ class _Splitter:
                 first, second = node.input
                 signed = [(first, weight), (second, -weight if is_op(node, "Sub") else weight)]
             found = [self._by_part(name, own) for name, own in signed]
-            if not all(each and {name for name, _ in each} <= known for each in found):
+            if not all(each and all(can_take(*term) for term in each) for each in found):
                 found = [self._by_part(part, weight)]
             for name, own in itertools.chain(*found):
                 terms[name] = terms.get(name, 0) + own
@@ -178,7 +189,8 @@ class _Splitter:
         query, shapes = self._before_repeat(query), self._traces.shapes(name)
         if sequence in self._own or query not in self._own:
             return None
-        is_query = self._traces.shapes(query) == [(rows, 1, width) for rows, _, width in shapes]
+        one_each = [(rows, 1, s[2]) for rows, s in zip(self._traces.rows, shapes, strict=True)]
+        is_query = self._traces.shapes(query) == one_each
         return (query, sequence) if is_query and self._traces.shapes(sequence) == shapes else None
 
     def _pairwise(

@@ -1,17 +1,24 @@
 """From a whole graph to the checked stages of its shared calls."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from embedding_backend.base.errors import InputError
 from serving.convert.named.analysis import Analysis, CheckedRequest, largest_difference
 from serving.convert.named.cut import Cut, folded_cut, plain_cut
 from serving.convert.named.dependence import sized_by_values
+from serving.convert.named.examples import runs
 from serving.convert.named.graph import EditedGraph
 from serving.convert.named.shared.concats import delay_concats
 from serving.convert.named.shared.hoist import hoist
 from serving.convert.named.shared.linears import split_linears
-from serving.convert.named.shared.requests import accepted_requests, large_requests, traced_requests
+from serving.convert.named.shared.once_forms import OnceForms
+from serving.convert.named.shared.requests import (
+    accepted_requests,
+    large_requests,
+    other_lengths,
+    traced_requests,
+)
 from serving.convert.named.shared.rows import find_rows_input
 from serving.convert.named.shared.stages import SharedStages, divide
 from serving.convert.named.shared.traces import SharingGraph, Traces
@@ -27,6 +34,7 @@ _REWRITES: tuple[tuple[_Rewrite, ...], ...] = (
     (delay_concats, split_linears, multiply_weighted_sums),
     (),
 )
+_SLACK = 10  # times the tolerance, at other lengths, since longer sums round more
 
 
 @dataclass(frozen=True)
@@ -50,9 +58,13 @@ def share_inputs(
     accepted = accepted_requests(graph, analysis, whole)
     rows_input = find_rows_input(analysis.signature, shared, accepted, whole)
     requests = traced_requests(accepted, whole, shared, batched=analysis.signature.batched)
-    checked = [
-        CheckedRequest(request | {name: request[name][:1] for name in shared}, whole(request))
-        for request in (*requests, *large_requests(analysis, requests[-1]))
+
+    def as_call(request: Tensors) -> CheckedRequest:
+        return CheckedRequest(request | {n: request[n][:1] for n in shared}, whole(request))
+
+    checked = list(map(as_call, [*requests, *large_requests(analysis, requests[-1])]))
+    resized = [
+        as_call(r) for r in other_lengths(analysis.signature, requests[-1]) if runs(whole, r)
     ]
     calls = [request.inputs for request in checked]
     batched = analysis.signature.batched
@@ -60,11 +72,20 @@ def share_inputs(
     for rewrites in _REWRITES:
         try:
             sharing = _with_plain_sites(graph, sites, shared)
+            if rewrites:  # They would slow down what is computed for every row after all.
+                once = OnceForms(sharing, Traces(sharing, requests), by_row)
+                sharing = replace(sharing, per_row=once.per_row_values())
             for rewrite in rewrites:
                 sharing = rewrite(sharing, Traces(sharing, requests))
             hoisted = hoist(sharing, Traces(sharing, requests), by_row)
             cut = _cut(hoisted, calls, rows_input, batched=batched)
-            if (error := largest_difference(TrialRun(cut, tables), checked)) <= analysis.tolerance:
+            trial = TrialRun(cut, tables)
+            # The server gives the whole graph any call on which these stages fail.
+            scored = [call for call in resized if runs(trial, call.inputs)]
+            error = largest_difference(trial, checked)
+            if (at_lengths := largest_difference(trial, scored)) > _SLACK * analysis.tolerance:
+                error = max(error, at_lengths)
+            if error <= analysis.tolerance:
                 return Sharing(rows_input, calls, divide(cut, shared, tables, calls[0]))
             cause = f"its outputs then move by {error:.1e}"
         except InputError as failure:

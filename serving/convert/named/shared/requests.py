@@ -1,7 +1,7 @@
 """The requests on which a graph's shared calls are traced and checked."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from embedding_backend.formats.source import short_list
 from serving.convert.named.analysis import Analysis
 from serving.convert.named.examples import RequestMaker, Run, runs
 from serving.convert.named.graph import EditedGraph
-from serving.protocol.named import Tensors, rows_of, take_rows
+from serving.protocol.named import NamedSignature, Tensors, rows_of, take_rows
+from serving.protocol.signature import ANY_SIZE
 
 _TRACED_ROWS = (2, 3, 7)
 _MANY_ROWS, _SMALL_ROW_BYTES = 300, 8192  # A large call is checked too, unless its rows are large.
+_LONG = 70  # a length
 
 
 def with_every_row(example: Mapping[str, Any], shared: Collection[str]) -> dict[str, Any]:
@@ -30,8 +32,8 @@ def accepted_requests(graph: EditedGraph, analysis: Analysis, run: Run) -> list[
     """Return the user's example and made-up requests, with every row of every input."""
     maker = RequestMaker(graph, analysis.signature.inputs)
     made_up = (
-        next((request for request in maker.independent(length=length) if runs(run, request)), None)
-        for length in (4, 9)  # A size that can vary must not look fixed.
+        next((each for each in maker.independent(rows, length=length) if runs(run, each)), None)
+        for rows, length in ((12, 4), (7, 9))  # A size that can vary must not look fixed.
     )
     return [analysis.example, *(c.inputs for c in analysis.checked), *filter(None, made_up)]
 
@@ -65,3 +67,20 @@ def large_requests(analysis: Analysis, request: Tensors) -> list[Tensors]:
     if not analysis.signature.batched or row_bytes > _SMALL_ROW_BYTES:
         return []
     return [take_rows(request, np.arange(_MANY_ROWS) % rows_of(request))]
+
+
+def other_lengths(signature: NamedSignature, request: Tensors) -> Iterator[Tensors]:
+    """Yield a request again with lengths that the traces lack. The graph need not accept them.
+
+    A length of 1 is broadcast against any other, so each input is given it alone too.
+    """
+    sequences = [tensor for tensor in signature.inputs if ANY_SIZE in tensor.shape[1:]]
+    choices = [(sequences, 1), (sequences, _LONG), *(([tensor], 1) for tensor in sequences)]
+    for tensors, length in choices if sequences else ():
+        resized = dict(request)
+        for tensor in (tensor for tensor in tensors if request[tensor.name].size):
+            for axis in (
+                axis for axis, size in enumerate(tensor.shape) if size == ANY_SIZE and axis
+            ):
+                resized[tensor.name] = resized[tensor.name].take(range(length), axis, mode="wrap")
+        yield resized

@@ -9,6 +9,7 @@ from torch import nn
 from embedding_backend import InputError
 from serving import Engine, convert_module
 from serving.convert.named.shared import pipeline
+from tests.support.exports import check_conversion
 from tests.support.graphs import source_outputs, weights
 from tests.support.shared_calls import infer_unrepeated, sharing
 
@@ -76,7 +77,9 @@ def test_a_tower_of_shared_inputs_runs_once(convert, repo):
     "layer",
     [
         "y = Gemm<transB = 1, alpha = 0.5, beta = 2.0>(x, wide, bias)",
+        "row = Unsqueeze(bias, a0) y = Gemm(x, tall, row)",
         "z = MatMul(x, tall) y = Add(bias, z)",
+        "z = Cast<to = 1>(x) y = MatMul(z, tall)",
         "z = BatchNormalization(x, scale, shift, shift, scale) y = MatMul(z, tall)",
     ],
 )
@@ -143,6 +146,132 @@ def test_a_step_that_sees_the_other_rows_sees_them_all(convert, step):
     assert not converted.batched
     for rows in (2, 5, 12, 31):
         check(converted, call_of(rows))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "m = Less(history, i0) f = Cast<to = 1>(m) c = CumSum(f, i0) u = ReduceSum(c, a1)",
+        "s = Shape(ids) n = Gather(s, i0) r = Range(i0, n, i1) early = Less(r, many) "
+        "f = Cast<to = 1>(early) c = Unsqueeze(f, a1) u = Mul(user, c)",
+    ],
+)
+def test_a_step_that_sees_the_other_rows_only_for_rare_values_sees_them_all(convert, step):
+    nodes, options = f"{POOLED} {step} y = Add(u, own)", {"flags": ["--unbatched"], "many": 40}
+    check(convert(nodes, INPUTS, spec=spec("history"), **options), call_of(50, 9))
+
+
+def test_a_mask_that_hides_nothing_is_not_taken_for_one_along_the_rows(convert):
+    """The batch is as long as the history, so one row's mask fits the shape of the whole batch."""
+    nodes = """
+        rows = Gather(item, history)
+        own = Gather(item, ids)
+        is_id = GreaterOrEqual(history, i0)
+        mask = Cast<to = 1>(is_id)
+        column = Reshape(mask, shape)
+        masked = Mul(rows, column)
+        user = ReduceSum<keepdims = 0>(masked, a1)
+        y = Mul(user, own)
+    """
+    types = ("int64[6] ids, int64[6,6] history", "float[6,4] y")
+    converted = convert(nodes, *types, spec=spec("history"), shape=np.int64([6, -1, 1]))
+    check(converted, {"ids": np.arange(6), "history": np.array([[3, 4, 5, -1, -1, -1]])})
+
+
+def test_a_length_of_one_is_broadcast_against_another_inputs(convert):
+    nodes = (ATTENTION % "q, product").replace("Shape(h)", "Shape(tagged)")
+    nodes = "tagged = Gather(item, tags)" + nodes.replace("Mul(h, scores)", "Identity(active)")
+    constants = {"first": weights(8, 4), "second": weights(4, 1)}
+    converted = convert(nodes, INPUTS + ", int64[N,K] tags", spec=spec("history"), **constants)
+    check(converted, call_of(3, 1) | {"tags": np.ones((3, 5), int)})
+
+
+def test_an_unbatched_graph_may_broadcast_an_own_input_of_one_row(convert):
+    nodes = POOLED + "both = Add(user, context) total = ReduceSum(both, a0) y = Add(total, own)"
+    converted = convert(nodes, INPUTS + ", float[M,4] context", spec=spec("history"))
+    call = call_of(3) | {"context": weights(1, 4)}
+    expected = source_outputs(converted.model, converted.engine.named.signature.repeated(call))
+    np.testing.assert_allclose(converted.infer(**call), expected["y"], atol=1e-5)
+
+
+def test_a_difference_of_timestamps_is_not_folded_into_them(convert):
+    nodes = """
+        own = Gather(item, ids)
+        age = Sub(now, made)
+        x = Concat<axis = 1>(now, made, age, own)
+        y = MatMul(x, layer)
+    """
+    layer = weights(7, 4)
+    layer[:2] *= 1e-6
+    inputs = "int64[N] ids, float[N,1] now, float[N,1] made"
+    converted = convert(nodes, inputs, spec=spec("now"), layer=layer)
+    made = np.float32([[999_999], [999_998], [999_997]])
+    check(converted, {"ids": np.arange(3), "now": np.float32([[1e6]]), "made": made})
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "short = Cast<to = 16>(rows) h = Cast<to = 1>(short)",
+        "list = SplitToSequence<axis = 1>(rows) h = ConcatFromSequence<axis = 1>(list)",
+        "s = Shape(tags) b = Slice(s, a0, a1) shape = Concat<axis = 0>(b, last, width) "
+        "h = Reshape(rows, shape)",
+    ],
+    ids=["bfloat16", "a sequence", "the rows of an input with a length"],
+)
+def test_a_shared_value_stays_one_row_through(convert, repo, step):
+    nodes = f"""
+        rows = Gather(item, history)
+        {step}
+        active = Tanh(h)
+        user = ReduceSum<keepdims = 0>(active, a1)
+        own = Gather(item, ids)
+        y = Mul(user, own)
+    """
+    inputs = INPUTS + ", int64[N,K] tags"
+    converted = convert(nodes, inputs, spec=spec("history"), width=np.int64([4]))
+    check(converted, call_of(5) | {"tags": np.ones((5, 2), int)})
+    assert "Tanh" not in operators(repo, "rows")
+
+
+def test_rows_that_are_merged_with_an_earlier_axis_are_repeated_in_that_order(convert, repo):
+    nodes = """
+        is_id = GreaterOrEqual(history, i0)
+        by_step = Transpose(is_id)
+        flat = Reshape(by_step, column)
+        mask = Cast<to = 1>(flat)
+        active = Tanh(mask)
+        own = Gather(item, ids)
+        length = Shape<start = 1>(history)
+        copies = Concat<axis = 0>(length, a1)
+        tiled = Tile(own, copies)
+        product = Mul(active, tiled)
+        shape = Concat<axis = 0>(length, last, width)
+        steps = Reshape(product, shape)
+        y = ReduceSum<keepdims = 0>(steps, a0)
+    """
+    constants = {"column": np.int64([-1, 1]), "width": np.int64([4])}
+    converted = convert(nodes, INPUTS, spec=spec("history"), **constants)
+    for rows, length in [(2, 1), (4, 4), (9, 20)]:
+        check(converted, call_of(rows, length))
+    assert "Tanh" not in operators(repo, "rows")
+
+
+def test_attention_over_a_history_that_cannot_stay_one_row_is_not_rewritten(convert, repo):
+    """Its weights for each item would be made for every row, which is far slower."""
+    nodes = "all = Gather(item, history) h = Softmax<axis = 0>(all)" + (
+        ATTENTION % "q, product"
+    ).replace("h = Gather(item, history)", "")
+    constants = {"first": weights(8, 5), "second": weights(5, 1)}
+    check(convert(nodes, INPUTS, spec=spec("history"), **constants), call_of(3))
+    assert [8, 5] in weight_shapes(repo, "rows")
+
+
+def test_a_fixed_batch_in_a_constant_shape_does_not_repeat_a_shared_value(convert, repo):
+    nodes = POOLED + "same = Reshape(user, shape) active = Tanh(same) y = Mul(active, own)"
+    types = ("int64[4] ids, int64[4,3] history", "float[4,4] y")
+    check(convert(nodes, *types, spec=spec("history"), shape=np.int64([4, 4])), call_of(4))
+    assert "Tanh" not in operators(repo, "rows")
 
 
 def test_an_output_of_shared_inputs_alone_has_every_row(convert):
@@ -231,6 +360,29 @@ class Joined(nn.Module):
 
     def forward(self, ids, history):
         return self.top(torch.cat([self.table(history).mean(1), self.table(ids)], 1))
+
+
+class Encoded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.bag = nn.Embedding(50, 8), nn.EmbeddingBag(50, 8)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, activation=torch.tanh, batch_first=True)
+
+    def forward(self, ids, history):
+        encoded = self.encoder(self.table(history), src_key_padding_mask=history == 0)
+        return (torch.tanh(encoded.mean(1) + self.bag(history)) * self.table(ids),)
+
+
+def test_torchs_self_attention_and_bag_over_a_history_run_once(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def request(rows, length):
+        history = rng.integers(1, 50, (rows, length))
+        history[:, 4:] = 0
+        return {"ids": rng.integers(0, 50, rows), "history": history}
+
+    check_conversion(Encoded(), request, ["y"], tmp_path, "torchscript", shared=["history"])
+    assert not {"Tanh", "Softmax", "Loop"} & set(operators(tmp_path / "repo", "rows"))
 
 
 def test_a_modules_example_may_be_a_shared_call(repo):
