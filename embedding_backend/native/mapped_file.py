@@ -8,11 +8,14 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from embedding_backend.base.arrays import Array
+
+WINDOW_BYTES = 32 << 20  # how much of a mapping a streaming reader keeps in memory
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -51,3 +54,15 @@ def map_file(path: Path) -> Array:
 def advise(mapping: Array, advice: int) -> None:
     """Tell the kernel how a mapping will be read. It may not take the advice, which is no fault."""
     _libc.madvise(mapping.ctypes.data, mapping.nbytes, advice)
+
+
+def read_in_windows(array: Array) -> Iterator[Array]:
+    """Yield a flat array in parts. If it views a `map_file`, each part's pages are then let go."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    step = WINDOW_BYTES // array.itemsize
+    for start in range(0, len(array), step):
+        yield array[start : start + step]
+        if isinstance(whole.base, _Mapping):  # The advice would zero any other memory.
+            advise(whole, mmap.MADV_DONTNEED)

@@ -16,6 +16,7 @@ import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.base.errors import FormatError
+from embedding_backend.native.mapped_file import read_in_windows
 from embedding_backend.store.schema import Schema
 
 FORMAT_VERSION = 1
@@ -75,7 +76,7 @@ def write_delta(path: Path, base: bytes, after: Mark, tables: Mapping[int, Chang
         for changes in tables.values():
             yield from (changes.ids.data, changes.deleted.data)
         for changes in tables.values():
-            yield changes.rows.reshape(-1).data
+            yield from (part.data for part in read_in_windows(changes.rows.reshape(-1)))
 
     with path.open("xb") as file:
         for part in parts():

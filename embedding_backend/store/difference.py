@@ -15,7 +15,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.native.hashing import mix, spread
 from embedding_backend.native.jit import kernel
-from embedding_backend.native.mapped_file import advise, map_file
+from embedding_backend.native.mapped_file import WINDOW_BYTES, advise, map_file
 from embedding_backend.store import codecs, index
 from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.delta_file import Changes
@@ -24,7 +24,6 @@ from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Table
 from embedding_backend.store.writer import Chunk, RowError, check_chunk
 
-WINDOW_BYTES = 32 << 20
 _IDS_AT_ONCE = 1 << 19  # A chunk of narrow rows has millions, and each takes some 100 bytes here.
 
 OnProgress = Callable[[int, int, int], None]  # the rows read, set and deleted so far
@@ -128,14 +127,6 @@ def difference(
         deleted += gone.data
         on_progress(read, len(ids), len(deleted) // 8)
     return Changes(ids, rows, np.frombuffer(deleted, np.int64))
-
-
-def read_in_windows(mapped: Array) -> Iterator[Array]:
-    """Yield a mapped array of numbers in parts, and let go of each part's pages after it."""
-    step = WINDOW_BYTES // mapped.itemsize
-    for start in range(0, len(mapped), step):
-        yield mapped[start : start + step]
-        advise(mapped, mmap.MADV_DONTNEED)
 
 
 def _encoded(table: Table, chunks: Iterable[Chunk]) -> Iterator[tuple[Int64s, Array]]:

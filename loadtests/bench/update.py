@@ -1,9 +1,9 @@
 """The time and the memory that `ctrserve update` takes for the next checkpoint of a large model.
 
-    python -m loadtests.bench.update [--gigabytes 10] [--sources hashed shuffled onnx]
+    python -m loadtests.bench.update [--gigabytes 10] [--sources hashed shuffled onnx torch]
 
 In each next checkpoint, 1 row in 25 has changed. In a hashed one, 1 id in 200 has also given way
-to a new id, and `shuffled` has its rows in another order. Each size needs about 2.3 times as much
+to a new id, and `shuffled` has its rows in another order. Each size needs about 3 times as much
 free disk. The files are deleted afterwards.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from embedding_backend.base.arrays import Array, Int64s
 from embedding_backend.store.writer import chunk_rows
@@ -25,7 +26,7 @@ from serving.training.dlrm import DenseNet
 from serving.updates.status import delta_status
 
 CHANGED_EVERY, REPLACED_EVERY = 25, 200  # At 10 GB, that nearly fills the default --limit.
-SOURCES = ("hashed", "shuffled", "onnx")
+SOURCES = ("hashed", "shuffled", "onnx", "torch")
 _PATTERNS = 4099  # distinct rows
 _STRIDE = 2_147_483_647  # a prime, so that its multiples visit every row
 
@@ -71,6 +72,16 @@ def change_rows(path: Path, width: int) -> None:
             file.write(np.float32(1).tobytes())
 
 
+def write_torch(path: Path, table: Path, width: int) -> None:
+    """Save a facebookresearch/dlrm state dict, whose one table is a file of float32 rows."""
+    rows = torch.from_file(str(table), size=table.stat().st_size // 4).view(-1, width)
+    state = {"emb_l.0.weight": rows}
+    for layer, shape in {"bot_l.0": (width, 1), "top_l.0": (1, 2 * width)}.items():
+        state[f"{layer}.weight"] = torch.full(shape, 0.01)
+        state[f"{layer}.bias"] = torch.zeros(shape[0])
+    torch.save(state, path)
+
+
 def measure(folder: Path, source: str, size: float, width: int) -> str:
     """Convert a model, write its next checkpoint, and update. Returns a row of the table."""
     ctrserve = str(Path(sys.executable).with_name("ctrserve"))
@@ -79,6 +90,13 @@ def measure(folder: Path, source: str, size: float, width: int) -> str:
         path = folder / "model.onnx"
         run_measured(convert + write_onnx(folder, size, width))
         change_rows(folder / "table", width)
+    elif source == "torch":
+        path = folder / "model.pt"
+        write_onnx(folder, size, width)  # for its table's file
+        write_torch(path, folder / "table", width)
+        run_measured([*convert, str(path)])
+        change_rows(folder / "table", width)
+        write_torch(path, folder / "table", width)
     else:
         path, rows = folder / "checkpoint", max(2, int(size / (4 * width)))
         net = DenseNet(1, 1, [width], [1])

@@ -9,9 +9,10 @@ from onnx import TensorProto, numpy_helper
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import SourceTable
+from embedding_backend.native.mapped_file import read_in_windows
 from embedding_backend.store import codecs
 from embedding_backend.store.delta_file import Changes
-from embedding_backend.store.difference import ServedTable, read_in_windows
+from embedding_backend.store.difference import ServedTable
 from embedding_backend.store.index import ABSENT
 from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.writer import Chunk
