@@ -170,6 +170,18 @@ def test_a_hash_may_not_change_nor_its_table_grow(job, save):
     assert job.update(path, *job.spec(section.format("y", "murmur3", 50))) == {"item": ([7], [])}
 
 
+def test_shared_calls_get_the_new_rows(job, save):
+    job.convert(save(WRAPPED), *job.spec("[inputs.x]\nshared = true"))
+    job.refuses("dense weights", save(WRAPPED, **moved("head", [0])))
+    path = save(WRAPPED, **moved("user", [3]))
+    assert job.update(path) == {"user": ([3], [])}
+    compact(job.model)
+    assert job.update(path) == {}
+    scores = Engine.load(job.model).infer({"x": np.array([3]), "y": np.arange(50)})["score"]
+    expected = (moved("user", [3])["user"][3] - WEIGHTS["item"]) @ WEIGHTS["head"]
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
 def test_a_key_map_gains_and_loses_keys_but_keeps_its_default_vector(job, save):
     keys = np.zeros(200, np.int64)
     keys[100:149] = np.arange(1, 50)
