@@ -96,9 +96,10 @@ def joined(text: pa.Array) -> memoryview:
 
 
 def contains(text: pa.Array, characters: str) -> bool:
-    """Tell whether any string has one of some ASCII characters."""
+    """Tell whether any string has one of some characters."""
     data = bytes(joined(text))  # Searching that is far faster than searching each string.
-    return any(character in data for character in characters.encode())
+    needles = (character.encode() for character in characters)
+    return any(needle[0] in data and needle in data for needle in needles)  # One byte is faster.
 
 
 def split_at(text: pa.Array, characters: str) -> tuple[pa.Array, Int64s]:

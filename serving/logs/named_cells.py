@@ -18,6 +18,7 @@ from serving.logs import values
 from serving.logs.cells import Cells, contains, mask
 from serving.logs.ids import IdFormat
 from serving.logs.lists import NumberLists, StringLists, holds_lists, ranges
+from serving.logs.rows import warn_once
 from serving.logs.tabular import Batch
 from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES, TEXT
 
@@ -94,6 +95,7 @@ class TensorColumns:
         self.positions, self._id_format = positions, id_format
         self._shape, self._size = shape, size_of(shape)
         self._is_text, self._dtype = datatype == TEXT, NUMPY_TYPES[datatype]
+        self._warn = warn_once()
         floats = self._dtype.kind == "f"
         self._lists = (
             StringLists(self._size) if self._is_text else NumberLists(self._size, floats=floats)
@@ -160,7 +162,7 @@ class TensorColumns:
 
     def _values(self, cells: Cells) -> Array:
         if self._is_text:
-            return values.strings(cells)
+            return values.strings(cells, self._warn)
         if self._dtype.kind == "f":
             with np.errstate(over="ignore"):  # The model refuses an infinity, and names its row.
                 return values.numbers(cells, infinite=True).astype(self._dtype)

@@ -7,7 +7,7 @@ which Arrow does too. No id passes through a float.
 import binascii
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -106,7 +106,7 @@ class LabelReader:
         return labels
 
 
-def strings(cells: Cells) -> Array:
+def strings(cells: Cells, warn: Callable[..., None]) -> Array:
     """Read text exactly as it is written, as an array of `str`. A missing value is empty."""
     kind = cells.values.type
     if any(test(kind) for test in (pa.types.is_floating, pa.types.is_boolean)):
@@ -114,9 +114,12 @@ def strings(cells: Cells) -> Array:
         cells.refuse(mask(cells.values.is_valid()), cause)
     encoded = cells.text().dictionary_encode()  # Equal strings share one Python object.
     distinct, places = encoded.dictionary, encoded.indices.to_numpy()
-    if cells.delimiter is not None and "\ufffd".encode() in bytes(joined(distinct)):
+    if cells.delimiter is not None and contains(distinct, " \ufffd"):
         replaced = mask(pc.match_substring(distinct, "\ufffd"))
         cells.refuse(replaced[places], "is not UTF-8 text; save the file as UTF-8")
+        if (padded := mask(pc.not_equal(distinct, pc.ascii_trim(distinct, " ")))).any():
+            form = "%s and any others like it keep the spaces around their text"
+            warn(form, cells.cite(int(padded[places].argmax())))
     return np.asarray(distinct.to_numpy(zero_copy_only=False).take(places))
 
 

@@ -108,9 +108,11 @@ def test_splitting_agrees_with_python():
         assert sizes.tolist() == list(map(len, expected))
 
 
-def test_spaces_are_part_of_a_string_unless_the_header_has_them_too(tmp_path):
+def test_spaces_are_part_of_a_string_unless_the_header_has_them_too(tmp_path, caplog):
     signature = NamedSignature((NamedTensor("query", "BYTES", (-1,)),), (), batched=True)
     for content, expected in (("n,query\n1, a\n", " a"), ("n, query\n1, a\n", "a")):
         (tmp_path / "log").write_text(content)
         (chunk,) = read_named(tmp_path / "log", signature)
         assert chunk.requests[0].tensors["query"].tolist() == [expected]
+    (warning,) = caplog.messages
+    assert "line 2, column query: ' a' and any others like it keep the spaces" in warning
