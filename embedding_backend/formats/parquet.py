@@ -1,6 +1,7 @@
 """The reader of Parquet: a row per id, with its vector in a list column or in numbered columns."""
 
 import contextlib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -46,9 +47,12 @@ class _Columns:
 def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     """Open a file for streaming. A fault, then or while it is read, is reported with its name."""
     try:
-        with pq.ParquetFile(
-            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        ) as file:
+        with (
+            pa.OSFile(os.fsencode(path)) as source,  # Arrow takes a `str` only if it is UTF-8.
+            pq.ParquetFile(
+                source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            ) as file,
+        ):
             yield file
     except (pa.ArrowException, OSError) as error:
         cause = " ".join(str(error).split())

@@ -1,6 +1,6 @@
 """The rate at which logs become a model's arrays, against pyarrow reading the same files.
 
-python -m loadtests.bench.logs [--rows 500000] [--rounds 5]
+python -m loadtests.bench.logs [--rows 500000] [--rounds 3]
 """
 
 import argparse
@@ -117,7 +117,7 @@ def compare(case: Case, folder: Path, rounds: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=500_000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"{processor()}; pyarrow {pa.__version__}; {arguments.rows:,} rows")
     with tempfile.TemporaryDirectory() as folder:

@@ -46,8 +46,10 @@ class Cells:
             return pa.array([], pa.string())
         try:
             text = self.values.cast(pa.string())
+            if self.delimiter is None:  # Nothing has checked a Parquet file's strings.
+                text.validate(full=True)
         except pa.ArrowInvalid:
-            raw = self.values.fill_null(b"").to_pylist()
+            raw = self.values.cast(pa.large_binary()).fill_null(b"").to_pylist()
             invalid = [value.decode(errors="ignore").encode() != value for value in raw]
             self.refuse(np.array(invalid), "is not UTF-8 text")
             raise
@@ -69,7 +71,10 @@ class Cells:
         if self.whole is not None:
             cells, sizes = self.whole
             return cells.cite(int(np.searchsorted(sizes.cumsum(), place, side="right")))
-        value = self.values[place].as_py()
+        try:
+            value = self.values[place].as_py()
+        except UnicodeDecodeError as error:
+            value = error.object
         cell = "" if value is None else str(value)
         return f"{self.path}, line {self.lines[place]}, column {self.name}: {cell[:40]!r}"
 

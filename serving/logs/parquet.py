@@ -34,7 +34,9 @@ class ParquetFile:
         self.path = path
         with open_parquet(path) as file:
             self._names = [n for n in file.schema_arrow.names if not n.startswith(_PANDAS_INDEX)]
-            batch = next(file.iter_batches(_FIRST_ROWS, columns=self._names), None)
+            batch = next(
+                file.iter_batches(_FIRST_ROWS, columns=self._names, use_threads=False), None
+            )
         row_bytes = batch.nbytes // len(batch) if batch else 0
         self._batch_rows = min(BATCH_ROWS, 1 + _BATCH_BYTES // max(1, row_bytes))
         columns = [] if batch is None else [_sample(plain(column)) for column in batch.columns]
@@ -50,7 +52,8 @@ class ParquetFile:
             raise InputError(f"{self.path} has only {width} columns, which is too few")
         names = {position: self._names[position] for position in sorted({0, *positions})}
         with open_parquet(self.path) as file:
-            for batch in file.iter_batches(self._batch_rows, columns=list(names.values())):
+            wanted = list(names.values())
+            for batch in file.iter_batches(self._batch_rows, columns=wanted, use_threads=False):
                 found = batch.schema.names
                 columns = {n: plain(batch.column(found.index(name))) for n, name in names.items()}
                 lines = np.arange(line, line + len(batch))
@@ -75,6 +78,7 @@ def _sample(column: pa.Array) -> list[str]:
         if hasattr(column.type, "value_type"):
             column = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
         text = column.cast(pa.string())
+        text.validate(full=True)  # A writer may have stored bytes that are not UTF-8.
     except pa.ArrowException:
         return ["?"] * len(column)
     if contains(text, _BREAKING):

@@ -80,10 +80,10 @@ def test_raw_ids_in_direct_tables_are_all_unknown(caplog):
 
 def test_an_ascii_locale_gets_names_escaped():
     write_sum_model("größe")
-    Path("rows.csv").write_text("größe\n8\n", encoding="utf-8")
+    pq.write_table(pa.table({"größe": [8]}), "März.parquet")
     options = {"env": os.environ | ASCII_LOCALE}
     assert r"gr\xf6\xdfe" in ctrserve(*CONVERT.split(), **options).stdout
-    assert "0 of 1 ids" in ctrserve("verify", "repo/m", "--log", "rows.csv", **options).stdout
+    assert "0 of 1 ids" in ctrserve("verify", "repo/m", "--log", "März.parquet", **options).stdout
 
 
 def test_string_columns_are_verified_and_planned(caplog):

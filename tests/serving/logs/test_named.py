@@ -167,6 +167,14 @@ def test_parquet_keeps_lists_text_and_large_ids(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("kind", [pa.string(), pa.binary()])
+def test_parquet_text_that_is_not_utf8_is_located(tmp_path, kind):
+    path = tmp_path / "log.parquet"
+    pq.write_table(pa.table({"town": pa.array([b"a", b"Z\xfcrich"]).view(kind)}), path)
+    with pytest.raises(InputError, match=r"line 2, column town: .*rich.* is not UTF-8"):
+        requests(path, signature(town=("BYTES", -1)))
+
+
 def test_an_archive_has_an_array_for_each_input(tmp_path):
     path = tmp_path / "rows.npz"
     np.savez(path, a=[[1], [2], [3]], b=["x", "y", "z"], y=[0.2, 0.3, 0.4], junk=np.array([{}]))
