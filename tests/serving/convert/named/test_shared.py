@@ -152,7 +152,7 @@ def test_a_step_that_sees_the_other_rows_sees_them_all(convert, step):
     "step",
     [
         "m = Less(history, i0) f = Cast<to = 1>(m) c = CumSum(f, i0) u = ReduceSum(c, a1)",
-        "s = Shape(ids) n = Gather(s, i0) r = Range(i0, n, i1) early = Less(r, many) "
+        "s = Shape(user) n = Gather(s, i0) r = Range(i0, n, i1) early = Less(r, many) "
         "f = Cast<to = 1>(early) c = Unsqueeze(f, a1) u = Mul(user, c)",
     ],
 )
