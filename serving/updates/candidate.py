@@ -7,7 +7,6 @@ from typing import Any
 from embedding_backend.base.errors import InputError
 from embedding_backend.formats.admission import with_min_count
 from embedding_backend.formats.source import SourceTable
-from serving.convert import pipeline
 from serving.convert.describe import describe
 from serving.convert.named.fingerprint import examine
 from serving.convert.named.pipeline import by_table, read_graph_source, table_rows
@@ -24,6 +23,8 @@ _SETTINGS = ("dtype", "modulo", "default", "padding_id")  # of a spec, which the
 
 
 def read_packed(served: Served, checkpoint: Checkpoint) -> Candidate:
+    from serving.convert import pipeline  # It imports torch, which a graph's update does without.
+
     recipe, spec = served.recipe, _spec(served, checkpoint)
     options = {**(recipe.options if recipe else {}), **checkpoint.options}
     source = pipeline.read_source(checkpoint.path, checkpoint.kind, options, spec)

@@ -11,10 +11,12 @@ from tests.support.servers import eventually, serve
 
 
 @pytest.mark.server
-def test_callers_count_replies_that_are_wrong_or_fail(tmp_path):
+def test_callers_count_replies_that_are_wrong_or_fail(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # As in the CPU image, there is no torch.
     repository = Repository(tmp_path / "repo", "", "")
     repository.add_version(1)
-    with serve(tmp_path / "repo") as server:
+    with serve(tmp_path / "repo", "--device=cpu") as server:
         callers = Callers(server.http, server.grpc, 1)
         try:
             callers.settle()
