@@ -41,6 +41,7 @@ class OnceForms:
         self.varying = varying_values(sharing.graph)
 
         self._graph = graph = sharing.graph
+        self._batched = sharing.batched
         self._traces, self._constants = traces, sharing.constants()
         self._sites = {site.output: site for site in sharing.sites}
         self._rng = np.random.default_rng(0)
@@ -70,6 +71,8 @@ class OnceForms:
             if not is_varying:
                 self._add_sizes(node)
             return
+        if is_varying and not self._batched and any(map(_branches, step)):
+            return  # A branch that no trial takes may read the other rows.
         for last in (node, *self._with_batch_of_one(node)):
             for_one_row = [*step[:-1], last]
             values, repeats = self._try(step, for_one_row, inputs)
@@ -190,6 +193,11 @@ def renamed(node: NodeProto, inputs: Mapping[str, str], outputs: Mapping[str, st
         reader.input[:] = [inputs.get(name, name) for name in reader.input]
     result.output[:] = [outputs.get(name, name) for name in result.output]
     return result
+
+
+def _branches(node: NodeProto) -> bool:
+    inner = (each for body in nested_graphs(node) for each in body.node)
+    return any(is_op(each, "If") for each in (node, *inner))
 
 
 def _outputs(node: NodeProto) -> list[str]:

@@ -71,14 +71,14 @@ def share_inputs(
     by_row = [name for name in calls[0] if name not in shared] if batched else [rows_input]
     for rewrites in _REWRITES:
         try:
-            sharing = _with_plain_sites(graph, sites, shared)
+            sharing = _with_plain_sites(graph, sites, shared, batched=batched)
             if rewrites:  # They would slow down what is computed for every row after all.
                 once = OnceForms(sharing, Traces(sharing, requests), by_row)
                 sharing = replace(sharing, per_row=once.per_row_values())
             for rewrite in rewrites:
                 sharing = rewrite(sharing, Traces(sharing, requests))
             hoisted = hoist(sharing, Traces(sharing, requests), by_row)
-            cut = _cut(hoisted, calls, rows_input, batched=batched)
+            cut = _cut(hoisted, calls, rows_input)
             trial = TrialRun(cut, tables)
             # The server gives the whole graph any call on which these stages fail.
             scored = [call for call in resized if runs(trial, call.inputs)]
@@ -98,24 +98,24 @@ def share_inputs(
 
 
 def _with_plain_sites(
-    graph: EditedGraph, sites: Sequence[Site], shared: Collection[str]
+    graph: EditedGraph, sites: Sequence[Site], shared: Collection[str], *, batched: bool
 ) -> SharingGraph:
     """Copy a graph, in which each site's Gather reads its index with no map of keys between."""
     graph = graph.copy()
     makers = graph.makers()
     for site in sites:
         makers[site.output].input[1] = site.index
-    return SharingGraph(graph, sites, shared).with_nodes(graph.nodes, sites)
+    return SharingGraph(graph, sites, shared, batched).with_nodes(graph.nodes, sites)
 
 
-def _cut(hoisted: SharingGraph, calls: Sequence[Tensors], rows_input: str, *, batched: bool) -> Cut:
+def _cut(hoisted: SharingGraph, calls: Sequence[Tensors], rows_input: str) -> Cut:
     """Cut the graph of shared calls, such that no lookup has both shared ids and own ones."""
     graph, sites = hoisted.graph, hoisted.sites
     own = graph.reached_from(v.name for v in graph.inputs if v.name not in hoisted.shared)
     uneven = sized_by_values(graph)
     even = [number for number, site in enumerate(sites) if site.index not in uneven]
     of_one_row = {number for number in even if sites[number].index not in own}
-    by_row = set(even) - of_one_row if batched else set()
+    by_row = set(even) - of_one_row if hoisted.batched else set()
     trial = TrialRun(plain_cut(graph, sites), tables_of(sites))
     for call in calls:
         lengths = [index.shape[:1] for index in trial.indices(call)]

@@ -21,6 +21,7 @@ class SharingGraph:
     graph: EditedGraph
     sites: Sequence[Site]
     shared: Collection[str]
+    batched: bool  # whether each row's outputs are known to depend on that row alone
     # Values that are computed for every row, though some read only shared ones. They count as own.
     per_row: Collection[str] = ()
 

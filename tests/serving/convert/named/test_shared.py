@@ -154,11 +154,14 @@ def test_a_step_that_sees_the_other_rows_sees_them_all(convert, step):
         "m = Less(history, i0) f = Cast<to = 1>(m) c = CumSum(f, i0) u = ReduceSum(c, a1)",
         "s = Shape(user) n = Gather(s, i0) r = Range(i0, n, i1) early = Less(r, many) "
         "f = Cast<to = 1>(early) c = Unsqueeze(f, a1) u = Mul(user, c)",
+        "s = Shape(history) n = Gather(s, i1) rare = Equal(n, odd) "
+        "u = If(rare) <then_branch = a () => (float[N,4] x) { x = CumSum(user, i0) }, "
+        "else_branch = b () => (float[N,4] z) { z = Identity(user) }>",
     ],
 )
 def test_a_step_that_sees_the_other_rows_only_for_rare_values_sees_them_all(convert, step):
     nodes, options = f"{POOLED} {step} y = Add(u, own)", {"flags": ["--unbatched"], "many": 40}
-    check(convert(nodes, INPUTS, spec=spec("history"), **options), call_of(50, 9))
+    check(convert(nodes, INPUTS, spec=spec("history"), odd=23, **options), call_of(50, 23))
 
 
 def test_a_mask_that_hides_nothing_is_not_taken_for_one_along_the_rows(convert):
