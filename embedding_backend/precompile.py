@@ -28,7 +28,8 @@ _ROWS = 256
 
 def compile_lookup(width: int, dtype: RowType) -> None:
     """Look up regular and ragged bags, with and without a cache, under deltas and from disk."""
-    chunk = Chunk(np.ones((_ROWS, width), np.float32), np.arange(_ROWS))
+    ids = np.arange(_ROWS)
+    chunk = Chunk(np.ones((_ROWS, width), np.float32), ids, counts=ids, priorities=ids)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         table = write_table(folder, 0, Table("table", width, hashed=True, dtype=dtype), [chunk])
@@ -63,9 +64,9 @@ def compile_remote_fetch() -> None:
     resp.decode(reply, 0, state, none, none, none, np.empty(0, np.int8))
 
 
-def precompile(widths: Sequence[int] = WIDTHS, dtypes: Sequence[RowType] = (*CODECS,)) -> None:
+def precompile(widths: Sequence[int] = WIDTHS) -> None:
     for width in widths:
-        for dtype in dtypes:
+        for dtype in CODECS:
             compile_lookup(width, dtype)
     compile_strings()
     compile_remote_fetch()

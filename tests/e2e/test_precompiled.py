@@ -1,6 +1,7 @@
 """A server starts from the kernels of an image's build, and only where its processor runs them."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from embedding_backend.native.precompiled import KERNELS, runs_target
 from serving import Client
 from tests.support import valkey
 from tests.support.dlrm import WIDTH, Dlrm
+from tests.support.kept import KEPT
 from tests.support.servers import serve
 from tests.support.stores import push
 
@@ -19,7 +21,6 @@ pytestmark = pytest.mark.skipif(
     not runs_target(llvmlite.binding.get_host_cpu_features()), reason="needs x86-64-v3"
 )
 
-MODEL = Dlrm()
 # This hashes a token on a processor that has another name, and lacks the features in argv.
 ON_ANOTHER_PROCESSOR = """
 import sys
@@ -50,28 +51,28 @@ def compiled_anew(kernels, cache):
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("image") / "kernels"
-    script = f"from embedding_backend.precompile import precompile; precompile([{WIDTH}], ['fp32'])"
+    script = f"from embedding_backend.precompile import precompile; precompile([{WIDTH}])"
     subprocess.run([sys.executable, "-c", script], env=environment(folder, folder), check=True)
     return folder
 
 
 @pytest.mark.server
 def test_a_server_compiles_nothing(kernels, tmp_path):
-    MODEL.publish(tmp_path / "repo", "ads")
-    variables = environment(kernels, tmp_path / "cache")
+    # This model has every row type, counts, priorities and deltas.
+    shutil.copytree(KEPT / "model", tmp_path / "repo/model")
+    expected, variables = np.load(KEPT / "expected.npz"), environment(kernels, tmp_path / "cache")
     with (
         serve(tmp_path / "repo", "--device=cpu", "--cache=10%", env=variables) as server,
-        Client(server.grpc, "ads") as client,
+        Client(server.grpc, "model") as client,
     ):
-        for ragged in (False, True):
-            request = MODEL.request(np.random.default_rng(0), 9, ragged=ragged)
-            np.testing.assert_allclose(client.predict(*request), MODEL.scores(*request), atol=1e-5)
+        scores = client.predict(expected["dense"], expected["ids"], expected["lengths"])
+    np.testing.assert_allclose(scores, expected["scores"], atol=1e-5)
     assert compiled_anew(kernels, tmp_path / "cache") == set()
 
 
 @pytest.mark.server
 def test_a_remote_store_compiles_only_one_small_kernel(kernels, tmp_path):
-    version = MODEL.publish(tmp_path / "repo", "ads")
+    version = Dlrm().publish(tmp_path / "repo", "ads")
     script = "import sys, serving; serving.Engine.load(sys.argv[1], store=sys.argv[2])"
     with valkey.single(tmp_path / "valkey") as node:
         push(version, node.url, replicate="0")
