@@ -93,6 +93,11 @@ def main() -> None:
     except Error as error:
         err.print(f"error: {error}")
         sys.exit(1)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        err.print("error: this command needs torch, which is not installed; the CPU image has none")
+        sys.exit(1)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         err.print(f"error: {where}{error.strerror or error}")

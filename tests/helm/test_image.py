@@ -47,3 +47,11 @@ def test_every_container_can_write_where_the_image_keeps_its_files():
             mounts = [m["mountPath"] for m in container["volumeMounts"] if not m.get("readOnly")]
             for name in written:
                 assert any(Path(variables[name]).is_relative_to(mount) for mount in mounts)
+
+
+def test_a_command_that_needs_torch_says_so_where_there_is_none(tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from serving.cli.main import main; main()"
+    command = [sys.executable, "-c", script, "demo", "--out", tmp_path / "repo"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: this command needs torch")
