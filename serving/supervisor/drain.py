@@ -53,7 +53,7 @@ class Drain:
             for notice in notices:
                 notice.touch()
         try:
-            with contextlib.suppress(Error):  # Triton has ended, and so there is no queue.
+            with contextlib.suppress(Error):  # Triton has ended, or the time is up.
                 self._wait_for_queues()
             self._wait_for_running_batches()
             time.sleep(_REPLY_SECONDS)
@@ -102,8 +102,10 @@ class Drain:
         return not any(status.stop_notice(folder, b.pid).exists() for b in self._sound_backends())
 
     def _count(self, series: str | tuple[str, ...]) -> _Counts:
-        counts = _Counts()
-        with contextlib.closing(Scraper(f"{ports.LOOPBACK}:{self._metrics_port}", 2)) as scraper:
+        """Sum some of Triton's series. A slow page is waited for, as its queues may be long."""
+        counts, seconds = _Counts(), max(self._deadline - time.monotonic(), _POLL_SECONDS)
+        address = f"{ports.LOOPBACK}:{self._metrics_port}"
+        with contextlib.closing(Scraper(address, seconds)) as scraper:
             for sample in scraper.samples(series):
                 key = (sample.labels["model"], int(sample.labels["version"]))
                 counts[key] += int(sample.value)

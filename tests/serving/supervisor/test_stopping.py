@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from serving import Client, ServerError
@@ -54,7 +55,11 @@ def test_running_and_queued_requests_get_their_scores(tmp_path):
             with fault(tmp_path, "shut"):
                 replies = [pool.submit(ask, protocol) for protocol in PROTOCOLS * 20]
                 eventually(lambda: queued(server) == len(replies) - 1)
+                triton = psutil.Process(server.backends()[0].ppid())
+                triton.suspend()  # On a starved machine, its metrics page is slow too.
                 server.process.terminate()
+                time.sleep(3)
+                triton.resume()
                 with pytest.raises(subprocess.TimeoutExpired):
                     server.process.wait(1.5)
             for reply in replies:

@@ -15,6 +15,7 @@ from embedding_backend.store.writer import sync_and_describe
 from serving import Client, Engine, ServerError
 from serving.cli.rollback import rollback
 from serving.protocol.settings import Settings
+from serving.repository.layout import PIN
 from serving.supervisor import table_checks
 from serving.supervisor.ports import free_ports, on_free_ports
 from serving.supervisor.server import POLL_SECONDS, Server
@@ -110,6 +111,8 @@ def test_swaps_a_bad_version_and_a_rollback_fail_no_request(model, originals):
         eventually(lambda: len(server.backends()) == 1)
         assert server.log.read_text().count("did not load") == 1
         assert "restarting" not in server.log.read_text()
+        (model / PIN).unlink()
+        server.wait_for("version 2 in place of version 1, since the pin was released")
 
 
 def test_a_start_falls_back_from_a_bad_version_and_a_pin_outlasts_it(model, originals):
