@@ -25,6 +25,10 @@ class Tally:
     wrong: int = 0
     causes: collections.Counter[str] = field(default_factory=collections.Counter)
 
+    def __str__(self) -> str:
+        counts = f"of {self.requests} requests, {self.failed} failed and {self.wrong} were wrong"
+        return "; ".join([counts, *(f"{count} x {cause}" for cause, count in self.causes.items())])
+
 
 class Callers:
     """Four callers that keep their connections, and one that opens a new one for each request.
@@ -56,8 +60,13 @@ class Callers:
         with self._lock:
             self._agreeing = 0
         while self._agreeing < _AGREEING_CONNECTIONS:
+            if not all(thread.is_alive() for thread in self._threads):
+                raise Error("a caller has ended, for the reason above, so its losses go uncounted")
             if time.monotonic() > deadline:
-                raise Error(f"not every pod gave the newest scores within {SETTLE_SECONDS} s")
+                raise Error(
+                    f"not every pod gave the newest scores within {SETTLE_SECONDS} s: "
+                    f"{self.take_tally()}"
+                )
             time.sleep(PAUSE_SECONDS)
         self._allowed = self._allowed[-1:]
 

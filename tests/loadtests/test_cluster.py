@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from embedding_backend.base.errors import Error
 from loadtests.cluster.callers import Callers
 from loadtests.cluster.model import Repository
 from tests.support.servers import eventually, serve
@@ -27,8 +28,20 @@ def test_callers_count_replies_that_are_wrong_or_fail(tmp_path, monkeypatch):
             server.process.terminate()
             causes = eventually(lambda: callers.take_tally().causes)
             assert all("UNAVAILABLE" in cause for cause in causes)
+            monkeypatch.setattr("loadtests.cluster.callers.SETTLE_SECONDS", 2)
+            with pytest.raises(Error, match=r"not every pod.* \d+ x \w+ UNAVAILABLE"):
+                callers.settle()
         finally:
             callers.stop()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_caller_that_ends_fails_the_check(monkeypatch):
+    monkeypatch.setattr("loadtests.cluster.callers.SETTLE_SECONDS", 10)
+    callers = Callers("no address", "no address", 1)
+    with pytest.raises(Error, match="a caller has ended"):
+        callers.settle()
+    callers.stop()
 
 
 def test_the_check_needs_no_package_and_asks_for_a_tagged_image():
