@@ -58,7 +58,11 @@ class S3Folder:
         return bytes(self.filesystem.cat_file(f"{self.url}/{path}"))
 
     def download(self, paths: Sequence[str], folder: Path) -> dict[str, str]:
-        """Download files in order, each whole or not at all, and return their SHA-256 digests."""
+        """Download files in order, each whole or not at all, and return their SHA-256 digests.
+
+        A file that is replaced meanwhile may get parts of both contents, so use none unchecked.
+        A version's manifest has its files' checksums, and a delta ends with its own.
+        """
         digests = {}
         with contextlib.closing(self._parts(paths)) as parts:
             for path in paths:
