@@ -46,9 +46,8 @@ def table_origins(
     origins = {}
     for name, item in sources.items():
         path = _absolute(locate(item, base, spec))
-        is_relative = not Path(item.path).expanduser().is_absolute()
         beside, inside = (
-            str(path.relative_to(folder)) if is_relative and path.is_relative_to(folder) else None
+            str(path.relative_to(folder)) if path.is_relative_to(folder) else None
             for folder in (_absolute(checkpoint).parent, _absolute(checkpoint))
         )
         origins[name] = Origin(str(path), beside, inside, item.kind, item.options)
@@ -71,11 +70,18 @@ def vocabulary_origins(spec: Spec, checkpoint: Path) -> dict[str, Origin]:
 
 def next_location(origin: Origin, checkpoint: Path) -> TableLocation:
     """Find a file for another checkpoint: as it lay to the first one, or else where it was."""
-    checkpoint = _absolute(checkpoint)
-    near = [(checkpoint, origin.inside), (checkpoint.parent, origin.beside)]
-    paths = [folder / relative for folder, relative in near if relative is not None]
-    found = (path for path in paths if path.exists() or Path(f"{path}.index").exists())
-    return TableLocation(str(next(found, origin.path)), origin.kind, origin.options)
+    path = expected_path(origin, checkpoint)
+    is_there = path.exists() or Path(f"{path}.index").exists()
+    return TableLocation(str(path) if is_there else origin.path, origin.kind, origin.options)
+
+
+def expected_path(origin: Origin, checkpoint: Path) -> Path:
+    """Return where a file is if it lies to this checkpoint as it did to the first one."""
+    if origin.inside is not None:
+        return _absolute(checkpoint) / origin.inside
+    if origin.beside is not None:
+        return _absolute(checkpoint).parent / origin.beside
+    return Path(origin.path)
 
 
 def _absolute(path: Path) -> Path:

@@ -45,12 +45,12 @@ def renamed(source: SourceTable, name: str) -> SourceTable:
 
 
 def locate(item: TableLocation, source: Path, spec: Spec) -> Path:
-    """Find a table's source, which may be relative to the spec, SOURCE or the working folder."""
+    """Find a spec's file, which may be relative to the spec, SOURCE or the working folder."""
     bases = [spec.path.parent if spec.path else Path(), source, Path()]
     candidates = [base / Path(item.path).expanduser() for base in bases]
     found = {p.resolve(): p for p in candidates if p.exists() or Path(f"{p}.index").exists()}
     if len(found) > 1:
         raise InputError(
-            f"source = {item.path!r} could be {' or '.join(map(str, found))}; write the full path"
+            f"the spec's {item.path!r} could be {' or '.join(map(str, found))}; write the full path"
         )
     return next(iter(found.values()), candidates[0])

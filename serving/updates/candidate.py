@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from embedding_backend.base.errors import InputError
@@ -10,7 +11,7 @@ from embedding_backend.formats.source import SourceTable
 from serving.convert.describe import describe
 from serving.convert.named.fingerprint import examine
 from serving.convert.named.pipeline import by_table, read_graph_source, table_rows
-from serving.convert.recipe import next_location
+from serving.convert.recipe import expected_path, next_location
 from serving.convert.spec import Spec
 from serving.convert.spec_tables import spec_tables
 from serving.updates.compatibility import require_same_tables
@@ -42,7 +43,10 @@ def read_packed(served: Served, checkpoint: Checkpoint) -> Candidate:
     schema, info = describe(source, replace(spec, transform=transform, features=features))
     pairs = zip(source.tables, schema.tables, strict=True)
     tables = {table.name: replace(item, table=table) for item, table in pairs}
-    return Candidate(checkpoint.path, tables, schema.features, info, fingerprint)
+    missing = _missing_sources(served, checkpoint)
+    return Candidate(
+        checkpoint.path, tables, schema.features, info, fingerprint, missing_sources=missing
+    )
 
 
 def read_named(served: Served, checkpoint: Checkpoint) -> Candidate:
@@ -80,6 +84,7 @@ def read_named(served: Served, checkpoint: Checkpoint) -> Candidate:
         served.info,
         replace(fingerprint, lookups=lookups),
         {table.name: 0 if table.name in elsewhere else table.id_count for table in own},
+        _missing_sources(served, checkpoint),
     )
 
 
@@ -100,6 +105,17 @@ def _spec(served: Served, checkpoint: Checkpoint) -> Spec:
                 "Table %s is read from %s; --spec can say otherwise.", name, sources[name].path
             )
     return replace(given, tables=settings, sources=sources)
+
+
+def _missing_sources(served: Served, checkpoint: Checkpoint) -> dict[str, Path]:
+    """Find the tables whose `source` came with the first checkpoint, and not with this one."""
+    given, missing = checkpoint.spec or Spec(), {}
+    for name, origin in served.recipe.origins.items() if served.recipe else ():
+        expected = expected_path(origin, checkpoint.path)
+        found = Path(next_location(origin, checkpoint.path).path)
+        if found != expected and name not in given.sources:
+            missing[name] = expected
+    return missing
 
 
 def _admitted(served: Served, checkpoint: Checkpoint, table: SourceTable) -> SourceTable:

@@ -62,6 +62,12 @@ def compare(
         changes, rows = tally.compare(old, new)
         require_fitting_size(served, checkpoint.path, new.table, rows)
         if len(changes.ids) or len(changes.deleted):
+            if missing := candidate.missing_sources.get(table.name):
+                raise InputError(
+                    f"{missing} is missing, and the first checkpoint's `source` for table "
+                    f"{table.name} differs from the served rows, so it might undo an update. Put "
+                    "the table there, or give its `source` in a --spec"
+                )
             delta[number] = changes
             is_replaced = table.rows > 0 and len(changes.ids) == rows
             if is_replaced and served.recipe is None and checkpoint.spec is None:

@@ -41,6 +41,10 @@ def require_same_model(served: Served, candidate: Candidate, *, tables_only: boo
         if item.table.rows:  # or else its files do not say, and its rows must be counted
             require_fitting_size(served, candidate.path, item.table, item.table.rows)
         wrap_rows = served.info.named.wrap_rows[name] if served.info.named else 0
+        if wrap_rows and item.table.hashed:  # The length of its key map is its number of ids.
+            _require_same_id_count(
+                served, candidate.path, name, wrap_rows, candidate.wrap_rows[name]
+            )
         if 0 < wrap_rows < candidate.wrap_rows[name]:
             log.warning(
                 "warning: table %s has grown, but a negative index still counts back from the %s "
@@ -65,10 +69,15 @@ def require_fitting_size(served: Served, path: Path, table: Table, rows: int) ->
     if rows > had and own.modulo:
         cause = f"the size of table {table.name}, which wraps its ids (modulo) and grew {sizes}"
         raise refusal(served, path, cause)
-    if rows > had and served.recipe and (name := served.recipe.sized_by.get(table.name)):
+    _require_same_id_count(served, path, table.name, had, rows)
+
+
+def _require_same_id_count(served: Served, path: Path, table: str, old: int, new: int) -> None:
+    """Refuse another size for a table whose ids come from a vocabulary or buckets in the spec."""
+    if new != old and served.recipe and (name := served.recipe.sized_by.get(table)):
         cause = (
-            f"the size of table {table.name}, which grew {sizes}, and so presumably in the "
-            f"vocabulary or the buckets of {name}"
+            f"the size of table {table}, which went from {old:,} to {new:,} ids, and so presumably "
+            f"in the vocabulary or the buckets of {name}"
         )
         raise refusal(served, path, cause)
 

@@ -43,3 +43,5 @@ class Candidate:
     fingerprint: Fingerprint
     # For each of a graph's tables, how many ids it accepts, or 0 if it has its own `source`.
     wrap_rows: dict[str, int] = field(default_factory=dict)
+    # The tables that are read from the first checkpoint's `source`, and where this one's would be.
+    missing_sources: dict[str, Path] = field(default_factory=dict)

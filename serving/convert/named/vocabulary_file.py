@@ -58,7 +58,7 @@ def read_vocabulary(path: Path) -> SourceVocabulary:
     try:
         text = bytearray(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         if b"\0" in text:
-            raise InputError("it has zero bytes, so it is binary or UTF-16; save it as UTF-8 text")
+            raise InputError("it has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
         is_json = path.suffix.lower() == ".json" or _JSON_START.match(text)
         return (_from_json if is_json else _from_lines)(text, path)
     except UnicodeError as error:
@@ -76,6 +76,9 @@ def _from_json(text: bytearray, path: Path) -> SourceVocabulary:
         raise InputError(f"it is not valid JSON: {error}") from error
     if isinstance(content, list) and all(isinstance(token, str) for token in content):
         content = _without_duplicates([(token, number) for number, token in enumerate(content)])
+    if isinstance(content, list):
+        other = next(item for item in content if not isinstance(item, str))
+        raise InputError(f"its list holds {other!r:.50}, which is not a string; {_USE_JSON}")
     if not isinstance(content, dict) or not content:
         raise InputError(f"it has no tokens; {_USE_JSON}")
     for token, value in content.items():

@@ -172,18 +172,23 @@ def test_under_a_dense_graph_the_checkpoints_own_weights_are_compared(job, tmp_p
     job.refuses("dense weights", saved(tmp_path, moved(STATE, BIAS, [1])))
 
 
-def test_a_table_with_its_own_source_is_found_beside_the_next_checkpoint(job, tmp_path):
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_table_with_its_own_source_is_found_beside_the_next_checkpoint(
+    job, tmp_path, is_absolute
+):
     rows = np.random.default_rng(0).random((3, 4), np.float32)
     for hour, ids in (("1", [10, -20, 1 << 60]), ("2", [10, -20, 7])):
         (tmp_path / hour).mkdir()
         saved(tmp_path / hour, STATE)
         np.savez(tmp_path / hour / "dump.npz", rows=rows, ids=ids)
     text = '[tables.item]\nsource = "dump.npz"'
-    job.convert(tmp_path / "1/model.pt", *job.spec(text, "1/spec.toml"))
+    first = text.replace("dump", f"{tmp_path}/1/dump") if is_absolute else text
+    job.convert(tmp_path / "1/model.pt", *job.spec(first, "1/spec.toml"))
+    alone = saved(tmp_path, STATE)
+    assert job.update(alone) == {}
     assert job.update(tmp_path / "2/model.pt") == {"item": ([7], [1 << 60])}
-    assert job.update(saved(tmp_path, STATE)) == {"item": ([1 << 60], [7])}
-    flags = job.spec(text, "2/spec.toml")
-    assert job.update(tmp_path / "model.pt", *flags) == {"item": ([7], [1 << 60])}
+    job.refuses("dump.npz is missing, .* might undo an update", alone)
+    assert job.update(alone, *job.spec(text, "1/spec.toml")) == {"item": ([1 << 60], [7])}
 
 
 def trained(path, counts, *, features=1, dense=3, nudge=0.0):

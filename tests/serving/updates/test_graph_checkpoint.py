@@ -165,7 +165,7 @@ def test_a_hash_may_not_change_nor_its_table_grow(job, save):
     ]:
         job.refuses(message, path, *job.spec(section.format(*changed)))
     grown = np.vstack([WEIGHTS["item"], WEIGHTS["user"][:1]])
-    job.refuses("grew from 50 to 51 rows, .* buckets of y", save(WRAPPED, item=grown))
+    job.refuses("from 50 to 51 ids, .* buckets of y", save(WRAPPED, item=grown))
     path = save(WRAPPED, **moved("item", [7]))
     assert job.update(path, *job.spec(section.format("y", "murmur3", 50))) == {"item": ([7], [])}
 
@@ -191,6 +191,16 @@ def test_a_key_map_gains_and_loses_keys_but_keeps_its_default_vector(job, save):
     path = save(MAPPED, keys=keys, **moved("user", [2]))
     assert job.update(path) == {"user": ([7, 101], [100])}
     job.assert_rows_match(path)
+
+
+def test_a_key_map_over_a_hashs_buckets_keeps_its_length(job, save):
+    keys = np.zeros(300, np.int64)
+    keys[100:149] = np.arange(1, 50)
+    spec = job.spec('[inputs.key]\nhash = "murmur3"\nbuckets = 200')
+    job.convert(save(MAPPED, keys=keys[:200]), *spec)
+    for count in (150, 300):
+        job.refuses(f"from 200 to {count} ids, .* buckets of key", save(MAPPED, keys=keys[:count]))
+    assert job.update(save(MAPPED, keys=keys[:200], **moved("user", [2]))) == {"user": ([101], [])}
 
 
 def test_a_tied_table_may_not_change_but_its_neighbour_may(job, save):

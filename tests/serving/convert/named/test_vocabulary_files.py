@@ -88,6 +88,7 @@ def test_a_clean_file_has_no_warning(read, caplog):
         ("v.json", '["a", "b", "a"]', "the token 'a' is a duplicate, with the ids 0 and 2"),
         *(("v.txt", text, "it has no tokens") for text in ("", "\ufeff", "\r\n\n")),
         *(("v.json", text, "it has no tokens") for text in ("{}", "[]", "7")),
+        ("v.json", '["a", null]', "its list holds None, which is not a string"),
         ("v.txt", "a\nb\rc\n", "line 2 has a carriage return"),
         ("v.txt", "a\t12\nb\t7\n", "its lines have columns"),
         ("v.txt", "a\nMünchen".encode("cp1252"), "line 2 is .*; save the file as UTF-8"),
