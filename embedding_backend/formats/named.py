@@ -28,6 +28,7 @@ ROW_NAMES = (
     "embedding",
     "emb_vector",
 )
+ROLES = ROW_NAMES + ID_NAMES + COUNT_NAMES
 OPTIONS = ("ids", "counts")
 NONE = "none"  # as an option's value: the table has no such array
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from embedding_backend.base.errors import InputError
+from embedding_backend.formats import named
+from embedding_backend.formats.pytorch.quantised import SCALE_SUFFIXES
 from embedding_backend.formats.pytorch.tensor import Tensor
 from embedding_backend.formats.source import short_list
 
@@ -21,6 +23,7 @@ _OPTIMISER = re.compile(
     r"(?i)(\w+_)?(opt|optims?|optimi[sz]ers?)(_?states?(_dicts?)?|_?\d+|_dense|_sparse)?"
 )
 _OPTIMISER_SLOT = re.compile(r"(max_)?exp_avg(_sq)?|momentum(\d|_buffer)|square_avg")
+_TABLE_PARTS = {*named.ROLES, *(f"weight{suffix}" for suffix in SCALE_SUFFIXES)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Checkpoint:
 
     def is_optimiser_state(self, key: Key) -> bool:
         *parts, last = flat(key).split(".")
-        if last == "weight" and "." in key[-1]:
+        if last in _TABLE_PARTS and "." in key[-1]:
             parts.pop()  # A table may be called `email_opt`.
         return (
             any(map(_OPTIMISER.fullmatch, parts))

@@ -85,8 +85,11 @@ def is_quantised(tensor: Tensor) -> bool:
 
 def table(
     table_name: str, name: str, tensors: Mapping[str, Tensor], width: int, kind: str | None
-) -> SourceTable:
-    """Open the quantised tensor `name` as a table. `kind` is its type, if the user gave that."""
+) -> tuple[SourceTable, str]:
+    """Open the quantised tensor `name` as a table, and return that with the type of its rows.
+
+    `kind` is that type, if the user gave it.
+    """
     tensor = tensors[name]
     stored = _with_scales(name, tensors)
     layouts = [_Layout(each, width) for each in BITS if tensor.bits in (None, BITS[each])]
@@ -123,7 +126,7 @@ def table(
         "Table %s is quantised, and is read as %s rows %d wide.", table_name, layout.kind, width
     )
     rows = StoredArray(tensor.path, np.dtype(np.float32), (tensor.shape[0], width), blocks)
-    return table_of(table_name, [TablePart(rows)])
+    return table_of(table_name, [TablePart(rows)]), layout.kind
 
 
 def _with_scales(name: str, tensors: Mapping[str, Tensor]) -> StoredArray:

@@ -130,7 +130,8 @@ def _sharded(path: Path, dtype: StandIn, shape: Shape, shards: list[tuple[Any, A
     parts = [(_tensor(path, values), integers(corner)) for values, corner in shards]
     placed = tuple(shard for part, corner in parts for shard in part.placed(corner))
     # TorchRec may declare float32 for a table whose shards are float16.
-    return Tensor(path, parts[0][0].dtype if parts else DTYPES[dtype.short_name], shape, placed)
+    held = parts[0][0].dtype if parts else DTYPES[dtype.short_name]
+    return Tensor(path, held, shape, placed, is_sharded=True)
 
 
 def _distributed(path: Path, made: StandIn) -> Tensor:

@@ -28,10 +28,14 @@ def load_file(path: Path) -> Checkpoint:
     lacking = [key for key, tensor in checkpoint.tensors.items() if tensor.lacks_shards]
     if not lacking:
         return checkpoint
+    damage = []
     for files in _numbered_like(path):
-        joined = _joined(checkpoint, files)
-        if joined and not any(joined.tensors[key].lacks_shards for key in lacking):
+        joined, errors = _joined(checkpoint, files)
+        if not any(joined.tensors[key].lacks_shards for key in lacking):
             return joined
+        damage += errors  # It does no harm if the number is the step's, and not the rank's.
+    if damage:
+        raise damage[0]
     partial = {key: replace(checkpoint.tensors[key], fault=_OTHER_RANKS) for key in lacking}
     return replace(checkpoint, tensors={**checkpoint.tensors, **partial})
 
@@ -51,24 +55,20 @@ def _numbered_like(path: Path) -> Iterator[list[Path]]:
         yield sorted(filter(Path.is_file, files), key=natural_key)
 
 
-def _joined(first: Checkpoint, files: list[Path]) -> Checkpoint | None:
-    """Join the ranks' files, or return None if they are one rank's saves at different steps."""
+def _joined(first: Checkpoint, files: list[Path]) -> tuple[Checkpoint, list[InputError]]:
+    """Join the files that can be read, and return the errors from the others too."""
     tensors = dict(first.tensors)
-    damage = None
+    errors = []
     for file in files:
         if file == first.path.absolute() or not starts_as_torch_file(file):
             continue
         try:
             other = _load_one(file).tensors
         except InputError as error:
-            damage = damage or error
+            errors.append(error)
             continue
         tensors |= {key: tensors[key].merged(other[key]) for key in tensors.keys() & other.keys()}
-    if all(tensors[key].lacks_shards == old.lacks_shards for key, old in first.tensors.items()):
-        if damage:
-            raise damage
-        return None
-    return replace(first, tensors=tensors, files=tuple(files))
+    return replace(first, tensors=tensors, files=tuple(files)), errors
 
 
 def _load_one(path: Path) -> Checkpoint:

@@ -73,7 +73,8 @@ def _tensor(folder: Path, entries: list[Any]) -> Tensor:
         shards = dict.fromkeys(_shard(folder, corner, piece, kind) for corner, piece in pieces)
     except InputError as error:  # The optimiser's files are often left out of a copy.
         return unreadable(folder, f"cannot be read: {error}", shape)
-    return Tensor(folder, DTYPES[kind], shape, tuple(shards))
+    is_sharded = "shards" in entries[0]
+    return Tensor(folder, DTYPES[kind], shape, tuple(shards), is_sharded=is_sharded)
 
 
 def _pieces(entry: Any) -> list[tuple[Shape, Any]]:

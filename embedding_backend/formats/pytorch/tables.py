@@ -104,8 +104,7 @@ def _short_names(
 
     def short(key: Key) -> str:
         name = unwrapped(key[-1])
-        roles = named.ROW_NAMES + named.ID_NAMES + named.COUNT_NAMES
-        return flat(key) if name.isdecimal() or named.stem(name, roles) == "" else name
+        return flat(key) if name.isdecimal() or named.stem(name, named.ROLES) == "" else name
 
     def repeated(keys: Sequence[Key]) -> list[Key]:
         uses = Counter(map(short, keys))
@@ -119,7 +118,11 @@ def _short_names(
     if given or (copies and not named_in_full):
         holders = list(dict.fromkeys(flat(key[:-1]) for key in (matrices if given else copies)))
         others = set(holders) - {choose(path, holders, given)}
-        keys = [key for key in keys if flat(key[:-1]) not in others]
+        kept = {key for key in keys if flat(key[:-1]) not in others}
+        # An average holds only parameters, so its tables' ids are beside the other copy.
+        names = set(map(short, kept))
+        kept |= {key for key in keys if len(tensors[key].shape) == 1 and short(key) not in names}
+        keys = [key for key in keys if key in kept]
     ambiguous = set(repeated(keys))
     return {key: flat(key) if key in ambiguous else short(key) for key in keys}
 
@@ -166,7 +169,8 @@ def _quantised_table(
             "give --option dim=N"
         )
     given = options.choice(quantised.OPTION, quantised.BITS)
-    return quantised.table(table, name, tensors, width, given)
+    opened, _ = quantised.table(table, name, tensors, width, given)
+    return opened
 
 
 FORMAT = Format(

@@ -107,6 +107,7 @@ class Tensor:
     fault: str | None = None  # why it cannot be read, in words that follow its name
     # False for a NumPy array, a list or some other object, which may be mere bookkeeping.
     is_torch: bool = True
+    is_sharded: bool = False  # whether it is known to have been a ShardedTensor or a DTensor
 
     @property
     def is_matrix(self) -> bool:

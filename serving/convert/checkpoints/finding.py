@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ _MODULES = (
 )
 # Among several models, users' scripts rely on getting the one under these keys.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
-_ABOVE = "../"  # before the name of a tensor of a module that wraps the model
+_ABOVE = "the wrapper's "  # before the name of a tensor of a module that wraps the model
 # What training keeps in a state dict, and is no part of the model.
 _TRAINING_STATE = re.compile(
     r"(\w+\.)?(opt|optim\w*|\w*scheduler|\w*step|epoch|iter\w*|(\w+_)?rng\w*|\w*loss(_fn)?"
@@ -145,18 +146,17 @@ def _parts(checkpoint: Checkpoint, models: Collection[str]) -> dict[str, dict[Ke
 
 
 def _saved_apart(parts: Mapping[str, Mapping[Key, str]], models: Collection[str]) -> dict[Key, str]:
-    """Find the modules that no model has, as when the tables are in a dict of their own."""
+    """Find the dicts of modules that no other dict has, as when the tables are saved apart."""
+    modules = {
+        prefix: {name.partition(".")[0] for name in names.values()}
+        for prefix, names in parts.items()
+    }
+    copies = Counter(module for held in modules.values() for module in held)
     found: dict[Key, str] = {}
-    for module in _MODULES:
-        holders = {
-            each: keys
-            for each, names in parts.items()
-            if (keys := {key: name for key, name in names.items() if name.startswith(module)})
-        }
-        if len(holders) == 1 and not holders.keys() & set(models):
-            ((holder, keys),) = holders.items()
-            log.info("Reading %s from under %s.", module, holder or "no key")
-            found |= keys
+    for prefix, held in modules.items():
+        if prefix not in models and all(copies[module] == 1 for module in held):
+            log.info("Reading %s from under %s.", short_list(sorted(held)), prefix or "no key")
+            found |= parts[prefix]
     return found
 
 

@@ -19,6 +19,7 @@ class Tensors:
     def __init__(self, tensors: Mapping[str, Tensor], model: str) -> None:
         self._model = model
         self.remaining = dict(tensors)
+        self.quantised_types: set[str] = set()  # of the tables that have been taken
 
     def array(self, key: str) -> StoredArray:
         """Take a tensor, and leave it in its file."""
@@ -46,7 +47,8 @@ class Tensors:
 
     def quantised_table(self, name: str, key: str, width: int, kind: str | None) -> SourceTable:
         """Take a table of FBGEMM's rows, with any scales that are kept apart from it."""
-        table = quantised.table(name, key, self.remaining, width, kind)
+        table, row_type = quantised.table(name, key, self.remaining, width, kind)
+        self.quantised_types.add(row_type)
         for suffix in ("", *quantised.SCALE_SUFFIXES):
             self.remaining.pop(key + suffix, None)
         return table

@@ -77,6 +77,16 @@ def test_two_copies_of_the_tables_need_an_option(tmp_path):
     assert read(path, weights="ema") == {"user": as_dict(range(4), USER + 1)}
 
 
+def test_an_average_has_the_ids_that_are_saved_with_the_model(tmp_path):
+    path = saved(tmp_path, {"model": TABLES, "ema": {"item.weight": ITEM + 1}})
+    assert read(path, weights="ema") == {"item": as_dict([7, -1, 1 << 40], ITEM + 1)}
+
+
+def test_a_table_that_is_named_like_an_optimiser_keeps_its_ids(tmp_path):
+    path = saved(tmp_path, {"email_opt.weight": ITEM, "email_opt.ids": TABLES["item.ids"]})
+    assert read(path) == {"email_opt": EXPECTED["item"]}
+
+
 @pytest.mark.parametrize(
     "dtype",
     [

@@ -113,6 +113,10 @@ SAVES = {
     "by column": lambda: {key: t.t().contiguous().t() for key, t in STATE.items()},
     "counters": lambda: STATE | {"batches": torch.tensor(9), "best_auc": torch.tensor(0.8)},
     "bookkeeping in it": lambda: STATE | bookkeeping(),
+    "figures by module": lambda: {
+        "model": STATE,
+        "norms": {name: torch.ones(()) for name in ("dense_arch", "inter_arch")},
+    },
     "twice": lambda: {"model": STATE, "best": STATE},
 }
 

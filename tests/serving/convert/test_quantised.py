@@ -6,7 +6,7 @@ import torch
 from embedding_backend.base.errors import InputError
 from serving.convert.pipeline import read_source
 from tests.serving.convert.test_torchrec import assert_scores
-from tests.support.states import assert_same_model, saved, torchrec_state
+from tests.support.states import SIZES, assert_same_model, saved, torchrec_state
 from tests.support.torchrec_saves import TABLES, packed_tensors, quantise
 from tests.support.writers import read
 
@@ -28,6 +28,16 @@ def test_each_table_has_its_own_type(tmp_path, repo, run):
     printed = run(saved(tmp_path, stored))
     assert_scores(repo, meant)
     assert "Table item is quantised, and is read as int4 rows 4 wide" in printed
+
+
+@pytest.mark.parametrize("kernels", [0, 1, 2])
+@pytest.mark.parametrize("last_kind", ["int8", "int4"])
+def test_tables_that_may_be_grouped_by_kernel_need_their_order(tmp_path, last_kind, kernels):
+    stored, _ = quantised("int8", "int8", last_kind)
+    for number in range(kernels):
+        stored[f"sparse_arch.embedding_bag_collection.tbes.{number}.D_offsets"] = torch.arange(2)
+    is_one_kernel = kernels == 1 or (kernels == 0 and last_kind == "int8")
+    assert read_source(saved(tmp_path, stored)).ordered == is_one_kernel
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,7 +65,9 @@ def test_scales_that_are_kept_apart(tmp_path, dtype):
         scale, bias, stored[key] = stored[key].tensor_split([2, 4], dim=1)
         stored[f"{key}_qscale"] = scale.contiguous().view(dtype)
         stored[f"{key}_qbias"] = bias.contiguous().view(dtype)
-    assert_same_model(read_source(saved(tmp_path, stored)), meant)
+    path = saved(tmp_path, stored)
+    assert not read_source(path).ordered  # shard_quant_model lists the tables by device
+    assert_same_model(read_source(path, None, {"tables": ",".join(SIZES)}), meant)
 
 
 def test_bytes_that_fit_two_types_need_an_option(tmp_path):

@@ -68,6 +68,13 @@ def test_one_rank_of_two_is_refused(tmp_path, repo, run):
     assert not repo.exists()
 
 
+def test_a_later_step_that_is_half_written_does_no_harm(tmp_path):
+    for rank in range(2):
+        path = save_sharded(tmp_path / f"rank{rank}-step1.pt", STATE, TWO_RANKS, rank)
+        (tmp_path / f"rank{rank}-step2.pt").write_bytes(path.read_bytes()[:-99])
+    assert_same_model(read_source(path), STATE)
+
+
 def test_ranks_of_different_steps_are_refused(tmp_path, run):
     for rank, state in enumerate((STATE, LATER)):
         save_sharded(tmp_path / f"rank{rank}.pt", state, TWO_RANKS, rank)
@@ -105,6 +112,11 @@ def test_a_sharded_snapshot_needs_its_order(tmp_path):
     assert_same_model(read_source(folder, None, ORDER), STATE)
     with pytest.raises(InputError, match=r"name the checkpoint in it: .*snap"):
         read_source(tmp_path)
+
+
+def test_sorted_shards_need_their_order_even_if_the_layers_are_not_sorted(tmp_path):
+    state = {key: STATE[key] for key in sorted(TABLES)} | STATE
+    assert not read_source(save_snapshot(tmp_path / "snap", state, TWO_RANKS)).ordered
 
 
 @pytest.mark.parametrize("name", [".snapshot_metadata", "batched/*1"])
