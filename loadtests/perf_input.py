@@ -23,6 +23,7 @@ from loadtests.generator.wire import Tensors, Traffic, as_bytes
 from loadtests.generator.workload import Workload, add_workload_options, between
 from serving.client import RETRIES, TIMEOUT_SECONDS
 from serving.connection import Connection
+from serving.logs.tabular import refuse_overwriting
 from serving.protocol import packed
 from serving.protocol.named import rows_of
 from serving.protocol.signature import Signature
@@ -55,8 +56,8 @@ def write_input(workload: Workload, count: int | None, out: Path) -> list[str]:
     """Write so many requests, and return the perf_analyzer command that sends them."""
     if workload.drift:
         raise InputError("perf_analyzer repeats its file, so ids cannot drift: drop --drift")
-    if workload.log and out.exists() and out.samefile(workload.log):
-        raise InputError(f"--out {out} is the log, which it would overwrite")
+    if workload.log:
+        refuse_overwriting(Path(workload.log), out)
     if out.exists() and not out.is_file():
         raise InputError(f"--out {out} must be a file")
     config = _config(workload)

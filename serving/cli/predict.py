@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from embedding_backend.base.errors import InputError
 from embedding_backend.base.files import atomic_write
 from serving.cli.console import err, progress_bar
 from serving.cli.console import out as console
@@ -35,10 +34,12 @@ def predict(
 ) -> None:
     """Score each row of a click log, in the log's order."""
     from serving.client import Client
+    from serving.logs.tabular import refuse_overwriting
+    from serving.protocol.signature import TEXT
     from serving.tools.unknown_ids import UnknownIds
 
-    if out is not None and out.exists() and log.exists() and out.samefile(log):
-        raise InputError(f"--out {out} is the log, which it would overwrite")
+    if out is not None:
+        refuse_overwriting(log, out)
     unknown = UnknownIds()
     with Client(url, model, "http") as client, _output(out) as file, progress_bar() as bar:
         task = bar.add_task("Scoring", total=None, visible=out is not None)
@@ -46,7 +47,8 @@ def predict(
         def show(rows: int) -> None:
             bar.update(task, description=f"Scored {rows:,} rows")
 
-        write = _write_packed if client.named_signature() is None else _write_named
+        signature = client.named_signature()
+        write = _write_packed if signature is None else _write_named
         rows, figures = write(client, log, ids, file, unknown, show)
     report = console if out else err  # Without --out, standard output holds the scores.
     report.print(f"Scored {rows:,} rows" + (f" into {out}" if out else "") + f"{figures}.")
@@ -55,6 +57,8 @@ def predict(
         unknown.warn_if_high(model)
     else:
         report.print("This server does not count unknown ids; `ctrserve verify --log` does.")
+    if signature is not None and any(tensor.datatype == TEXT for tensor in signature.inputs):
+        report.print("To count the strings that a vocabulary lacks, run `ctrserve verify --log`.")
 
 
 def _write_packed(

@@ -53,10 +53,12 @@ class DelimitedFile:
         width: int,
         *,
         multiline: bool = True,
+        has_text: bool = False,
     ) -> Iterator[Rows]:
         """Yield the rows after `skip` lines, with at least `width` columns.
 
-        Without `multiline`, quotes that would join rows are taken for stray ones.
+        Without `multiline`, quotes that would join rows are taken for stray ones. `has_text` says
+        that some cells are read as strings, where nothing else would notice the loss of a quote.
         """
         widths = [len(split_line(line, delimiter)) for line in self.first_lines[skip:][:20]]
         usual = max(width, statistics.median_low(widths or [0]))  # as with a trailing delimiter
@@ -74,6 +76,12 @@ class DelimitedFile:
             elif joined:
                 form = "%s: a quoted cell makes one row of lines %d to %d; remove any stray quote"
                 self._warn(form, self.path, *joined)
+            if has_text and (inner := _line_with_inner_quote(text, delimiter)) is not None:
+                form = (
+                    "%s, line %d: the quotes that start a cell are dropped, here and elsewhere; if "
+                    "they are part of the text, quote the whole cell and double them"
+                )
+                self._warn(form, self.path, line + inner)
             if len(rows):
                 line = int(rows.lines[-1]) + 1
                 yield rows
@@ -160,6 +168,17 @@ def _fields(data: bytes, delimiter: str, width: int, quoted: bool) -> tuple[list
     order = np.argsort(np.argsort(widths != width, kind="stable"))
     pairs = zip(columns, others, strict=True)
     return [pa.concat_arrays(pair).take(order) for pair in pairs], widths
+
+
+def _line_with_inner_quote(text: str, delimiter: str) -> int | None:
+    """Count the lines before a cell like `"red" shoes`, whose writer knew nothing of quoting."""
+    if '"' not in text:
+        return None
+    data, plain = text.encode(), f'[^"\n{delimiter}]'
+    pattern = f'(?m)(^|[{delimiter}]) *"{plain}+" *[^ "\n{delimiter}]'
+    if not pc.match_substring_regex(pa.array([data]), pattern)[0].as_py():
+        return None
+    return data.count(b"\n", 0, pc.find_substring_regex(pa.array([data]), pattern)[0].as_py())
 
 
 def _joined_lines(rows: Rows, line: int, width: int) -> tuple[int, int] | None:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,9 +39,15 @@ class LogLayout:
 
 def split_line(line: str, delimiter: str) -> list[str]:
     """Split one of a file's first lines into lower-case cells, to see what it is."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(line)))
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip().lower() for cell in cells]
+    return next(split_lines([line], delimiter))[1]
+
+
+def split_lines(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's last line, from 1, and its lower-case cells. Quotes may join lines."""
+    csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines))))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        yield reader.line_num, [cell.strip().lower() for cell in cells]
 
 
 def find_layout(path: Path, lines: Sequence[str]) -> LogLayout | None:

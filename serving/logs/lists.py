@@ -49,7 +49,8 @@ def parquet_lists(cells: Cells) -> Lists:
     shapes, items = [sizes], cells.parts(plain(cells.values.flatten()), sizes)
     while holds_lists(items):
         lengths = pc.list_value_length(items.values).fill_null(0).to_numpy()
-        rows, axis = np.repeat(np.arange(len(cells)), sizes), np.zeros(len(cells), np.int64)
+        rows = np.repeat(np.arange(len(cells)), sizes)
+        axis = np.full(len(cells), -1, np.int64)  # An empty list shows no inner length.
         axis[rows] = lengths
         items.refuse(axis[rows] != lengths, "is not a list of lists of one length")
         shapes.append(axis)
@@ -166,6 +167,9 @@ class StringLists:
     def split(self, cells: Cells) -> Lists:
         if holds_lists(cells):
             return parquet_lists(cells)
+        if not cells.is_text and cells.values.type not in (pa.binary(), pa.large_binary()):
+            filled = mask(cells.values.is_valid())  # Each cell has one value, or none.
+            return Lists(cells.only(filled), filled.astype(np.int64))
         text = cells.text()
         bracketed = matches(text, r"\s*(\[.*\]|\((.*[,\s].*)?\))\s*")
         bare = pc.if_else(bracketed | mask(pc.equal(text, "")), None, text)

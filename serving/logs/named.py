@@ -4,6 +4,7 @@ Nothing is ever padded, so rows whose sequences differ in length go into differe
 unbatched model, each line is a whole request, and so is an .npz file.
 """
 
+import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -108,23 +109,33 @@ def _read_columns(
     path: Path, signature: NamedSignature, id_format: IdFormat | None, rows: int
 ) -> Iterator[NamedChunk]:
     shapes = {tensor.name: tensor.shape[signature.batched :] for tensor in signature.inputs}
-    if len({name.strip().lower() for name in shapes}) < len(shapes):
+    taken = {name.strip().lower() for name in shapes}
+    if len(taken) < len(shapes):
         raise InputError("the model has inputs whose names differ only in case; use an .npz file")
 
     def is_header(names: list[str]) -> bool:
-        found = len(names) >= len(shapes) and all(_positions(shapes, names).values())
-        return found and (
+        # Most lines are ruled out at once, since only one input may have no column of its name.
+        lacking = (n for n, s in shapes.items() if not find_columns(n, size_of(s), names, taken))
+        if len(names) < len(shapes) or len(list(itertools.islice(lacking, 2))) > 1:
+            return False
+        return all(_positions(shapes, names).values()) and (
             any(_named_positions(shapes, names).values()) or not _are_values(names, id_format)
         )
 
     file = TabularFile(path, is_header)
     if (header := file.header) is None:
         raise _no_header(file, shapes)
-    positions = _positions(shapes, header)
-    for name, named in _named_positions(shapes, header).items():
+    positions, by_name = _positions(shapes, header), _named_positions(shapes, header)
+    for name, named in by_name.items():
         if not named:
             listing = ", ".join(header[position] for position in positions[name])
             log.info("No column is named %s; reading it from %s, in that order.", name, listing)
+    if [t.datatype for t in signature.inputs] == [TEXT] and not any(by_name.values()):
+        log.warning(
+            "warning: in %s, the line with %s is taken for the header; if it is a row, add one",
+            path,
+            short_list(header),
+        )
     integers = [t.name for t in signature.inputs if NUMPY_TYPES[t.datatype].kind in "iu"]
     samples = (file.sample(position) for name in integers for position in positions[name])
     used = id_format or default_format(path, list(samples))

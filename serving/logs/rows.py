@@ -1,7 +1,7 @@
 """A batch of a file's rows, and which of them hold data. Dropping one shifts every later score."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 
 # What a full line of empty fields is: a row, a gap that might be a row, or surely a gap.
 EmptyLines = Literal["rows", "doubtful", "gaps"]
+
+# Lines that reports and database shells add, which a column of text would take for values.
+_DECORATION = rf"{TOTALS}|^\s*(total:.*|\(\d+ rows?\)|[,;|][\s,;|]*|[-=_:+|]{{3,}})\s*$"
 
 _READ = "read as missing values; delete such lines if they are not rows"
 _SKIPPED = "skipped, with no score; if they are rows, write NA as an input, and fill in any label"
@@ -101,30 +104,37 @@ def data_rows(
     width: int,
     empty_lines: EmptyLines,
     *,
-    text_first: bool = False,
+    text: Collection[int] = (),
 ) -> Iterator[Rows]:
     """Drop gaps and the header's repeats, and refuse a row of totals. No batch is left empty.
 
-    `text_first` says that the first column holds any text, such as "total" or its own name.
+    The columns at the positions in `text` hold any text, such as "total" or their own names. So a
+    row that might be data is kept there, with a warning.
     """
-    warn = warn_once()
+    warn, text_first = warn_once(), 0 in text
     for rows in batches:
-        if rows.delimiter is None and text_first:  # No one joins or adds up Parquet files by hand.
+        if not len(rows):
+            continue
+        if rows.delimiter is None and text:  # No one joins or adds up Parquet files by hand.
             yield rows
             continue
-        dropped, suspect = np.zeros(len(rows), bool), _totals(rows)
+        dropped, totals, suspect = np.zeros((3, len(rows)), bool)
+        if not text_first:
+            totals = _matching(rows.columns[0], TOTALS)
+        if text:
+            suspect = _matching(_first_filled(rows), _DECORATION)
         if header is not None:
             repeats = rows.reading({n: header[n] if n < len(header) else "" for n in rows.columns})
             if text_first and width == 1:
                 suspect |= repeats
             else:
-                dropped, suspect = repeats, suspect & ~repeats
-        if suspect.any():
-            where = f"{rows.path}, line {rows.lines[suspect][0]}"
-            if not text_first:
-                raise InputError(f"{where}: remove this row of totals")
-            form = "%s and any others like it are read as rows; remove any headers or totals"
-            warn(form, where)
+                dropped = repeats
+        if (totals := totals & ~dropped).any():
+            line = rows.lines[totals][0]
+            raise InputError(f"{rows.path}, line {line}: remove this row of totals")
+        if (suspect := suspect & ~dropped).any():
+            form = "%s, line %d and any others like it are read as rows; remove any that are %s"
+            warn(form, rows.path, rows.lines[suspect][0], "headers, totals or dividing lines")
         if rows.delimiter is not None and (empty := rows.empty()).any():
             full = empty & (rows.widths >= width)
             are_rows = empty_lines == "rows"
@@ -139,9 +149,15 @@ def data_rows(
             yield rows.without(dropped)
 
 
-def _totals(rows: Rows) -> Array:
-    first, totals = rows.columns[0], np.zeros(len(rows), bool)
-    if first.type == pa.string():
-        worded = ~mask(pc.ascii_is_decimal(first))
-        totals[worded] = mask(pc.match_substring_regex(first.filter(worded), TOTALS))
-    return totals
+def _first_filled(rows: Rows) -> pa.Array:
+    """Return the first cell that is not empty in each row of a delimited file."""
+    return pc.coalesce(*rows.columns.values()) if rows.columns[0].null_count else rows.columns[0]
+
+
+def _matching(column: pa.Array, pattern: str) -> Array:
+    """Mark the cells that match a pattern, which no whole number does."""
+    found = np.zeros(len(column), bool)
+    if column.type == pa.string():
+        worded = ~mask(pc.ascii_is_decimal(column))
+        found[worded] = mask(pc.match_substring_regex(column.filter(worded), pattern))
+    return found

@@ -1,5 +1,6 @@
 """Any table that a person or a job saved: delimited text, Parquet, or a folder of either."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,12 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import natural_key, short_list
 from serving.logs.cells import Cells
 from serving.logs.delimited import DelimitedFile
-from serving.logs.layout import DELIMITERS, split_line
+from serving.logs.layout import DELIMITERS, split_lines
 from serving.logs.parquet import ParquetFile
-from serving.logs.rows import EmptyLines, data_rows
+from serving.logs.rows import EmptyLines, Rows, data_rows
 from serving.logs.text import is_parquet
+
+log = logging.getLogger(__name__)
 
 Row = tuple[int, list[str]]  # a line number, and the cells in lower case
 Batch = dict[int, Cells]  # by position in the header
@@ -38,6 +41,13 @@ def part_files(path: Path) -> list[Path]:
     ]
 
 
+def refuse_overwriting(path: Path, out: Path) -> None:
+    """Refuse an output file that is the log at `path`, or one of its parts."""
+    if out.exists() and path.exists() and any(map(out.samefile, part_files(path))):
+        which = "a part of the log" if path.is_dir() else "the log"
+        raise InputError(f"--out {out} is {which}, which it would overwrite")
+
+
 def open_file(path: Path) -> DelimitedFile | ParquetFile:
     return ParquetFile(path) if is_parquet(path) else DelimitedFile(path)
 
@@ -45,7 +55,7 @@ def open_file(path: Path) -> DelimitedFile | ParquetFile:
 class TabularFile:
     """A table whose columns go by name. In a folder, the first part with rows speaks for all.
 
-    `head` is its first lines. `header` is the names in the first of those that `is_header` accepts,
+    `head` is its first rows. `header` is the names in the first of those that `is_header` accepts,
     or None. All are in lower case.
     """
 
@@ -55,7 +65,7 @@ class TabularFile:
         if not self._later:
             raise InputError(f"{path} has no rows, since it holds no part files")
         self._open(self._later.pop(0))
-        while self._later and not any(any(cells) for _, cells in self.head[self._skip :]):
+        while self._later and not any(cells for _, cells in self._body):
             self._open(self._later.pop(0))
 
     def _open(self, path: Path) -> None:
@@ -63,22 +73,24 @@ class TabularFile:
         lines = self._file.first_lines[:_HEAD_ROWS]
         delimiters = "," if isinstance(self._file, ParquetFile) else DELIMITERS
         self._delimiter = max(delimiters, key=lambda delimiter: self._rank(lines, delimiter))
-        rows = [split_line(line, self._delimiter) for line in lines]
-        self.head = list(enumerate(rows, self._file.first_number))
-        self._skip = next((n for n, row in enumerate(rows, 1) if self._accepts(row)), 0)
-        self.header = header_names(rows[self._skip - 1]) if self._skip else None
+        rows = list(split_lines(lines, self._delimiter))
+        self.head = [(line - 1 + self._file.first_number, cells) for line, cells in rows]
+        # `_skip` counts the lines up to the header's last, and `_body` is the rest of `head`.
+        self._skip, names = next((row for row in rows if self._accepts(row[1])), (0, []))
+        self._body = [row for row in self.head if row[0] >= self._skip + self._file.first_number]
+        self.header = header_names(names) if self._skip else None
 
     def _accepts(self, cells: list[str]) -> bool:
         return self._is_header(header_names(cells))
 
     def _rank(self, lines: list[str], delimiter: str) -> tuple[int, int]:
         """Rank a delimiter: by the width of the header that it gives, or else by its frequency."""
-        header = next(filter(self._accepts, (split_line(line, delimiter) for line in lines)), [])
+        header = next((row for _, row in split_lines(lines, delimiter) if self._accepts(row)), [])
         return len(header), 0 if header else "".join(lines).count(delimiter)
 
     def sample(self, position: int) -> list[str]:
         """Return a column's first cells."""
-        cells = (row[position] for _, row in self.head[self._skip :] if position < len(row))
+        cells = (row[position] for _, row in self._body if position < len(row))
         name = (self.header or [])[position]
         return [cell for cell in cells if cell != name]  # The header may be repeated.
 
@@ -110,8 +122,7 @@ class TabularFile:
                 )
             places = {n: own.index(name) for n, name in names.items()}
             usual: EmptyLines = "rows" if len({*inputs}) == len(own) else "doubtful"
-            text_first = any(places[n] == 0 for n in text)
-            for batch in part._read(places, empty_lines or usual, text_first):
+            for batch in part._read(places, empty_lines or usual, {places[n] for n in text}):
                 has_rows = True
                 yield batch
         if not has_rows:
@@ -121,23 +132,37 @@ class TabularFile:
         yield self
         for path in self._later:
             part = TabularFile(path, self._is_header)
-            if any(any(cells) for _, cells in part.head):
+            if any(cells for _, cells in part.head):
                 yield part
 
+    def _warn_of_rows_above_header(self) -> None:
+        """Warn of a line that is skipped as a title but looks like a row, as in a sorted file."""
+        *above, (header_line, _) = self.head[: len(self.head) - len(self._body)]
+        for line, cells in above:
+            filled = [cell for cell in cells if cell]
+            is_title = len(filled) < 2 and not "".join(filled).isdecimal()
+            if line and len(cells) >= len(self.header or []) and not is_title:
+                form = "warning: %s: line %d looks like a row, but all lines above the header on "
+                log.warning(f"{form}line %d are skipped", self.path, line, header_line)
+                return
+
     def _read(
-        self, places: dict[int, int], empty_lines: EmptyLines, text_first: bool
+        self, places: dict[int, int], empty_lines: EmptyLines, text: Collection[int]
     ) -> Iterator[Batch]:
         header = self.header or []
+        self._warn_of_rows_above_header()
+        batches: Iterator[Rows]
         if isinstance(self._file, ParquetFile):
-            batches, is_padded = self._file.rows(places.values()), False
+            batches = (r.without(r.lines < self._skip) for r in self._file.rows(places.values()))
+            is_padded = False
         else:
-            batches = self._file.rows(self._delimiter, self._skip, len(header))
+            batches = self._file.rows(self._delimiter, self._skip, len(header), has_text=bool(text))
             # A space is part of a string, unless the header shows that this file pads its fields.
             names = self._file.first_lines[self._skip - 1].rstrip("\n").split(self._delimiter)
             is_padded = len(names) > 1 and all(
                 name != name.strip() for name in names[1:-1] or names[1:]
             )
-        for rows in data_rows(batches, header, len(header), empty_lines, text_first=text_first):
+        for rows in data_rows(batches, header, len(header), empty_lines, text=text):
             if rows.delimiter is not None:
                 rows.refuse_widths(rows.widths < len(header), len(header))
             batch = {n: rows.cells(place, header[place]) for n, place in places.items()}

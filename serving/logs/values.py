@@ -45,7 +45,7 @@ def side_by_side(columns: Sequence[Array], rows: int, dtype: DTypeLike) -> Array
 
 
 def numbers(cells: Cells, *, infinite: bool = False, grouping_delimiters: str = ";") -> Array:
-    """Read numbers, with NaN for a missing one. `infinite` allows infinities.
+    """Read numbers, with NaN for a missing one, and 1 for true. `infinite` allows infinities.
 
     1,234 is always ambiguous. So is 1.234 in a file with one of `grouping_delimiters`: the locales
     that use semicolons write a decimal comma, and put points between thousands.
@@ -63,6 +63,9 @@ def numbers(cells: Cells, *, infinite: bool = False, grouping_delimiters: str = 
             if np.isfinite(values).sum() == len(values) - cells.values.null_count:
                 return values
     text = cells.words()
+    if contains(text, "tf"):  # pandas makes one-hot columns of booleans.
+        text = pc.replace_substring_regex(text, "^true$", "1")
+        text = pc.replace_substring_regex(text, "^false$", "0")
     valid = matches(text, f"{_NUMBER}|{_INFINITY}" if infinite else _NUMBER)
     cells.refuse(mask(text.is_valid()) & ~valid, "is not a plain number")
     grouped = matches(text, rf"[-+]?[1-9]\d{{0,2}}[,{'.' * points}]\d{{3}}")
@@ -109,7 +112,7 @@ class LabelReader:
 def strings(cells: Cells, warn: Callable[..., None]) -> Array:
     """Read text exactly as it is written, as an array of `str`. A missing value is empty."""
     kind = cells.values.type
-    if any(test(kind) for test in (pa.types.is_floating, pa.types.is_boolean)):
+    if pa.types.is_floating(kind) or pa.types.is_boolean(kind) or pa.types.is_timestamp(kind):
         cause = "is not text, and may have been spelt in several ways; save the column as strings"
         cells.refuse(mask(cells.values.is_valid()), cause)
     encoded = cells.text().dictionary_encode()  # Equal strings share one Python object.

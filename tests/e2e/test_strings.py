@@ -1,5 +1,6 @@
 """A model that was trained on string columns, from its conversion to its callers."""
 
+import csv
 import json
 import subprocess
 import threading
@@ -113,7 +114,8 @@ def trained():
 
 @pytest.fixture(scope="module")
 def repository(trained, tmp_path_factory):
-    """Beside `ads`, `mixed` also has text that stays text, and `slow` takes the slow way."""
+    """Beside `ads`, `mixed` has text that stays text, `ranked` shares a string, and `slow` takes
+    the slow way."""
     repository = tmp_path_factory.mktemp("strings") / "repo"
     trained["1"].publish(repository)
     graph = make_graph(
@@ -123,6 +125,12 @@ def repository(trained, tmp_path_factory):
     )
     (path := repository.with_name("mixed.onnx")).write_bytes(graph.SerializeToString())
     convert(path, '[inputs.id]\nhash = "hex"', repository, "mixed")
+    graph = make_graph(
+        "u = Gather(item, site) v = Gather(item, ad) y = Add(u, v)", "int64[N] site, int64[N] ad"
+    )
+    path.write_bytes(graph.SerializeToString())
+    path.with_name("shared.txt").write_text("\n".join(SITES), encoding="utf-8")
+    convert(path, '[inputs.site]\nvocabulary = "shared.txt"\nshared = true', repository, "ranked")
     slow = publish_sites(repository, "slow")
     manifest = read_manifest(slow)
     (slow / "model.py").write_text(NO_RAW_BYTES + (slow / "model.py").read_text())
@@ -208,6 +216,34 @@ def test_a_scalar_beside_text_that_stays_text_and_a_bad_string(server, protocol)
     log["history"][1, 2] = b"M\xfcnchen"
     with pytest.raises(InferenceServerException, match=r"history: row 1, column 2 is .* not UTF-8"):
         plain_infer(server, protocol, "ads", **log)
+
+
+def predict(server, model, log, folder):
+    """Run `ctrserve predict` on some columns. Returns what it prints, and the outputs."""
+    with (folder / "log.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([log, *zip(*log.values(), strict=True)])
+    arguments = ["predict", folder / "log.csv", "--model", model, "--url", server.http]
+    result = CliRunner().invoke(app, [*map(str, arguments), "--out", str(folder / "out.csv")])
+    assert result.exit_code == 0, result.output
+    return result.output, np.loadtxt(folder / "out.csv", delimiter=",", skiprows=1, ndmin=2)
+
+
+def test_predict_gives_the_trainers_scores_for_string_columns(server, trained, tmp_path):
+    log = columns(np.random.default_rng(0), 40)
+    log["site"][0] = log["device"][0] = "x" * 300  # A NUL near the start would mark a binary file.
+    lists = {name: map(json.dumps, log[name].tolist()) for name in ("history", "x")}
+    printed, scores = predict(server, "ads", log | lists, tmp_path)
+    assert_allclose(scores, trained["1"].scores(log), atol=1e-5)
+    assert "0 of 200 ids are unknown" in printed
+
+
+@pytest.mark.parametrize("rows", [1, 1025])
+def test_predict_gives_each_row_its_own_shared_input(server, tmp_path, rows):
+    sites, ads = np.random.default_rng(0).integers(len(SITES), size=(2, rows))
+    log = {"site": np.array(SITES)[sites], "ad": ads}
+    printed, scores = predict(server, "ranked", log, tmp_path)
+    assert_allclose(scores, TABLE[sites] + TABLE[ads], atol=1e-5)
+    assert f"0 of {2 * rows:,} ids are unknown" in printed
 
 
 def test_the_slow_way_gives_the_same_ids_and_is_said_at_load(server):

@@ -101,6 +101,20 @@ def test_a_quoted_cell_may_have_several_lines(items, caplog):
     assert not caplog.text
 
 
+@pytest.mark.parametrize("content", ['"my\nnote",item\nx,1\n', 'item,"my\nnote"\n1,x\n'])
+def test_a_header_may_have_several_lines(items, caplog, content):
+    assert items(content) == [[1]]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "content", ["1\nitem\n3\n", "1,a\nitem,note\n3,b\n", {"0": ["1", "item", "3"]}]
+)
+def test_a_row_above_the_header_is_named(items, caplog, content):
+    assert items(content) == [[3]]
+    assert "line 1 looks like a row, but all lines above the header on line 2" in caplog.text
+
+
 def test_a_criteo_log_keeps_an_empty_first_row(tmp_path):
     (tmp_path / "log").write_text("\n" + "," * 38 + "\n" + CRITEO)
     assert read_log(tmp_path / "log").ids[:, 0].tolist() == [0, 0x68FD1E64]

@@ -11,6 +11,7 @@ from serving.logs.columns import LogColumns
 from serving.logs.criteo import read_log
 from serving.logs.for_model import read_for_model
 from serving.logs.layout import FEATURES
+from serving.logs.tabular import refuse_overwriting
 
 
 def bags(folder):
@@ -33,6 +34,19 @@ def test_parts_are_read_in_natural_order_each_by_its_own_header(tmp_path):
     for name in ("_SUCCESS", ".part-2.csv.gz.crc", "_temporary/part-3.csv"):
         (tmp_path / name).write_text("a,b\n9,9\n")
     assert bags(tmp_path) == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_a_part_that_starts_with_empty_bags_is_not_skipped(tmp_path):
+    pq.write_table(pa.table({"a": [[]] * 300 + [[5]], "b": [None] * 301}), tmp_path / "part-0")
+    (tmp_path / "part-1").write_text("a,b\n1,2\n")
+    assert bags(tmp_path) == [[0]] * 300 + [[5], [1, 2]]
+
+
+def test_no_output_replaces_a_part(tmp_path):
+    (tmp_path / "part-0").write_text("a,b\n1,2\n")
+    refuse_overwriting(tmp_path, tmp_path / "scores.csv")
+    with pytest.raises(InputError, match="part-0 is a part of the log"):
+        refuse_overwriting(tmp_path, tmp_path / "part-0")
 
 
 def test_a_file_that_is_no_part_is_named(tmp_path):

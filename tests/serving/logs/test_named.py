@@ -1,6 +1,7 @@
 """A named model's log, as users write it."""
 
 import csv
+import datetime
 from dataclasses import replace
 
 import numpy as np
@@ -57,6 +58,7 @@ def saved(tmp_path):
         (("UINT64", -1), "0xffffffffffffffff", (1 << 64) - 1),
         (("BOOL", -1, 3), "[ True False  True]", [True, False, True]),
         (("FP32", -1, 3), "[5.e-01 1. -inf]", [0.5, 1, -np.inf]),
+        (("FP32", -1, 2), "True FALSE", [1, 0]),
         (("FP32", -1, 2), "0,5 1,25", [0.5, 1.25]),
         *(
             (("INT64", -1, *shape), cell, [[1, 2], [3, 4]])
@@ -167,6 +169,20 @@ def test_parquet_keeps_lists_text_and_large_ids(tmp_path):
     ]
 
 
+def test_parquet_gives_empty_lists_of_lists_and_booleans_as_text_does(tmp_path):
+    pq.write_table(pa.table({"h": [[[1, 2]], []], "x": [True, False]}), tmp_path / "log")
+    model = signature(h=("INT64", -1, -1, 2), x=("FP32", -1))
+    assert requests(tmp_path / "log", model) == [{"h": [[[1, 2]]], "x": [1]}, {"h": [[]], "x": [0]}]
+
+
+@pytest.mark.parametrize("shape", [(), (-1,)])
+@pytest.mark.parametrize("value", [7.0, True, datetime.datetime(2020, 1, 1)])
+def test_parquet_values_with_several_spellings_are_no_strings(tmp_path, value, shape):
+    pq.write_table(pa.table({"x": [value]}), tmp_path / "log")
+    with pytest.raises(InputError, match="save the column as strings"):
+        requests(tmp_path / "log", signature(x=("BYTES", -1, *shape)))
+
+
 @pytest.mark.parametrize("kind", [pa.string(), pa.binary()])
 def test_parquet_text_that_is_not_utf8_is_located(tmp_path, kind):
     path = tmp_path / "log.parquet"
@@ -228,6 +244,39 @@ def test_text_is_a_row_even_if_it_reads_like_a_header_or_a_total(saved, tmp_path
     assert "line 3 and any others like it are read as rows" in caplog.text
     joined = saved(["query", "n"], ["sum", 1], ["query", "n"], ["b", 2])
     assert requests(joined, signature(query=("BYTES", -1))) == [{"query": ["sum", "b"]}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",a\n0,x\n,Total\n",
+        "a,b\nx,y\n,Total\n",
+        "a,b\nx,y\nTotal: 1,\n",
+        "n,a\n1,x\n---,---\n",
+        *(f"a\nx\n{line}\n" for line in (",,", ";", "=====", "(1 row)")),
+    ],
+)
+def test_strings_that_may_be_a_total_or_a_dividing_line_are_named(tmp_path, caplog, text):
+    (tmp_path / "log").write_text(text)
+    (request,) = requests(tmp_path / "log", signature(a=("BYTES", -1)))
+    assert len(request["a"]) == 2
+    assert "line 3 and any others like it are read as rows" in caplog.text
+
+
+def test_strings_that_are_taken_for_a_header_are_named(saved, caplog):
+    assert requests(saved("ab", "cd"), signature(x=("BYTES", -1, 2))) == [{"x": [["c", "d"]]}]
+    assert "the line with a, b is taken for the header" in caplog.text
+
+
+def test_quotes_that_a_string_loses_are_named(saved, caplog):
+    words = ['"red" shoes', 'a\t"b" c', "a\t", 'a\n"b" c', '5" nail']
+    model = signature(a=("BYTES", -1))
+    path = saved("ab", *([word, "x"] for word in words), delimiter="\t")
+    assert requests(path, model) == [{"a": words}]
+    assert not caplog.text
+    path.write_text('a\tb\nü\tx\n"red" shoes\tx\n', encoding="utf-8")
+    assert requests(path, model) == [{"a": ["ü", "red shoes"]}]
+    assert "line 3: the quotes that start a cell are dropped" in caplog.text
 
 
 @pytest.mark.parametrize("batched", [True, False])
