@@ -7,7 +7,7 @@ unbatched model, each line is a whole request, and so is an .npz file.
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from serving.logs.named_cells import (
     find_columns,
     size_of,
 )
+from serving.logs.rows import warn_once
 from serving.logs.tabular import Row, TabularFile, header_names
 from serving.logs.values import truths
 from serving.protocol.named import NamedSignature, Tensors, rows_of, take_rows
@@ -151,10 +152,10 @@ def _read_columns(
     unread = {name: position for position, name in enumerate(header) if position not in read}
     label = next((unread[name] for name in LABEL_NAMES if name in unread), None)
     text = [n for t in signature.inputs if t.datatype == TEXT for n in positions[t.name]]
-    first = 0
+    first, warn = 0, warn_once()
     for batch in file.batches(read, label, text=text):
         tensors = {name: reader.read(batch) for name, reader in readers.items()}
-        labels = None if label is None else _labels(batch[label])
+        labels = None if label is None else _labels(batch[label], warn)
         numbers = np.arange(len(batch[min(read)]))
         for start in range(0, len(numbers), rows):
             span = slice(start, start + rows)
@@ -239,9 +240,12 @@ def _requests(
     return requests
 
 
-def _labels(cells: Cells) -> Array | None:
+def _labels(cells: Cells, warn: Callable[..., None]) -> Array | None:
     """Read labels of 0 or 1. A named model may have been trained on others, which go unused."""
     if holds_lists(cells):
         return None
     labels = truths(cells)
-    return None if np.isnan(labels).any() else labels.astype(bool)
+    if (bad := np.isnan(labels)).any():
+        warn("%s is not 0 or 1, so the log's labels go unused", cells.cite(int(bad.argmax())))
+        return None
+    return labels.astype(bool)

@@ -127,6 +127,12 @@ def test_an_input_is_no_label_and_another_column_is_no_input(saved):
         requests(saved(["C10", "C11"], [1, 2]), signature(C1=("INT64", -1)))
 
 
+def test_a_label_that_is_not_0_or_1_is_named(saved, caplog):
+    (chunk,) = read_named(saved("ay", ["", "(0/1)"], ["x", 1]), signature(a=("BYTES", -1)))
+    assert chunk.labels is None
+    assert "line 2, column y: '(0/1)' is not 0 or 1" in caplog.text
+
+
 def test_one_matrix_takes_the_columns_that_are_left_and_says_so(saved, caplog):
     caplog.set_level("INFO")
     path = saved(["", "user", "label", "age"], [0, 7, 1, "0,5"], delimiter=";")
