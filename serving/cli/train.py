@@ -82,10 +82,12 @@ def train_with_progress(log: "Log", min_count: int = MIN_COUNT, seed: int = 0) -
 
 def _prepare_output(out: Path, logs: list[Path]) -> None:
     """Create the parent folders, and fail now rather than after training."""
+    from serving.logs.tabular import part_files
+
     if out.exists() and not out.is_file():
         kind = "a folder" if out.is_dir() else "not a regular file"
         raise InputError(f"--out {out} is {kind}; name a file, such as model.safetensors")
-    if out.exists() and any(out.samefile(log) for log in logs):
+    if out.exists() and any(out.samefile(part) for log in logs for part in part_files(log)):
         raise InputError(f"--out {out} is one of the logs, which it would overwrite")
     try:
         if not out.parent.exists():
