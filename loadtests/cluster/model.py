@@ -13,6 +13,7 @@ import onnx
 from onnx import numpy_helper, parser
 
 from embedding_backend.base.arrays import Floats, Int64s
+from embedding_backend.base.errors import Error
 
 NAME = "check"
 ROWS, WIDTH = 10_000, 16
@@ -66,7 +67,9 @@ class Repository:
             self._s3.rm(list(map(self._url_of, self._uploaded)))
 
     def _change(self, *arguments: str | Path) -> None:
-        subprocess.run([_CTRSERVE, *arguments], check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run([_CTRSERVE, *arguments], capture_output=True, text=True)
+        if done.returncode:
+            raise Error(f"ctrserve {arguments[0]} failed:\n{done.stderr}")
         for path in sorted(self._folder.rglob("*")) if self._s3 else ():
             if path.is_file() and path not in self._uploaded:
                 self._s3.put_file(str(path), self._url_of(path))

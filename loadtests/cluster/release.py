@@ -65,6 +65,8 @@ class Release:
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
             yield Driver(process)
+        if process.returncode:
+            raise CheckFailed("the driver's pod could not clear up, for the reason above")
 
     def install(self) -> None:
         repository, _, tag = self._options.image.rpartition(":")
