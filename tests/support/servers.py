@@ -15,6 +15,7 @@ import pytest
 
 from serving.protocol.metrics_page import samples
 from serving.supervisor.ports import free_ports
+from tests.support.running import RUNNING_LOGS
 
 CTRSERVE = str(Path(sys.executable).parent / "ctrserve")
 
@@ -113,11 +114,13 @@ def serve(repository, *flags, program=CTRSERVE, **options):
         log = Path(file.name)
         command = [program, "serve", str(repository), *port_flags(ports), *flags]
         process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, **options)
+        RUNNING_LOGS.add(log)
         try:
             eventually(lambda: "Ready:" in log.read_text() or process.poll() is not None, 300)
             if process.poll() is not None:
                 pytest.fail(f"the server did not start:\n{log.read_text()}")
             yield RunningServer(process, log, *(f"127.0.0.1:{port}" for port in ports))
         finally:
+            RUNNING_LOGS.remove(log)
             interrupt(process)
             print(log.read_text())  # pytest shows this if a test fails.
