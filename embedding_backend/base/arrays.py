@@ -1,5 +1,7 @@
-"""Names for the array types that cross module boundaries, and arithmetic on their sizes."""
+"""Names for the array types that cross module boundaries, and small helpers for them."""
 
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,3 +16,14 @@ Int64s = NDArray[np.int64]
 def ceil_divide(total: int, size: int) -> int:
     """Return `total / size` rounded up. It is exact for numbers that a float would round."""
     return (total + size - 1) // size
+
+
+def picker(names: Sequence[str]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    """Make a quick function that gives a mapping's values for one or more names, as a tuple."""
+    pick = operator.itemgetter(*names)
+    return pick if len(names) > 1 else lambda values: (pick(values),)
+
+
+def any_true(mask: Array) -> bool:
+    """Tell whether a comparison holds anywhere. For a few values, `mask.any()` is far slower."""
+    return True in mask.tobytes()

@@ -1,5 +1,9 @@
-"""Durable writes: a file is written under a temporary name, synced, and then renamed."""
+"""Durable writes, and the digest of a package's source files.
 
+A file is written under a temporary name, synced, and then renamed.
+"""
+
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -27,3 +31,12 @@ def atomic_write(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def source_digest(package: Path) -> str:
+    """Return a hash of the path and the contents of every Python file in a package."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.relative_to(package).as_posix().encode())
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:12]

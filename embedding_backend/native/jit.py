@@ -1,26 +1,16 @@
 """The decorators that compile CPU kernels with numba, and keep the machine code on disk."""
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
 
 import numba
 
+from embedding_backend.base.files import source_digest
 from embedding_backend.native.precompiled import use_precompiled_kernels
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-def source_digest(package: Path) -> str:
-    """Return a hash of the path and the contents of every Python file in a package."""
-    digest = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        digest.update(path.relative_to(package).as_posix().encode())
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()[:12]
-
 
 # numba's cache watches only the file that defines a kernel, not the helpers and constants that are
 # compiled into it. Naming each kernel after the whole package keeps stale code from running.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import embedding_backend
-from embedding_backend.native.jit import source_digest
+from embedding_backend.base.files import source_digest
 
 PACKAGE = Path(embedding_backend.__file__).parent
 KERNEL = """

@@ -1,0 +1,1 @@
+"""The steps that a program is made of, each with the kernel that runs it."""

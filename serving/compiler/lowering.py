@@ -1,0 +1,158 @@
+"""From an ONNX graph to a plan, node by node."""
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from serving.compiler.operators import OPERATORS, TAKE_CONSTANTS, Node
+from serving.compiler.plan import Plan
+from serving.compiler.targets import Target
+from serving.compiler.values import INT64, DType, PerRow, Rows, Unsupported, Value
+
+# Before this one, broadcasting had other rules. An operator's meaning may change after the last.
+OPSETS = range(9, 25)
+_STANDARD = ("", "ai.onnx")
+# What NumPy raises on shapes that do not fit one row, and on arithmetic that `Rows` lacks.
+_REFUSALS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_FIRST_IR_WITH_CONSTANTS = 4  # Earlier, each had to be an input too.
+
+RowPart = tuple[DType, tuple[int, ...]]  # a tensor's type, and the shape of one row's part
+
+
+def lower(
+    model: onnx.ModelProto,
+    target: Target,
+    outputs: Sequence[str] | None = None,
+    inputs: Mapping[str, RowPart] | None = None,
+    *,
+    fewest_rows: int = 1,
+) -> Plan:
+    """Plan a graph for batches of at least `fewest_rows`, or raise `Unsupported`.
+
+    To plan a part of it, name other `outputs`, or values within it that will be given as `inputs`.
+    """
+    graph, plan, inner = model.graph, Plan(target, fewest_rows), inputs or {}
+    outputs = [value.name for value in graph.output] if outputs is None else outputs
+    opset = next((o.version for o in model.opset_import if o.domain in _STANDARD), OPSETS[0])
+    if opset not in OPSETS:
+        raise Unsupported(f"it has opset {opset}")
+    nodes = _needed(graph.node, outputs, inner)
+    readers = collections.Counter([*outputs, *(name for node in nodes for name in node.input)])
+    values: dict[str, Value] = {
+        t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name in readers
+    }
+    declared = {v.name: v for v in graph.input if v.name not in values}
+    for name in filter(readers.__contains__, [*declared, *inner]):
+        try:
+            values[name] = plan.add_input(name, *inner.get(name) or _row_part(declared[name]))
+        except Unsupported as cause:
+            raise Unsupported(f"its input {name} {cause}") from None
+    products = {node.output[0] for node in nodes if node.op_type in ("Gemm", "MatMul")}
+    for node in nodes:
+        ends_layer = any(name in products and readers[name] == 1 for name in node.input[:1])
+        try:
+            given = [values[name] if name else None for name in node.input]
+            if _is_constant(node, given):
+                result: Value | list[Value] = _fold(model, node, values)
+            elif node.domain in _STANDARD and node.op_type in OPERATORS:
+                own = Node(plan, given, _attributes(node), opset, len(node.output), ends_layer)
+                result = OPERATORS[node.op_type](own)
+            else:
+                raise Unsupported("is not among the compiler's operators")
+            results = map(_settled, result if isinstance(result, list) else [result])
+            values.update(zip(node.output, results, strict=False))
+            if any(name in readers and name not in values for name in filter(None, node.output)):
+                raise Unsupported("has a second output")
+        except Unsupported as cause:
+            raise Unsupported(f"its {_label(node)} {cause}") from None
+        except _REFUSALS as error:
+            raise Unsupported(f"its {_label(node)} does not work row by row") from error
+    for name in outputs:
+        if not isinstance(value := values.get(name), PerRow) or not value.slots.size:
+            raise Unsupported(f"its output {name} has no values for each row")
+        plan.add_output(name, value)
+    if not plan.inputs:
+        raise Unsupported("it reads no input")
+    return plan
+
+
+def _needed(
+    nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], given: Collection[str]
+) -> list[onnx.NodeProto]:
+    wanted, needed = set(outputs), []
+    for node in reversed(nodes):
+        if any(name and name in wanted and name not in given for name in node.output):
+            needed.append(node)
+            wanted.update(node.input)
+    return needed[::-1]
+
+
+def _is_constant(node: onnx.NodeProto, given: Sequence[Value | None]) -> bool:
+    """Tell whether to fold a node. One that holds a graph may read more than its inputs."""
+    if node.op_type in TAKE_CONSTANTS or node.op_type.startswith(_RANDOM):
+        return False
+    if any(attribute.HasField("g") for attribute in node.attribute):
+        return False
+    return not any(isinstance(v, PerRow) or v.dtype == object for v in given if v is not None)
+
+
+def _fold(model: onnx.ModelProto, node: onnx.NodeProto, values: Mapping[str, Any]) -> list[Value]:
+    """Compute a node of constants in ONNX Runtime, so that the result has the reference's bits."""
+    constants = [numpy_helper.from_array(values[name], name) for name in set(node.input) if name]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    alone = helper.make_model(
+        helper.make_graph([node], "constant", [], outputs, constants),
+        opset_imports=model.opset_import,
+        ir_version=max(model.ir_version, _FIRST_IR_WITH_CONSTANTS),
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        session = onnxruntime.InferenceSession(
+            alone.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        results: list[Value] = session.run(None, {})
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        raise Unsupported("cannot be computed alone") from error
+    if not all(isinstance(result, np.ndarray) for result in results):
+        raise Unsupported("gives no tensor")
+    return results
+
+
+def _row_part(value: Any) -> RowPart:
+    tensor = value.type.tensor_type
+    if not tensor.shape.dim:
+        raise Unsupported("has no declared axes")
+    batch, *others = tensor.shape.dim
+    if batch.dim_value > 0:
+        raise Unsupported("has a fixed number of rows")
+    if not all(size.dim_value > 0 for size in others):
+        raise Unsupported("has a size that is not fixed, besides its rows")
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return dtype, (1, *(size.dim_value for size in others))
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {
+        a.name: numpy_helper.to_array(a.t) if a.HasField("t") else helper.get_attribute_value(a)
+        for a in node.attribute
+    }
+
+
+def _settled(value: Value) -> Value:
+    """Turn a shape that holds only numbers into an ordinary constant."""
+    if value.dtype != object or isinstance(value, PerRow):
+        return value
+    if any(isinstance(size, str | bytes) for size in value.flat):
+        raise Unsupported("has strings")
+    return value if any(isinstance(size, Rows) for size in value.flat) else np.array(value, INT64)
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} {node.name!r}" if node.name else node.op_type
