@@ -48,7 +48,9 @@ RUN --mount=type=bind,target=/source \
 
 # A server starts from a copy of these CPU kernels, if its processor can run them.
 ENV CTRSERVE_KERNELS=/opt/ctrserve/kernels
-RUN NUMBA_CACHE_DIR="${CTRSERVE_KERNELS}" /opt/ctrserve/bin/python3 -I -m embedding_backend.precompile
+RUN export NUMBA_CACHE_DIR="${CTRSERVE_KERNELS}" \
+ && /opt/ctrserve/bin/python3 -I -m embedding_backend.precompile \
+ && /opt/ctrserve/bin/python3 -I -m serving.compiler.library
 
 # Triton's Python backend takes its packages from the first python3 on PATH.
 ENV PATH=/opt/ctrserve/bin:${PATH}

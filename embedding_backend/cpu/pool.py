@@ -24,13 +24,16 @@ from embedding_backend.store.codecs import CODECS, FP16, FP32, INT8_TRAILER, Row
 
 AHEAD = 16  # ids between a row's prefetch and its use
 BLOCK = 64  # columns summed at once: eight of AVX2's sixteen registers
+ALIGNED_VALUES = 1 << 14  # With fewer, aligning the output takes longer than it saves.
 PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself
 
 
 def pool(bags: Bags, locations: Int64s) -> Floats:
     """Pool the bags, given each id's location. Returns float32 [rows, layout.width]."""
     layout = bags.layout
-    out = aligned_empty(bags.rows * layout.width, np.float32).reshape(bags.rows, layout.width)
+    size = bags.rows * layout.width
+    allocate = aligned_empty if size >= ALIGNED_VALUES else np.empty
+    out = allocate(size, np.float32).reshape(bags.rows, layout.width)
     for (width, dtype), members in layout.groups.items():
         copy_rows, sum_bags = _kernels_for(width, dtype)
         if bags.regular and layout.one_hot:

@@ -43,6 +43,7 @@ def _show(folder: Path) -> None:
     from serving.repository.conversion_notes import ConversionNotes, read_notes
     from serving.repository.layout import model_info, versions
     from serving.repository.tied_tables import tied_tables
+    from serving.scoring.choices import Choices
     from serving.updates.status import delta_status
 
     manifest = read_manifest(folder)
@@ -69,11 +70,13 @@ def _show(folder: Path) -> None:
         _show_features(schema)
     else:
         _show_named(info.named)
+    if notes := Choices(folder, info).notes.values():
+        out.print("\n".join(["", "On this machine's CPU:", *(f"  {note}" for note in notes)]))
     tied = tied_tables(folder, schema.tables)
     weighted = (read_notes(folder) or ConversionNotes()).weighted_tables
     lines = []
     for number, table in enumerate(schema.tables):
-        notes = {
+        traits = {
             "modulo": table.modulo,
             f"padding id {table.padding_id}": table.padding_id is not None,
             "default vector": any(table.default),
@@ -89,7 +92,7 @@ def _show(folder: Path) -> None:
                 str(table.width),
                 table.dtype,
                 decimal(table.rows * table.row_bytes),
-                ", ".join(note for note, applies in notes.items() if applies),
+                ", ".join(note for note, applies in traits.items() if applies),
             )
         )
     print_table(("table", "ids", ">rows", ">width", "type", ">size", "has"), lines)

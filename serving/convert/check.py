@@ -30,7 +30,7 @@ def check_against_source(
     folder: Path, samples: Sequence[RowSample], features: Sequence[Feature], source: Source
 ) -> float:
     """Return the largest difference from the source's output, or raise if it is too large."""
-    engine = Engine.load(folder, device="cpu", cache=0)
+    engine = Engine.load(folder, device="cpu", cache=0, dense_executor="onnxruntime")
     rng = np.random.default_rng(0)
     request = _request(samples, features, rng)
     dense = rng.random((ROWS, engine.info.dense_features), np.float32)

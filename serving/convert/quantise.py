@@ -46,7 +46,7 @@ class Int8Report:
 
 def quantise(folder: Path, graph: Path, log: Iterable[Log]) -> tuple[onnx.ModelProto, Int8Report]:
     """Give the graph of the version in `folder` int8 products, calibrated on a log's start."""
-    feeds, labels = _feeds(Engine.load(folder, cache=0), log)
+    feeds, labels = _feeds(Engine.load(folder, cache=0, dense_executor="onnxruntime"), log)
     model = onnx.load(graph)
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     for number, node in enumerate(model.graph.node):

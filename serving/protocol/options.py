@@ -17,6 +17,7 @@ from embedding_backend.base.validation import (
 from embedding_backend.options import TableOptions
 from serving.protocol.named import NAMED_PARAMETERS
 
+ExecutorChoice = Literal["auto", "compiled", "onnxruntime"]
 DenseMode = Literal["synchronised", "stream", "graph"]
 DENSE_MODES: tuple[DenseMode, ...] = get_args(DenseMode)
 
@@ -32,6 +33,7 @@ class EngineOptions(TableOptions):
     """The options of `Engine.load`: those of the tables, and those of the dense part."""
 
     threads: Annotated[int, Meta(ge=1, le=1024)] = 1
+    dense_executor: ExecutorChoice = "auto"
     dense_mode: DenseMode = "synchronised"  # on a GPU
     dense_fp16: Switch = False  # on a GPU
 

@@ -109,25 +109,25 @@ def by_name(*arguments: ArrayLike | None) -> dict[str, ArrayLike]:
 
     Dense values of no columns count as not given, since a model that takes none has no such input.
     """
-    given = {}
-    for name, values in zip(_ARGUMENTS, arguments, strict=False):
-        if values is not None and name in (DENSE, SHARED_DENSE):
-            values = as_floats(values, name)
-            if values.shape[-1:] == (0,):
-                continue
-        if values is not None:
-            given[name] = values
-    return given
+    return from_mapping(dict(zip(_ARGUMENTS, arguments, strict=False)))
 
 
-def from_mapping(given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+def from_mapping(given: Mapping[str, ArrayLike | None]) -> dict[str, ArrayLike]:
     """Return what `by_name` does, for the arguments of `predict` given by name."""
-    for name in given:
+    tensors = {}
+    for name, values in given.items():
         if name not in _ARGUMENTS:
             raise InputError(
                 f"{name}: this model has no such input; {suggestion(name, _ARGUMENTS)}"
             )
-    return by_name(*map(given.get, _ARGUMENTS))
+        if values is None:
+            continue
+        if name in (DENSE, SHARED_DENSE):
+            values = as_floats(values, name)
+            if values.shape[-1:] == (0,):
+                continue
+        tensors[name] = values
+    return tensors
 
 
 def missing_input(name: str, signature: Signature) -> InputError:

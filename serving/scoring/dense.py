@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from embedding_backend.base.arrays import Array, Floats
 from embedding_backend.base.errors import Error, InputError
 from serving.protocol.packed import DENSE, EMBEDDINGS
+from serving.repository.layout import ModelInfo
 
 # Besides DENSE and EMBEDDINGS, the graph for shared calls has these two inputs.
 SHARED_EMBEDDINGS = "shared"  # float32 [requests, width]: the shared features' pooled vectors
@@ -40,6 +41,14 @@ class DenseExecutor(Protocol):
         are torch tensors with a padded number of rows, and calls come one at a time. There the
         result may be a buffer that the stream has yet to fill; the lookup waits, and copies it.
         """
+
+
+def per_request_inputs(info: ModelInfo) -> list[str]:
+    """Name the inputs of the graph for shared calls that have a row for each request."""
+    names = [DENSE] if info.shared_dense else []
+    if info.shared_features:
+        names.append(SHARED_EMBEDDINGS)
+    return names
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -21,12 +21,12 @@ from serving.repository.layout import (
     find_version,
     model_info,
 )
-from serving.scoring.dense import SHARED_EMBEDDINGS, DenseExecutor
+from serving.scoring.choices import Choices
+from serving.scoring.dense import DenseExecutor, per_request_inputs
 from serving.scoring.executors import open_executor
-from serving.scoring.load_checks import FP16_TOLERANCE, SHARED_TOLERANCE, TOLERANCE, LoadChecks
+from serving.scoring.load_checks import LoadChecks
 from serving.scoring.named_loading import load_named
 from serving.scoring.named_scorer import NamedScorer
-from serving.scoring.onnx_cpu import OnnxCpuExecutor
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.scorer import Scorer
 
@@ -51,6 +51,7 @@ class Engine:
         self.inputs = PackedInputs(info, tables.schema, tables.layout)
         self.scorer = Scorer(tables, self.inputs, executor, shared_executor)
         self.checks = LoadChecks(tables, info, self.inputs, self.scorer)
+        self.executor_notes: list[str] = []  # for each graph, what runs it and why
 
     @classmethod
     def load(
@@ -79,17 +80,20 @@ class Engine:
                 "convert it without --dense-dtype"
             )
         tables = open_with_options(folder, device, options)
+        choices = Choices(folder, info, options.dense_executor, gpu=tables.gpu is not None)
+        executor = shared_executor = named = None
         if info.named is not None:
-            return cls(tables, info, None, named=load_named(folder, tables, info.named, options))
-        executor = shared_executor = None
-        if info.has_dense_part:
-            executor = open_executor(folder / DENSE_GRAPH, tables.gpu, options)
+            named = load_named(folder, tables, info.named, options, choices)
+        elif info.has_dense_part:
+            executor = open_executor(folder / DENSE_GRAPH, tables.gpu, options, choices)
             if info.shares:
                 shared_executor = open_executor(
-                    folder / SHARED_GRAPH, tables.gpu, options, _per_request_inputs(info)
+                    folder / SHARED_GRAPH, tables.gpu, options, choices, per_request_inputs(info)
                 )
-        engine = cls(tables, info, executor, shared_executor)
-        engine._check_at_load(folder, options)
+        engine = cls(tables, info, executor, shared_executor, named)
+        if named is None:
+            engine.checks.run(folder, options, choices)
+        engine.executor_notes = list(choices.notes.values())
         return engine
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -126,36 +130,8 @@ class Engine:
             packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
         )
 
-    def _check_at_load(self, folder: Path, options: EngineOptions) -> None:
-        """Warm a packed model up, and refuse it if an executor or a graph gives other scores."""
-        executor, shared_executor = self.scorer.executor, self.scorer.shared_executor
-        in_fp16 = options.dense_fp16 and self.tables.gpu is not None
-        tolerance = FP16_TOLERANCE if in_fp16 else TOLERANCE
-        # Not isinstance: a subclass of the reference is another executor, and must match it too.
-        if executor is None or type(executor) is OnnxCpuExecutor:
-            self.checks.warm_up()
-        else:
-            reference = OnnxCpuExecutor(folder / DENSE_GRAPH, options.threads)
-            self.checks.compare_with(reference, tolerance)
-        if shared_executor is None:
-            return
-        graph = folder / SHARED_GRAPH
-        if type(shared_executor) is not OnnxCpuExecutor:
-            reference = OnnxCpuExecutor(graph, options.threads, _per_request_inputs(self.info))
-            self.checks.compare_shared_with(reference, tolerance)
-        # In float16, each of the two graphs may be off by the whole tolerance.
-        self.checks.compare_shared_graph(graph, 2 * tolerance if in_fp16 else SHARED_TOLERANCE)
-
     def _predict(self, tensors: Mapping[str, ArrayLike]) -> Floats:
         (result,) = self.scorer.score([self.inputs.check(tensors)]).results
         if isinstance(result, Error):
             raise result
         return result
-
-
-def _per_request_inputs(info: ModelInfo) -> list[str]:
-    """Name the inputs of the graph for shared calls that have a row for each request."""
-    names = [packed.DENSE] if info.shared_dense else []
-    if info.shared_features:
-        names.append(SHARED_EMBEDDINGS)
-    return names

@@ -4,7 +4,7 @@ These are all dry runs, so they change no cache and no counter.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,12 @@ from embedding_backend.base.arrays import Floats
 from embedding_backend.base.errors import DeviceError, FormatError
 from embedding_backend.tables import BatchResult, Tables
 from serving.protocol import packed
-from serving.repository.layout import DENSE_GRAPH, ModelInfo
-from serving.scoring.dense import DenseExecutor, GraphError, run_on_host
+from serving.protocol.options import EngineOptions
+from serving.repository.layout import DENSE_GRAPH, SHARED_GRAPH, ModelInfo
+from serving.scoring.choices import Choices
+from serving.scoring.compiled import CompiledExecutor
+from serving.scoring.dense import DenseExecutor, GraphError, per_request_inputs, run_on_host
+from serving.scoring.onnx_cpu import OnnxCpuExecutor
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.request import Request
 from serving.scoring.scorer import Scorer, shared_graph_inputs
@@ -23,12 +27,17 @@ TOLERANCE = 2e-5  # between an executor's probabilities and the reference's
 FP16_TOLERANCE = 5e-3  # the same, with dense_fp16
 SHARED_TOLERANCE = 1e-4  # between the two graphs, which do the same sums in another order
 
-_CHECK_ROUNDS = 3  # ONNX Runtime replays a CUDA graph only from its third run.
+_GPU_ROUNDS = 3  # ONNX Runtime replays a CUDA graph only from its third run.
 # Each sample's rows, and whether its bags are ragged. Between them they run every kernel.
-_SAMPLES = ((1, False), (7, True), (256, False), (256, False), (100, True))
+_GPU_SAMPLES = ((1, False), (7, True), (256, False), (256, False), (100, True))
+_CPU_SAMPLES = ((1, False), (7, True), (64, False), (29, True))
 # The rows of each call, in batches of shared calls. The second batch has the padded sizes of the
 # first, and the third has its padded rows but fewer requests.
 _SHARED_SAMPLES = ((5, 1, 20), (9, 2, 7, 3), (19,))
+
+
+class _Mismatch(DeviceError):
+    """An executor's scores are not the reference's."""
 
 
 class LoadChecks:
@@ -38,6 +47,46 @@ class LoadChecks:
         self, tables: Tables, info: ModelInfo, inputs: PackedInputs, scorer: Scorer
     ) -> None:
         self._tables, self._info, self._inputs, self._scorer = tables, info, inputs, scorer
+
+    def run(self, folder: Path, options: EngineOptions, choices: Choices) -> None:
+        """Warm a packed model up, and refuse it if an executor or a graph gives other scores.
+
+        A compiled graph that gives other scores is left to ONNX Runtime, if `choices` allow that.
+        """
+        scorer = self._scorer
+        in_fp16 = options.dense_fp16 and self._tables.gpu is not None
+        tolerance = FP16_TOLERANCE if in_fp16 else TOLERANCE
+
+        def checked(
+            executor: DenseExecutor,
+            graph: Path,
+            per_request: Collection[str],
+            compare: Callable[[DenseExecutor, float], None],
+        ) -> DenseExecutor:
+            # Not isinstance: a subclass of the reference is another executor, and must match too.
+            if type(executor) is OnnxCpuExecutor:
+                return executor
+            reference = OnnxCpuExecutor(graph, options.threads, per_request)
+            try:
+                compare(reference, tolerance)
+            except _Mismatch as mismatch:
+                if not isinstance(executor, CompiledExecutor):
+                    raise
+                choices.reject(graph.name, str(mismatch))
+                return reference
+            return executor
+
+        if scorer.executor is not None:
+            scorer.executor = checked(scorer.executor, folder / DENSE_GRAPH, (), self.compare_with)
+        if scorer.executor is None or type(scorer.executor) is OnnxCpuExecutor:
+            self.warm_up()
+        if scorer.shared_executor is not None:
+            graph, per_request = folder / SHARED_GRAPH, per_request_inputs(self._info)
+            scorer.shared_executor = checked(
+                scorer.shared_executor, graph, per_request, self.compare_shared_with
+            )
+            # In float16, each of the two graphs may be off by the whole tolerance.
+            self.compare_shared_graph(graph, 2 * tolerance if in_fp16 else SHARED_TOLERANCE)
 
     def warm_up(self) -> None:
         for request in self._samples():
@@ -78,20 +127,20 @@ class LoadChecks:
         expected: Sequence[Floats],
         tolerance: float,
     ) -> None:
-        for _ in range(_CHECK_ROUNDS):
+        for _ in range(1 if self._tables.gpu is None else _GPU_ROUNDS):
             for request, scores in zip(requests, expected, strict=True):
                 error = np.abs(run(request, dry_run=True).output - scores).max()
                 if not error <= tolerance:
                     raise self._mismatch(error, tolerance)
 
-    def _mismatch(self, error: float, tolerance: float) -> DeviceError:
+    def _mismatch(self, error: float, tolerance: float) -> _Mismatch:
         difference = f"by {error:.1e}, and {tolerance:.0e} is allowed"
         if self._tables.gpu is None:
-            return DeviceError(
+            return _Mismatch(
                 f"{type(self._scorer.executor).__name__} failed the check at load: its scores "
                 f"differ from ONNX Runtime's {difference}"
             )
-        return DeviceError(
+        return _Mismatch(
             f"{self._tables.device} failed the check at load: its scores differ from the CPU's "
             f"{difference}. Leave dense_mode and dense_fp16 unset, or serve on the CPU"
         )
@@ -109,7 +158,8 @@ class LoadChecks:
 
     def _samples(self) -> list[Request]:
         requests = []
-        for seed, (rows, ragged) in enumerate(_SAMPLES):
+        samples = _CPU_SAMPLES if self._tables.gpu is None else _GPU_SAMPLES
+        for seed, (rows, ragged) in enumerate(samples):
             dense = np.random.default_rng(seed).random((rows, self._info.dense_features))
             if self._info.transform != "none":  # It takes raw counts, of which some are missing.
                 dense = np.where(dense < 0.1, np.nan, 1000 * dense**8)

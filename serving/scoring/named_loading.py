@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,18 +12,21 @@ from serving.protocol.named import Tensors, rows_of, take_rows
 from serving.protocol.options import EngineOptions
 from serving.repository.layout import DENSE_GRAPH
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo, StageInfo
+from serving.scoring.choices import Choices
+from serving.scoring.compiled import CompiledGraph
 from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
-from serving.scoring.named_graphs import Graph
+from serving.scoring.named_graphs import Graph, GraphFailure
 from serving.scoring.named_lookups import PlannedLookup
 from serving.scoring.named_scorer import NamedScorer
 from serving.scoring.named_stage import Plan, Stage
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 
 _WARM_ROWS = (1, 256)
+_CHECKED_ROWS = 23  # which fills no block of rows evenly
 
 
 def load_named(
-    folder: Path, tables: Tables, info: NamedInfo, options: EngineOptions
+    folder: Path, tables: Tables, info: NamedInfo, options: EngineOptions, choices: Choices
 ) -> NamedScorer:
     """Load and warm a version. On a GPU, the dense graphs run there, and must match the CPU's."""
     strings = None
@@ -40,9 +43,11 @@ def load_named(
                 Graph(open_dense(folder / own.dense)) if own.dense else None,
             )
 
-        whole = Plan(stage(StageInfo(INDEX_GRAPH, info.lookups, DENSE_GRAPH)))
+        whole = stage(StageInfo(INDEX_GRAPH, info.lookups, DENSE_GRAPH))
+        if choices.plans:
+            whole = _compiled(whole, folder, tables, info, options.threads, choices)
         shared = Plan(stage(info.shared.rows), stage(info.shared.once)) if info.shared else None
-        return NamedScorer(tables, info, whole, shared, threads, strings)
+        return NamedScorer(tables, info, Plan(whole), shared, threads, strings)
 
     threads, gpu = options.threads, tables.gpu
     scorer = open_scorer(lambda path: open_session(path, threads, [CPU_PROVIDER]), threads)
@@ -67,6 +72,30 @@ def load_named(
                     f"CPU's by over {tolerance:.0e}. Serve it on the CPU"
                 )
     return scorer
+
+
+def _compiled(
+    stage: Stage, folder: Path, tables: Tables, info: NamedInfo, threads: int, choices: Choices
+) -> Stage:
+    """Compile each graph of a stage that can be, and check it on the version's example."""
+    example = info.graph_signature.restore(info.example)
+    request = take_rows(example, np.arange(_CHECKED_ROWS) % rows_of(example))
+
+    def choose(name: str, reference: Any, values: Tensors) -> Graph | CompiledGraph:
+        if plans := choices.plans.get(name):
+            compiled = CompiledGraph(plans.rows, reference, threads)
+            if (cause := compiled.difference(values, TOLERANCE)) is None:
+                return compiled
+            choices.reject(name, cause)
+        return cast(Graph, reference)
+
+    try:
+        indices = stage.indices(request)
+        pooled = tables.pool_many(stage.bags(indices), dry_run=True).vectors
+        dense = choose(DENSE_GRAPH, stage.dense, stage.dense_inputs(request, indices, pooled))
+        return Stage(choose(INDEX_GRAPH, stage.index, request), stage.lookups, dense)
+    except GraphFailure as failure:
+        raise FormatError(f"{folder} fails on its own example, in {failure}") from failure
 
 
 def _warm_up(scorer: NamedScorer, folder: Path) -> list[Tensors]:

@@ -20,7 +20,7 @@ class PlannedLookup:
         self._wrap_rows = np.repeat([wrap_rows[c.table] for c in bags], [c.bag for c in bags])
 
     def bags(self, index: Int64s) -> Bags:
-        if index.size and index.min() < 0:
+        if index.size and index.item(index.argmin()) < 0:  # For a few ids, `min` is far slower.
             counts_back = (index < 0) & (index >= -self._wrap_rows)
             index = np.where(counts_back, index + self._wrap_rows, index)
         if self._form == "columns":

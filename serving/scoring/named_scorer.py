@@ -5,20 +5,22 @@ import itertools
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend.bags import Bags
-from embedding_backend.base.arrays import Int32s, Int64s
+from embedding_backend.base.arrays import Int32s, Int64s, any_true
 from embedding_backend.base.errors import InputError, StoreError
 from embedding_backend.store.losses import LostRows
 from embedding_backend.tables import Tables
 from serving.protocol.named import Tensors, rows_of, take_rows
 from serving.protocol.values import at
 from serving.repository.named_info import NamedInfo
+from serving.scoring.compiled import CompiledGraph
+from serving.scoring.named_checks import NamedChecks
 from serving.scoring.named_graphs import GraphFailure
 from serving.scoring.named_stage import Plan, Stage
 
@@ -55,7 +57,7 @@ class _IndexFailure(GraphFailure):
 class NamedBatch:
     """What came of a batch of requests."""
 
-    results: list[Result] = field(default_factory=list)  # for each request
+    results: list[Result]  # for each request
     lookup_seconds: float = 0.0  # including the index graph
     compute_seconds: float = 0.0
 
@@ -79,6 +81,7 @@ class NamedScorer:
         self.info, self.signature, self.strings = info, info.signature, strings
         self.example = info.graph_signature.restore(info.example)  # as `check` would return it
         self._tables, self._whole, self._shared = tables, whole, shared
+        self._checks = strings or NamedChecks(info.signature)
         self._repeated_calls = 0
         self._led_by_rows = {whole.rows: self._indices_led_by_rows(whole.rows, ())}
         if shared:
@@ -92,7 +95,7 @@ class NamedScorer:
 
     def check(self, given: Mapping[str, ArrayLike]) -> Tensors:
         """Turn a caller's values into a checked request, as the graphs take it."""
-        return (self.strings or self.signature).check(given)
+        return self._checks.check(given)
 
     def score(
         self, requests: Sequence[Tensors], *, dry_run: bool = False, default_lost_rows: bool = False
@@ -101,10 +104,13 @@ class NamedScorer:
 
         They are joined if the model allows that and their shapes agree. None is ever padded.
         """
-        batch = NamedBatch()
+        batch = NamedBatch([])
+        if len(requests) == 1:
+            batch.results.append(self._score_one(requests[0], batch, dry_run, default_lost_rows))
+            return batch
         groups: dict[object, list[int]] = collections.defaultdict(list)
         for place, request in enumerate(requests):
-            can_join = self.signature.joins_requests and len(requests) > 1
+            can_join = self.signature.joins_requests
             groups[tuple(a.shape[1:] for a in request.values()) if can_join else place].append(
                 place
             )
@@ -183,7 +189,8 @@ class NamedScorer:
         self, request: Tensors, batch: NamedBatch, *, dry_run: bool, default_lost_rows: bool = False
     ) -> NamedReply:
         plan, inputs = self._prepare(request)
-        tiles = self._tiles(inputs)
+        # Compiled kernels make tiles of their own.
+        tiles = [inputs] if isinstance(plan.rows.dense, CompiledGraph) else self._tiles(inputs)
         replies = self._run_tiles(plan, tiles, batch, dry_run, default_lost_rows)
         if len(replies) > 1 and not _can_join(replies):  # The values decide an output's shape.
             replies = self._run_tiles(plan, [inputs], batch, True, default_lost_rows)
@@ -228,6 +235,8 @@ class NamedScorer:
         default_lost_rows: bool,
     ) -> list[NamedReply]:
         """Look up the ids of every stage and tile together, so that all see the same delta."""
+        if plan.once is None and len(tiles) == 1 and not default_lost_rows:
+            return [self._run_stage(plan.rows, tiles[0], batch, dry_run)]
         started = time.perf_counter()
         steps = plan.steps(tiles)
         try:
@@ -257,6 +266,22 @@ class NamedScorer:
         batch.lookup_seconds += looked_up - started
         batch.compute_seconds += time.perf_counter() - looked_up
         return replies
+
+    def _run_stage(
+        self, stage: Stage, inputs: Tensors, batch: NamedBatch, dry_run: bool
+    ) -> NamedReply:
+        """Do what `_run_tiles` does for the usual request, which has one stage and one tile."""
+        started = time.perf_counter()
+        try:
+            indices = stage.indices(inputs)
+        except GraphFailure as failure:
+            raise _IndexFailure(str(failure)) from failure
+        pooled = self._tables.pool_many(stage.bags(indices), dry_run=dry_run)
+        looked_up = time.perf_counter()
+        outputs = stage.outputs(inputs, indices, pooled.vectors)
+        batch.lookup_seconds += looked_up - started
+        batch.compute_seconds += time.perf_counter() - looked_up
+        return NamedReply(outputs, pooled.delta)
 
     def _tiles(self, request: Tensors) -> list[Tensors]:
         """Split a large batch into parts whose activations stay in the processor's cache."""
@@ -313,7 +338,7 @@ class NamedScorer:
 
     def _fails(self, request: Tensors) -> bool:
         try:
-            self._run(request, NamedBatch(), dry_run=True, default_lost_rows=True)
+            self._run(request, NamedBatch([]), dry_run=True, default_lost_rows=True)
         except GraphFailure:
             return True
         return False
@@ -342,7 +367,7 @@ def _split(reply: NamedReply, requests: Sequence[Tensors]) -> list[Result]:
 
 def _unless_unscored(request: Tensors, reply: NamedReply) -> Result:
     """Refuse a request whose NaN or infinite value made an output NaN. A graph may expect those."""
-    if any(o.dtype.kind == "f" and np.count_nonzero(np.isnan(o)) for o in reply.outputs.values()):
+    if any(o.dtype.kind == "f" and any_true(np.isnan(o)) for o in reply.outputs.values()):
         for name, array in request.items():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 place = tuple(np.argwhere(~np.isfinite(array))[0])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Floats, Int64s
 from serving.protocol.named import Tensors
+from serving.scoring.compiled import CompiledGraph
 from serving.scoring.named_graphs import Graph
 from serving.scoring.named_lookups import PlannedLookup
 
@@ -14,9 +15,9 @@ from serving.scoring.named_lookups import PlannedLookup
 class Stage:
     """The steps before and after the tables. A shared call's stages may lack either graph."""
 
-    index: Graph | None
+    index: Graph | CompiledGraph | None
     lookups: Sequence[PlannedLookup]
-    dense: Graph | None
+    dense: Graph | CompiledGraph | None
 
     def indices(self, inputs: Tensors) -> list[Int64s]:
         """Return the index of each lookup."""
@@ -30,10 +31,15 @@ class Stage:
         self, inputs: Tensors, indices: Sequence[Int64s], pooled: Sequence[Floats]
     ) -> Tensors:
         """Run the dense graph, on the pooled vectors of `bags(indices)`."""
+        return self.dense.run(self.dense_inputs(inputs, indices, pooled)) if self.dense else {}
+
+    def dense_inputs(
+        self, inputs: Tensors, indices: Sequence[Int64s], pooled: Sequence[Floats]
+    ) -> Tensors:
         values = dict(inputs)
         for lookup, index, vectors in zip(self.lookups, indices, pooled, strict=True):
             values[lookup.vectors] = lookup.shaped(index, vectors)
-        return self.dense.run(values) if self.dense else {}
+        return values
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from serving.protocol.signature import NUMPY_TYPES
 from serving.protocol.values import WireText, as_text, at
 from serving.repository.encodings import Encoding, StoredVocabulary, exact_ids
 from serving.repository.named_info import NamedInfo
+from serving.scoring.named_checks import NamedChecks
 
 
 class Encoder:
@@ -77,7 +78,7 @@ class StringInputs:
     """The inputs of one version that take strings. Opening it maps their vocabularies."""
 
     def __init__(self, folder: Path, info: NamedInfo) -> None:
-        self._signature, self._graph_signature = info.signature, info.graph_signature
+        self._signature, self._checks = info.signature, NamedChecks(info.graph_signature)
         stored = {e.vocabulary.file: e.vocabulary for e in info.encodings.values() if e.vocabulary}
         mapped = {file: _open(folder, each) for file, each in stored.items()}
         self.encoders = {
@@ -97,7 +98,7 @@ class StringInputs:
         values, absent = dict(given), {}
         for name, encoder in self.encoders.items():
             values[name], absent[name] = encoder.encode(given[name])
-        request = self._graph_signature.check(values)
+        request = self._checks.check(values)
         for name, count in absent.items():
             self.token_counts[name] += request[name].size
             self.oov_counts[name] += count

@@ -26,13 +26,14 @@ class PackedInputs:
 
     def check(self, tensors: Mapping[str, ArrayLike]) -> Request:
         """Check a request as `Engine.predict` takes it."""
-        shared_names = [name for name in SHARED_INPUTS if name in tensors]
-        if shared_names and self.shared is None:
-            raise InputError(f"{shared_names[0]}: this model's spec shares no input")
+        is_shared_call = not tensors.keys().isdisjoint(SHARED_INPUTS)
+        if is_shared_call and self.shared is None:
+            name = next(name for name in SHARED_INPUTS if name in tensors)
+            raise InputError(f"{name}: this model's spec shares no input")
         for name in self._required:
             if name not in tensors:
                 raise missing_input(name, self.signature)
-        if shared_names and self.shared is not None:
+        if is_shared_call and self.shared is not None:
             return self.shared.check(tensors)
         bags = self._layout.bags(tensors[IDS], tensors.get(LENGTHS))
         return Request(checked_dense(self._info, tensors.get(DENSE), bags.rows), bags)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embedding_backend.bags import Bags
-from embedding_backend.base.arrays import Floats, Int64s
+from embedding_backend.base.arrays import Floats, Int64s, any_true
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.inputs import as_floats
 from serving.protocol.packed import DENSE
@@ -43,7 +43,7 @@ def checked_dense(info: ModelInfo, dense: ArrayLike | None, rows: int) -> Floats
     bad = ~np.isfinite(values) if info.transform == "none" else np.isinf(values)
     if info.transform == "log3p":
         bad |= values <= -3
-    if np.count_nonzero(bad):  # For a few rows this is much quicker than `any`.
+    if any_true(bad):
         row, column = np.argwhere(bad)[0]
         value = values[row, column]
         if np.isnan(value):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from embedding_backend.bags import Bags
-from embedding_backend.base.arrays import Array, Floats, Int32s
+from embedding_backend.base.arrays import Array, Floats, Int32s, any_true
 from embedding_backend.base.errors import InputError, StoreError
 from embedding_backend.store.losses import LostRows
 from embedding_backend.tables import BatchResult, Tables
@@ -119,10 +119,7 @@ class Scorer:
             run = self.run(self._inputs.join(requests), dry_run=dry_run, default_lost_rows=True)
         outputs = _split(run.output, requests)
         results: list[Result] = [*outputs]
-        if (
-            self.executor is not None
-            and np.count_nonzero(np.isfinite(run.output)) < run.output.size
-        ):
+        if self.executor is not None and any_true(~np.isfinite(run.output)):
             results = [_unless_unscored(scores) for scores in outputs]
         lost_ids: list[Int32s | None] = [None] * len(requests)
         if run.lost_ids is not None:
@@ -131,6 +128,8 @@ class Scorer:
         return ScoredBatch(results, deltas, lost_ids, run.lookup_seconds, run.compute_seconds)
 
     def _run_joined(self, requests: Sequence[Request], dry_run: bool) -> BatchResult:
+        if len(requests) == 1 and requests[0].request_of_row is None and requests[0].bags.rows:
+            return self.run(requests[0], dry_run=dry_run)
         if not any(request.bags.rows for request in requests):
             width = self._tables.layout.width if self.executor is None else 1
             return BatchResult(np.empty((0, width), np.float32), self._tables.delta, 0.0, 0.0)

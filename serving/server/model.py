@@ -3,6 +3,10 @@
 Every stored model folder imports it from this module, so neither may be renamed.
 """
 
+from serving.server.loading import end_loading
+
+# isort: split
+
 import json
 import logging
 import sys
@@ -41,6 +45,7 @@ class TritonPythonModel:
             status_folder(), args["model_name"], int(args["model_version"])
         ):
             self._load(args)
+        end_loading()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Answer a dynamic batch with one lookup and one dense call. A bad request fails alone."""
@@ -77,6 +82,8 @@ class TritonPythonModel:
         self._abandoned = AbandonedRequests(args)
         self._shedder = open_shedder(args, config)
         self._heartbeat = Heartbeat(status_folder(), args["model_name"], int(args["model_version"]))
+        for note in engine.executor_notes:
+            log.info("version %s: %s", args["model_version"], note)
         log.info("version %s is warm on %s", args["model_version"], engine.tables.device)
 
     def _answer_if_wanted(self, requests: list[Any]) -> list[Any]:

@@ -43,7 +43,10 @@ def environment(kernels, cache):
 
 def compiled_anew(kernels, cache):
     """Name the kernels that the cache has machine code for, beyond the build's."""
-    built, held = ({path.name for path in each.rglob("*.nbc")} for each in (kernels, cache))
+    built, held = (
+        {path.name for path in each.rglob("*") if path.suffix in (".nbc", ".o")}
+        for each in (kernels, cache)
+    )
     assert built <= held
     return {name.rsplit("_", 1)[0] for name in held - built}
 
@@ -52,7 +55,8 @@ def compiled_anew(kernels, cache):
 def kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("image") / "kernels"
     script = f"from embedding_backend.precompile import precompile; precompile([{WIDTH}])"
-    subprocess.run([sys.executable, "-c", script], env=environment(folder, folder), check=True)
+    for arguments in (["-c", script], ["-m", "serving.compiler.library"]):
+        subprocess.run([sys.executable, *arguments], env=environment(folder, folder), check=True)
     return folder
 
 

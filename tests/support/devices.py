@@ -91,5 +91,5 @@ def engine_on(device, folder, cache=None, *, check_at_load=False, **options):
             lambda graph, *_: open_session(graph, 1, [CPU_PROVIDER]),
         )
         if not check_at_load:
-            patch.setattr(Engine, "_check_at_load", lambda *_: None)
+            patch.setattr("serving.scoring.load_checks.LoadChecks.run", lambda *_: None)
         return Engine.load(folder, **options)

@@ -21,7 +21,7 @@ class WrittenVersion:
     """A version that is loaded to be checked. Its requests have ids where callers give strings."""
 
     def __init__(self, folder: Path) -> None:
-        engine = Engine.load(folder, device="cpu", cache=0)
+        engine = Engine.load(folder, device="cpu", cache=0, dense_executor="onnxruntime")
         if isinstance(store := engine.tables.store, LocalStore):
             store.expect_disk_reads()
         _evict_large_files(folder)

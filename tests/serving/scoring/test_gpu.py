@@ -102,7 +102,7 @@ def test_a_lookup_that_goes_wrong_is_refused_at_load(model, monkeypatch, lost):
 
 
 def test_a_dense_part_that_returns_stale_scores_is_refused_at_load(model, tables, monkeypatch):
-    monkeypatch.setattr("serving.scoring.load_checks._SAMPLES", ((4, False), (4, False)))
+    monkeypatch.setattr("serving.scoring.load_checks._GPU_SAMPLES", ((4, False), (4, False)))
     dense, seen = OnnxCpuExecutor(model[1] / "dense.onnx", 1), []
 
     class Stale(GpuExecutor):

@@ -106,7 +106,7 @@ def test_a_model_of_format_1_passes_the_checks_at_load_and_looks_its_user_up_onc
 
 
 def test_an_executor_that_keeps_an_earlier_batchs_requests_is_refused_at_load(monkeypatch):
-    monkeypatch.setattr("serving.scoring.load_checks._SAMPLES", ((1, False),))
+    monkeypatch.setattr("serving.scoring.load_checks._GPU_SAMPLES", ((1, False),))
     run, first = GpuExecutor.run, {}
 
     def stale(self, rows, inputs, vectors):

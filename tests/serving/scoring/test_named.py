@@ -15,6 +15,7 @@ from serving import Engine
 from serving.protocol.options import EngineOptions
 from serving.repository.layout import model_info
 from serving.scoring import named_scorer
+from serving.scoring.choices import Choices
 from serving.scoring.named_loading import load_named
 from tests.support.devices import open_on
 from tests.support.dlrm import Dlrm
@@ -30,9 +31,9 @@ def ranker(tmp_path):
 def engine_on(device, ranker, cache):
     tables = open_on(device, ranker.version, cache)
     info = model_info(ranker.version, tables.store.manifest)
-    return Engine(
-        tables, info, None, named=load_named(ranker.version, tables, info.named, EngineOptions())
-    )
+    choices = Choices(ranker.version, info)
+    scorer = load_named(ranker.version, tables, info.named, EngineOptions(), choices)
+    return Engine(tables, info, None, named=scorer)
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])

@@ -12,6 +12,7 @@ from serving import Engine
 from serving.protocol.options import EngineOptions
 from serving.repository.layout import model_info
 from serving.scoring import named_scorer
+from serving.scoring.choices import Choices
 from serving.scoring.named_graphs import GraphFailure
 from serving.scoring.named_loading import load_named
 from serving.updates.compact import compact
@@ -30,7 +31,8 @@ def test_shared_ids_are_looked_up_once_however_many_tiles_there_are(ranker, monk
     monkeypatch.setattr(named_scorer, "TILE_BYTES", 16)
     tables = open_on(device, ranker.version, "10%")
     info = model_info(ranker.version, read_manifest(ranker.version))
-    scorer = load_named(ranker.version, tables, info.named, EngineOptions())
+    choices = Choices(ranker.version, info)
+    scorer = load_named(ranker.version, tables, info.named, EngineOptions(), choices)
     call = ranker.shared_call(100, 7)
     assert len(scorer._tiles(call)) > 1
     ranker.check(infer_unrepeated(Engine(tables, info, None, named=scorer), call), call)

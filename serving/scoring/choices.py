@@ -1,0 +1,81 @@
+"""Which of a version's graphs are compiled, and why ONNX Runtime runs the others."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from embedding_backend.base.errors import InputError
+from serving.compiler.lowering import lower
+from serving.compiler.targets import host_targets
+from serving.compiler.values import Unsupported
+from serving.protocol.options import ExecutorChoice
+from serving.repository.layout import DENSE_GRAPH, SHARED_GRAPH, ModelInfo
+from serving.repository.named_info import INDEX_GRAPH
+from serving.scoring.compiled import Plans, plan_shared_graph
+from serving.scoring.dense import per_request_inputs
+
+log = logging.getLogger(__name__)
+
+
+class Choices:
+    """The `plans` of the graphs that can be compiled, and a sentence on each, by file name."""
+
+    def __init__(
+        self, folder: Path, info: ModelInfo, wanted: ExecutorChoice = "auto", *, gpu: bool = False
+    ) -> None:
+        self._folder, self._info, self._wanted, self._gpu = folder, info, wanted, gpu
+        self.plans: dict[str, Plans] = {}
+        self.notes: dict[str, str] = {}
+        if info.named is not None:
+            self._choose(INDEX_GRAPH)
+            self._choose(DENSE_GRAPH)
+            if info.named.shared:
+                self.notes["shared"] = "the graphs for shared calls run in ONNX Runtime"
+        elif info.has_dense_part:
+            self._choose(DENSE_GRAPH)
+            if info.shares:
+                self._choose(SHARED_GRAPH, per_request_inputs(info))
+
+    def reject(self, name: str, cause: str) -> None:
+        """Leave to ONNX Runtime a graph that was compiled, and that failed its check."""
+        del self.plans[name]
+        self._pass_over(name, cause)
+        log.warning("warning: %s is not compiled, since %s", self._folder / name, cause)
+
+    def _choose(self, name: str, per_request: Collection[str] = ()) -> None:
+        if cause := self._why_not_to_try(name):
+            self._pass_over(name, cause)
+            return
+        target, named = host_targets()[0], self._info.named
+        fewest_rows = 2 if named and named.needs_two_rows else 1
+        try:
+            model = onnx.load(self._folder / name)
+            self.plans[name] = (
+                plan_shared_graph(model, target, per_request)
+                if per_request
+                else Plans(lower(model, target, fewest_rows=fewest_rows))
+            )
+            self.notes[name] = f"{name} runs in compiled kernels, with {target.name}"
+        except (Unsupported, DecodeError) as error:
+            self._pass_over(name, str(error))
+
+    def _why_not_to_try(self, name: str) -> str | None:
+        named = self._info.named
+        causes = {
+            "dense_executor says so": self._wanted == "onnxruntime",
+            "it is on a GPU": self._gpu and name != INDEX_GRAPH,
+            "this processor lacks AVX2": not host_targets(),
+            "it is int8": self._info.dense_dtype == "int8",
+            "the model is unbatched": named is not None and not named.signature.batched,
+        }
+        return next((cause for cause, holds in causes.items() if holds), None)
+
+    def _pass_over(self, name: str, cause: str) -> None:
+        if self._wanted == "compiled" and name != INDEX_GRAPH:
+            raise InputError(
+                f"dense_executor is compiled, but {self._folder / name} cannot be, since {cause}"
+            )
+        self.notes[name] = f"{name} runs in ONNX Runtime, since {cause}"
