@@ -27,7 +27,7 @@ gpu-check:
 	$(GPU_PYTHON) -m loadtests.bench.gpu
 
 # Set CTRSERVE_REFERENCE_DATA to add the real Criteo ids to the hit-rate table.
-BENCHMARKS ?= lookup hit_rate serving scaling named ranking logs strings
+BENCHMARKS ?= lookup hit_rate in_process serving scaling ranking logs strings
 bench: $(VENV)/.peers
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtests.bench.$$name || exit; done
 
@@ -75,8 +75,9 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --no-compile $(TORCH) -e '.[dev]'
 	touch $@
 
-# TorchRec asks for FBGEMM's CUDA build by name, so the peers go in without their dependencies.
+# TorchRec asks for FBGEMM's CUDA build by name, and OpenVINO for its telemetry. So the peers go in
+# without their dependencies.
 $(VENV)/.peers: $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 libcachesim==0.3.5
+	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 libcachesim==0.3.5 openvino==2026.5.1
 	$(BIN)/pip install --quiet $(TORCH) 'numpy<2' tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath
 	touch $@

@@ -1,26 +1,16 @@
-"""Named models in process, beside ONNX Runtime on the whole graph that they were converted from."""
+"""DeepFM and DIN as their owners would write them, for the benchmarks of named models."""
 
 import itertools
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
 from loadtests.fixtures.traces import zipf_rows
-from serving.convert.named.pipeline import convert_graph, read_graph_source
-from serving.convert.spec import Spec
 from serving.protocol.named import Tensors
-from serving.scoring.engine import Engine
-from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 
-ROUNDS, REQUESTS = 31, 512
-ROWS = (1, 256)
 FIELDS, DENSE, WIDTH, TABLE_ROWS, HISTORY, CATEGORIES = 26, 13, 16, 200_000, 50, 1000
 
 
@@ -103,44 +93,3 @@ def export(model: DeepFm | Din, path: Path) -> None:
             dynamic_axes={name: {0: "batch"} for name in (*example, "p")},
             dynamo=False,
         )
-
-
-def _time(
-    engine: Engine, session: Any, requests: list[Tensors], batches: int
-) -> dict[str, Seconds]:
-    for request in requests[:8]:
-        (expected,) = session.run(["p"], request)
-        np.testing.assert_allclose(engine.infer(request)["p"], expected, atol=1e-5)
-    contenders: dict[str, Callable[[int], object]] = {
-        "ours": lambda number: engine.infer(requests[number % REQUESTS]),
-        "peer": lambda number: session.run(["p"], requests[number % REQUESTS]),
-    }
-    return interleave(contenders, batches, ROUNDS)
-
-
-def _compare(label: str, model: DeepFm | Din, folder: Path) -> Iterator[list[str]]:
-    path = folder / f"{label}.onnx"
-    export(model, path)
-    converted = convert_graph(read_graph_source(path, Spec()), Spec(), folder, label)
-    engine, session = Engine.load(converted.folder), open_session(path, 1, [CPU_PROVIDER])
-    for rows in ROWS:
-        rng = np.random.default_rng(rows)
-        requests = [model.request(rng, rows) for _ in range(REQUESTS)]
-        seconds = _time(engine, session, requests, batches=16 if rows > 1 else 256)
-        ours, peer = seconds["ours"], seconds["peer"]
-        yield [f"{label}, {rows}", rate(rows, ours), ratio(ours, peer)]
-
-
-def main() -> None:
-    print(processor())
-    torch.manual_seed(0)
-    with tempfile.TemporaryDirectory(prefix="ctrserve-bench-") as name:
-        models: dict[str, DeepFm | Din] = {"DeepFM": DeepFm(), "DIN": Din()}
-        rows = (
-            row for label, model in models.items() for row in _compare(label, model, Path(name))
-        )
-        print_markdown(["model, rows a request", "rows/s", "vs ONNX Runtime"], rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -15,9 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from embedding_backend.base.arrays import Floats, Int64s
-from embedding_backend.store.schema import Table
 from loadtests.bench.workloads import DENSE, MODELS, NAMES, TABLES, BenchModel
-from loadtests.fixtures.models import random_chunks
 from serving.convert.graph import OPSET
 from serving.convert.reference import torch_model
 from serving.convert.weights import Linear
@@ -56,7 +54,7 @@ def publish_peers(repository: Path, model_name: str) -> None:
         (repository / name / "1").mkdir(parents=True)
         (repository / name / "1/model.py").write_text(source)
         (repository / name / "config.pbtxt").write_text(config)
-    _export(MODELS[model_name], repository / "onnx/1/whole.onnx")
+    export_whole(MODELS[model_name], repository / "onnx/1/whole.onnx")
 
 
 class PeerBackend:
@@ -77,8 +75,8 @@ class PeerBackend:
         return [self._triton.InferenceResponse([self._triton.Tensor("score", p)]) for p in parts]
 
 
-def _rows(number: int, table: Table) -> Tensor:
-    return torch.from_numpy(np.concatenate([chunk.rows for chunk in random_chunks(table, number)]))
+def _rows(model: BenchModel, table: int) -> Tensor:
+    return torch.from_numpy(np.concatenate([chunk.rows for chunk in model.chunks(table)]))
 
 
 def _torchrec(model: BenchModel) -> ScoreFunction:
@@ -114,7 +112,7 @@ def _torchrec(model: BenchModel) -> ScoreFunction:
     state = {key: torch.from_numpy(array) for key, array in arrays.items()}
     for n, table in enumerate(model.tables):
         key = f"sparse_arch.embedding_bag_collection.embedding_bags.{table.name}.weight"
-        state[key] = _rows(n, table)
+        state[key] = _rows(model, n)
     module.load_state_dict(state, assign=True)
     module.eval()
     bag_sizes = np.array(model.bags)
@@ -140,12 +138,12 @@ def _torchrec(model: BenchModel) -> ScoreFunction:
     return score
 
 
-class _WholeModel(nn.Module):
+class WholeModel(nn.Module):
     """The model with all its tables joined into one, so that its graph has a single Gather."""
 
     def __init__(self, model: BenchModel) -> None:
         super().__init__()
-        self.rows = nn.Parameter(torch.cat([_rows(*pair) for pair in enumerate(model.tables)]))
+        self.rows = nn.Parameter(torch.cat([_rows(model, table) for table in range(TABLES)]))
         self.starts = torch.from_numpy(np.arange(TABLES).repeat(model.bags) * model.rows)
         self.bags = model.bags
         self.rest = torch_model(model.weights(), "none", torch.float32)
@@ -159,11 +157,11 @@ class _WholeModel(nn.Module):
         return self.rest(dense.clamp(min=0).log1p(), vectors.flatten(1))
 
 
-def _export(model: BenchModel, path: Path) -> None:
+def export_whole(model: BenchModel, path: Path) -> None:
     example = tuple(map(torch.from_numpy, model.requests(1, 3)[0].values()))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            _WholeModel(model),
+            WholeModel(model),
             example,
             str(path),
             input_names=["dense", "ids"],

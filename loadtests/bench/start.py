@@ -52,8 +52,8 @@ def main(repository: str) -> None:
         if not (kernels := os.environ.get(KERNELS)):
             kernels = f"{scratch}/kernels"
             variables = os.environ | {KERNELS: kernels, "NUMBA_CACHE_DIR": kernels}
-            command = [sys.executable, "-m", "embedding_backend.precompile"]
-            subprocess.run(command, env=variables, check=True)
+            for module in ("embedding_backend.precompile", "serving.compiler.library"):
+                subprocess.run([sys.executable, "-m", module], env=variables, check=True)
         rounds = [
             [start_seconds(repository, each) for each in (kernels, "")] for _ in range(ROUNDS)
         ]

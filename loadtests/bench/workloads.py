@@ -1,5 +1,6 @@
 """The three models that serving is measured on, with random weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array
 from embedding_backend.formats.source import SourceTable
 from embedding_backend.store.schema import Feature, Table
+from embedding_backend.store.writer import Chunk
 from loadtests.fixtures.models import MLPERF_BAGS, random_chunks, random_weights
 from loadtests.fixtures.traces import zipf_rows
 from serving.convert.pipeline import convert
@@ -38,6 +40,9 @@ class BenchModel:
     def weights(self) -> DenseWeights:
         return random_weights((DENSE, *self.bottom), TABLES, self.top, cross_rank=self.cross_rank)
 
+    def chunks(self, table: int) -> Iterator[Chunk]:
+        return random_chunks(self.tables[table], table)
+
     def requests(self, count: int, rows: int, seed: int = 0) -> list[dict[str, Array]]:
         """Make the tensors of `count` requests, with Zipf-distributed ids."""
         rng = np.random.default_rng(seed)
@@ -51,9 +56,7 @@ class BenchModel:
         self, repository: Path, name: str, *, int8: bool = False, shared: bool = False
     ) -> Path:
         """Convert the model into a repository, and return the version's folder."""
-        tables = (
-            SourceTable(table, random_chunks(table, n)) for n, table in enumerate(self.tables)
-        )
+        tables = (SourceTable(table, self.chunks(n)) for n, table in enumerate(self.tables))
         features = (Feature(n, n, bag=bag) for n, bag in zip(NAMES, self.bags, strict=True))
         spec = Spec("log1p", features=tuple(features))
         if shared:
