@@ -5,6 +5,7 @@ this module, to compile the library for every target: python -m serving.compiler
 """
 
 import contextlib
+import hashlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from llvmlite import ir
 
 from embedding_backend.base.files import atomic_write, source_digest
 from embedding_backend.native.cache_folder import cache_folder
-from serving.compiler.kernels import dots, elementwise, gather, linear, reduce, runner
+from serving.compiler.kernels import dots, elementwise, linear, pick, reduce, runner
 from serving.compiler.machine_code import compile_module, load
 from serving.compiler.operators.elementwise import FUNCTIONS
 from serving.compiler.operators.layers import REDUCTIONS
@@ -22,11 +23,12 @@ from serving.compiler.plan import kernel_name
 from serving.compiler.targets import AVX2, AVX512, Target
 
 _FOLDER = Path(__file__).parent
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 @cache
 def open_library(target: Target) -> Any:
-    """Load the library. The result has `get_function_address(name)`."""
+    """Load the library. The result has `get_function_address(name)`, and must be kept alive."""
     return load(object_code(target), target)
 
 
@@ -34,18 +36,26 @@ def object_code(target: Target) -> bytes:
     """Return the library's object file, which is kept beside numba's kernels."""
     if (folder := cache_folder()) is None:
         return _compile(target)
-    path = folder / f"dense-{target.level}-{llvmlite.__version__}-{source_digest(_FOLDER)}.o"
+    path = folder / f"dense-{target.level}-{llvmlite.__version__}-{source_digest(_FOLDER)}.kernels"
     with contextlib.suppress(OSError):
-        return path.read_bytes()
+        stored = path.read_bytes()
+        if stored == _with_checksum(
+            code := stored[_CHECKSUM_BYTES:]
+        ):  # LLVM would crash on damage.
+            return code
     code = _compile(target)
     with contextlib.suppress(OSError), atomic_write(path) as temporary:  # The disk may be full.
-        temporary.write_bytes(code)
+        temporary.write_bytes(_with_checksum(code))
     return code
+
+
+def _with_checksum(code: bytes) -> bytes:
+    return hashlib.sha256(code).digest() + code
 
 
 def _compile(target: Target) -> bytes:
     source = ir.Module()
-    for kernel in (runner, linear, dots, gather):
+    for kernel in (runner, linear, dots, pick):
         kernel.emit(source, target)
     for name, function in FUNCTIONS.items():
         for dtypes, result in function.signatures.items():

@@ -1,7 +1,8 @@
 """From an ONNX graph to a plan, node by node."""
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from serving.compiler.operators import OPERATORS, TAKE_CONSTANTS, Node
+from serving.compiler.operators import OPERATORS, Node
 from serving.compiler.plan import Plan
 from serving.compiler.targets import Target
 from serving.compiler.values import INT64, DType, PerRow, Rows, Unsupported, Value
@@ -19,7 +20,8 @@ OPSETS = range(9, 25)
 _STANDARD = ("", "ai.onnx")
 # What NumPy raises on shapes that do not fit one row, and on arithmetic that `Rows` lacks.
 _REFUSALS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+# Random values differ in each run. ONNX Runtime may multiply by quantised weights as they are.
+_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "DequantizeLinear")
 _FIRST_IR_WITH_CONSTANTS = 4  # Earlier, each had to be an input too.
 
 RowPart = tuple[DType, tuple[int, ...]]  # a tensor's type, and the shape of one row's part
@@ -43,43 +45,99 @@ def lower(
     if opset not in OPSETS:
         raise Unsupported(f"it has opset {opset}")
     nodes = _needed(graph.node, outputs, inner)
-    readers = collections.Counter([*outputs, *(name for node in nodes for name in node.input)])
-    values: dict[str, Value] = {
-        t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name in readers
-    }
-    declared = {v.name: v for v in graph.input if v.name not in values}
+    readers = collections.Counter([*outputs, *(name for node in nodes for name in _reads(node))])
+    lowering = _Lowering(model, opset, plan, readers)
+    lowering.add_constants(graph)
+    declared = {v.name: v for v in graph.input if v.name not in lowering.values}
     for name in filter(readers.__contains__, [*declared, *inner]):
         try:
-            values[name] = plan.add_input(name, *inner.get(name) or _row_part(declared[name]))
+            part = inner.get(name) or _row_part(declared[name])
+            lowering.values[name] = plan.add_input(name, *part)
         except Unsupported as cause:
             raise Unsupported(f"its input {name} {cause}") from None
-    products = {node.output[0] for node in nodes if node.op_type in ("Gemm", "MatMul")}
-    for node in nodes:
-        ends_layer = any(name in products and readers[name] == 1 for name in node.input[:1])
-        try:
-            given = [values[name] if name else None for name in node.input]
-            if _is_constant(node, given):
-                result: Value | list[Value] = _fold(model, node, values)
-            elif node.domain in _STANDARD and node.op_type in OPERATORS:
-                own = Node(plan, given, _attributes(node), opset, len(node.output), ends_layer)
-                result = OPERATORS[node.op_type](own)
-            else:
-                raise Unsupported("is not among the compiler's operators")
-            results = map(_settled, result if isinstance(result, list) else [result])
-            values.update(zip(node.output, results, strict=False))
-            if any(name in readers and name not in values for name in filter(None, node.output)):
-                raise Unsupported("has a second output")
-        except Unsupported as cause:
-            raise Unsupported(f"its {_label(node)} {cause}") from None
-        except _REFUSALS as error:
-            raise Unsupported(f"its {_label(node)} does not work row by row") from error
+    lowering.add_nodes(nodes)
     for name in outputs:
-        if not isinstance(value := values.get(name), PerRow) or not value.slots.size:
-            raise Unsupported(f"its output {name} has no values for each row")
+        value = lowering.values.get(name)
+        if not isinstance(value, PerRow) or value.batch_axis or not value.slots.size:
+            raise Unsupported(f"its output {name} does not start with the rows")
         plan.add_output(name, value)
     if not plan.inputs:
         raise Unsupported("it reads no input")
     return plan
+
+
+@dataclass
+class _Lowering:
+    """The values so far, and the operator that made each. `readers` counts each value's uses."""
+
+    model: onnx.ModelProto
+    opset: int
+    plan: Plan
+    readers: collections.Counter[str]
+    values: dict[str, Value] = field(default_factory=dict)
+    makers: dict[str, str] = field(default_factory=dict)
+
+    def add_constants(self, graph: onnx.GraphProto) -> None:
+        used = (tensor for tensor in graph.initializer if tensor.name in self.readers)
+        self.values.update((tensor.name, numpy_helper.to_array(tensor)) for tensor in used)
+
+    def add_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        for node in nodes:
+            try:
+                results = self._branch(node) if node.op_type == "If" else self._results(node)
+                self.values.update(zip(node.output, map(_settled, results), strict=False))
+                if any(name and name in self.readers for name in node.output[len(results) :]):
+                    raise Unsupported("has a second output")
+            except Unsupported as cause:
+                raise Unsupported(f"its {_label(node)} {cause}") from None
+            except _REFUSALS as error:
+                raise Unsupported(f"its {_label(node)} fails on one row of each input") from error
+            self.makers.update(dict.fromkeys(node.output, node.op_type))
+
+    def _branch(self, node: onnx.NodeProto) -> list[Value]:
+        """Lower the branch that an If takes. torch writes one for `squeeze`, on a size."""
+        if isinstance(condition := self.values[node.input[0]], PerRow):
+            raise Unsupported("has a condition that is not constant")
+        body = _attributes(node)["then_branch" if condition else "else_branch"]
+        self.add_constants(body)
+        try:
+            self.add_nodes(body.node)
+        except Unsupported as cause:
+            raise Unsupported(f"has a branch, and {cause}") from None
+        return [self.values[value.name] for value in body.output]
+
+    def _results(self, node: onnx.NodeProto) -> list[Value]:
+        given = [self.values[name] if name else None for name in node.input]
+        operator = OPERATORS.get(node.op_type) if node.domain in _STANDARD else None
+        if not (operator and operator.takes_constants) and _is_constant(node, given):
+            return _fold(self.model, node, self.values)
+        if operator is None:
+            raise Unsupported("is not among the compiler's operators")
+        is_moved = any(isinstance(value, PerRow) and value.batch_axis for value in given)
+        if is_moved and not operator.takes_any_batch_axis:
+            raise Unsupported("takes a tensor that does not start with the rows")
+        first = node.input[0] if node.input else ""
+        result = operator.lower(
+            Node(
+                self.plan,
+                given,
+                _attributes(node),
+                self.opset,
+                len(node.output),
+                maker=self.makers.get(first, ""),
+                is_only_reader=self.readers[first] == 1,
+            )
+        )
+        return result if isinstance(result, list) else [result]
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Name a value for each use that a node makes of it, in the graphs that it holds too."""
+    yield from node.input
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        yield from (value.name for value in body.output)
+        for inner in body.node:
+            yield from _reads(inner)
 
 
 def _needed(
@@ -89,13 +147,13 @@ def _needed(
     for node in reversed(nodes):
         if any(name and name in wanted and name not in given for name in node.output):
             needed.append(node)
-            wanted.update(node.input)
+            wanted.update(_reads(node))
     return needed[::-1]
 
 
 def _is_constant(node: onnx.NodeProto, given: Sequence[Value | None]) -> bool:
     """Tell whether to fold a node. One that holds a graph may read more than its inputs."""
-    if node.op_type in TAKE_CONSTANTS or node.op_type.startswith(_RANDOM):
+    if node.op_type.startswith(_NEVER_FOLDED):
         return False
     if any(attribute.HasField("g") for attribute in node.attribute):
         return False

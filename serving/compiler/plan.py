@@ -9,16 +9,17 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Floats, Int64s, ceil_divide
 from serving.compiler.kernels.dots import Dots
 from serving.compiler.kernels.elementwise import Elementwise, run_starts
-from serving.compiler.kernels.gather import Gather
 from serving.compiler.kernels.linear import LIST_BYTES, Linear
+from serving.compiler.kernels.pick import Pick
 from serving.compiler.kernels.reduce import Reduce
 from serving.compiler.kernels.step import SLOTS_PER_BUFFER, Step
 from serving.compiler.targets import Target
 from serving.compiler.values import BOOL, DTYPES, FLOAT, DType, PerRow, Unsupported, Value
 
 MOST_ELEMENTS = 1 << 20  # in one row of a tensor, since each has a slot while it is compiled
-_SHORTEST_RUNS = 4  # If runs are shorter than this on average, a gather is quicker.
+_SHORTEST_RUNS = 4  # If runs are shorter than this on average, picking elements is quicker.
 _NOT_COMPUTED = -1
+_KEEP_MASKS = ("copy", "to_int32", "to_int64")
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Buffer:
     first: int
     last: int
     constant: Array | None = None  # its elements, if they are the same in every row
+    is_mask: bool = False  # whether it holds bools that have been cast to integers
 
 
 @dataclass
@@ -45,6 +47,13 @@ class _Products:
 
 def kernel_name(function: str, dtypes: Sequence[DType]) -> str:
     return "_".join([function, *(dtype.name for dtype in dtypes)])
+
+
+def check_size(shape: Sequence[int]) -> int:
+    """Return the number of elements in a row's part of a tensor, unless it is none or too many."""
+    if not 0 < (size := math.prod(shape)) <= MOST_ELEMENTS:
+        raise Unsupported(f"has {size:,} values in a row")
+    return size
 
 
 class Plan:
@@ -66,7 +75,7 @@ class Plan:
     def multiplications(self) -> int:
         """Those of one row's matrix products, counting the ones by 0."""
         in_dots = sum(len(s.left) * s.length for s in self.steps if isinstance(s, Dots))
-        return in_dots + sum(step.weight.size * step.rows_per_row for step in self.linears)
+        return in_dots + sum(step.weight.size * step.height for step in self.linears)
 
     def add_input(self, name: str, dtype: DType, shape: tuple[int, ...]) -> PerRow:
         self.inputs[name] = self._new(dtype, shape, exact=True)
@@ -96,14 +105,19 @@ class Plan:
             return True
         return all(self.buffers[number].exact for number in self._buffers_of(value.slots))
 
+    def is_mask(self, value: PerRow) -> bool:
+        buffers = self._buffers_of(value.slots)
+        return value.dtype == BOOL or all(self.buffers[number].is_mask for number in buffers)
+
     def elementwise(
         self, function: str, operands: Sequence[PerRow], dtype: DType, *, exact: bool
     ) -> PerRow:
         """Apply a function of the library to operands of one shape."""
-        gathered = [self._gathered(self._computed(operand)) for operand in operands]
-        slots = np.stack([operand.slots.reshape(-1) for operand in gathered])
+        picked = [self._picked(self._computed(operand)) for operand in operands]
+        slots = np.stack([operand.slots.reshape(-1) for operand in picked])
         exact = exact and all(map(self.is_exact, operands))
         output = self._new(dtype, operands[0].shape, exact=exact)
+        self.buffers[-1].is_mask = all(map(self.is_mask, operands)) and function in _KEEP_MASKS
         kernel = kernel_name(function, [operand.dtype for operand in operands])
         self._add(Elementwise(kernel, slots, _first(output)), slots)
         return output
@@ -130,7 +144,10 @@ class Plan:
         lists = self._new(BOOL, (rows, LIST_BYTES), exact=False)
         padded = (*value.shape[:-1], ceil_divide(columns, lanes) * lanes)
         output = self._new(FLOAT, padded, exact=False)
-        step = Linear(_first(source), rows, weight, bias, _first(lists), _first(output))
+        without_minus_zero = bias + np.float32(0)  # Adding a zero product would change that.
+        step = Linear(
+            _first(source), rows, weight, without_minus_zero, _first(lists), _first(output)
+        )
         self._add(step, source.slots)
         return output.moved(output.slots[..., :columns])
 
@@ -174,21 +191,21 @@ class Plan:
             slots[own] = products.slots[wanted]
         return value.moved(slots)
 
-    def _gathered(self, value: PerRow) -> PerRow:
+    def _picked(self, value: PerRow) -> PerRow:
         """Copy a tensor if its elements are scattered over one buffer of floats."""
         slots = value.slots.reshape(-1)
         is_scattered = (len(run_starts(slots[None])) - 1) * _SHORTEST_RUNS > len(slots)
         if not is_scattered or value.dtype != FLOAT or len(self._buffers_of(slots)) > 1:
             return value
         output = self._new(FLOAT, value.shape, exact=self.is_exact(value))
-        self._add(Gather(slots, _first(output)), slots)
+        self._add(Pick(slots, _first(output)), slots)
         return output
 
     def _copy(self, value: PerRow) -> PerRow:
-        gathered = self._gathered(value)
-        if gathered is not value:
-            return gathered
-        return self.elementwise("Identity", [value], value.dtype, exact=True)
+        picked = self._picked(value)
+        if picked is not value:
+            return picked
+        return self.elementwise("copy", [value], value.dtype, exact=True)
 
     def _in_order(self, value: PerRow) -> PerRow:
         """Return a tensor whose elements follow each other in one buffer."""
@@ -216,11 +233,9 @@ class Plan:
         return value if fits else self._copy(value)
 
     def _new(self, dtype: DType, shape: tuple[int, ...], *, exact: bool) -> PerRow:
-        size = math.prod(shape)
+        size = check_size(shape)
         if dtype not in DTYPES:
             raise Unsupported(f"has values of type {dtype}")
-        if not 0 < size <= MOST_ELEMENTS:
-            raise Unsupported(f"has {size:,} values in a row")
         first_slot = len(self.buffers) * SLOTS_PER_BUFFER
         self.buffers.append(Buffer(dtype, size, exact, len(self.steps), len(self.steps)))
         return PerRow(first_slot + np.arange(size).reshape(shape), dtype)

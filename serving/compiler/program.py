@@ -1,8 +1,7 @@
-"""A program: a plan laid out in memory, which runs in one native call."""
+"""A program: a plan laid out in memory, which each thread runs in one native call."""
 
-import sys
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from serving.compiler.kernels.linear import BLOCK_ROWS
 from serving.compiler.kernels.step import OVERRUN, SLOTS_PER_BUFFER, Layout
 from serving.compiler.library import open_library
 from serving.compiler.plan import Plan
+from serving.compiler.threads import run_together
 from serving.compiler.values import PerRow
 
 # A tile's values should stay in the second-level cache. But each tile reads all the weights, so
@@ -33,7 +33,7 @@ class Program:
     """A compiled graph. Threads may share it."""
 
     def __init__(self, plan: Plan, threads: int = 1) -> None:
-        self.target, self._fewest_rows = plan.target, plan.fewest_rows
+        self._fewest_rows = plan.fewest_rows
         self._pick_inputs = picker(list(plan.inputs))
         self._input_dtypes = [value.dtype for value in plan.inputs.values()]
         self._outputs = [(n, v.shape[0], v.shape[1:], v.dtype) for n, v in plan.outputs.items()]
@@ -43,11 +43,7 @@ class Program:
 
         elements = sum(buffer.size for buffer in plan.buffers if buffer.constant is None)
         work = plan.multiplications + _WORK_OF_AN_ELEMENT * elements
-        self._rows_for_two_threads = (
-            2 * ceil_divide(_WORK_FOR_A_THREAD, work) if threads > 1 else sys.maxsize
-        )
-        self._threads = threads
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "dense")
+        self._threads, self._rows_for_a_thread = threads, ceil_divide(_WORK_FOR_A_THREAD, work)
 
         room = max(
             _TILE_BYTES, sum(step.weight.nbytes for step in plan.linears) // _WEIGHTS_PER_TILE_BYTE
@@ -56,7 +52,8 @@ class Program:
         self._tile_rows = ceil_divide(tile_rows, BLOCK_ROWS) * BLOCK_ROWS
         self._layout, self._workspace_bytes = _lay_out(plan, self._tile_rows, OVERRUN)
         self._idle_workspaces: list[tuple[Array, int]] = []
-        library = open_library(plan.target)
+        # Threads that load at once may each open a library, so the cache alone does not keep it.
+        self._library = library = open_library(plan.target)
         self._header = self._link(plan, library.get_function_address)
         self._native = runner.PROTOTYPE(library.get_function_address(runner.NAME))
 
@@ -66,10 +63,9 @@ class Program:
         rows, outputs = len(inputs[0]), {}
         for name, part, rest, dtype in self._outputs:
             outputs[name] = np.empty((rows * part, *rest), dtype)
-        run = self._run_part if rows < self._rows_for_two_threads else self._run_in_threads
         if rows < self._fewest_rows or not (
-            run((*inputs, *outputs.values()), rows, 0, rows)
-            or run((*self._plain(inputs), *outputs.values()), rows, 0, rows)
+            self._run_all((*inputs, *outputs.values()), rows)
+            or self._run_all((*self._plain(inputs), *outputs.values()), rows)
         ):
             raise ShapeMismatch
         return outputs
@@ -81,17 +77,18 @@ class Program:
             for array, dtype in zip(inputs, self._input_dtypes, strict=True)
         ]
 
-    def _run_in_threads(self, arrays: tuple[Array, ...], rows: int, first: int, stop: int) -> bool:
-        step = ceil_divide(stop - first, min(self._threads, 2 * rows // self._rows_for_two_threads))
-        others = [
-            self._helpers.submit(self._run_part, arrays, rows, start, min(start + step, stop))
-            for start in range(first + step, stop, step)
+    def _run_all(self, arrays: tuple[Array, ...], rows: int) -> bool:
+        """Compute every row. Returns whether the arrays were fit for that."""
+        if self._threads == 1 or rows < 2 * self._rows_for_a_thread:
+            return self._run_part(arrays, rows, 0, rows)
+        step = ceil_divide(rows, min(self._threads, rows // self._rows_for_a_thread))
+        parts = [
+            functools.partial(self._run_part, arrays, rows, start, min(start + step, rows))
+            for start in range(0, rows, step)
         ]
-        own = self._run_part(arrays, rows, first, first + step)
-        return all([own, *(other.result() for other in others)])
+        return all(run_together(parts, self._threads))
 
     def _run_part(self, arrays: tuple[Array, ...], rows: int, start: int, stop: int) -> bool:
-        """Compute a range of the rows. Returns whether the arrays were fit for that."""
         try:
             workspace = self._idle_workspaces.pop()
         except IndexError:

@@ -43,14 +43,17 @@ class Rows:
 
 @dataclass(frozen=True)
 class PerRow:
-    """A tensor whose first axis runs over the batch's rows.
+    """A tensor in which one axis runs over the batch's rows.
 
     `slots` has the shape of one row's part, and says where each element is kept. A tensor of shape
     [B, 26, 16] has slots [1, 26, 16], and one of [50 * B, 8] has [50, 8].
+
+    Few operators take a `batch_axis` other than the first.
     """
 
     slots: Int64s
     dtype: DType
+    batch_axis: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -213,7 +213,6 @@ def _quantise_version(folder: Path, info: ModelInfo, rows: Iterable["Log"]) -> "
     names = _write_graphs(folder, graph, manifest.schema, info)
     files = manifest.files | {name: sync_and_describe(folder / name) for name in names}
     write_manifest(folder, replace(manifest, files=files, model=info.as_section()))
-    Engine.load(
-        folder, cache=0, dense_executor="onnxruntime"
-    )  # Loading runs both graphs, and compares them.
+    # Loading runs both graphs, and compares them.
+    Engine.load(folder, cache=0, dense_executor="onnxruntime")
     return quantised

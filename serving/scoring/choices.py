@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Choices:
-    """The `plans` of the graphs that can be compiled, and a sentence on each, by file name."""
+    """By file name, the `plans` of the graphs that can be compiled, and `notes` on all graphs.
+
+    A named model's graphs for shared calls have one note, under the name of a packed model's.
+    """
 
     def __init__(
         self, folder: Path, info: ModelInfo, wanted: ExecutorChoice = "auto", *, gpu: bool = False
@@ -33,7 +36,7 @@ class Choices:
             self._choose(INDEX_GRAPH)
             self._choose(DENSE_GRAPH)
             if info.named.shared:
-                self.notes["shared"] = "the graphs for shared calls run in ONNX Runtime"
+                self.notes[SHARED_GRAPH] = "the graphs for shared calls run in ONNX Runtime"
         elif info.has_dense_part:
             self._choose(DENSE_GRAPH)
             if info.shares:
@@ -43,7 +46,7 @@ class Choices:
         """Leave to ONNX Runtime a graph that was compiled, and that failed its check."""
         del self.plans[name]
         self._pass_over(name, cause)
-        log.warning("warning: %s is not compiled, since %s", self._folder / name, cause)
+        log.warning("warning: %s is not compiled, since %s", name, cause)
 
     def _choose(self, name: str, per_request: Collection[str] = ()) -> None:
         if cause := self._why_not_to_try(name):
@@ -75,7 +78,5 @@ class Choices:
 
     def _pass_over(self, name: str, cause: str) -> None:
         if self._wanted == "compiled" and name != INDEX_GRAPH:
-            raise InputError(
-                f"dense_executor is compiled, but {self._folder / name} cannot be, since {cause}"
-            )
+            raise InputError(f"dense_executor is compiled, but {name} cannot be, since {cause}")
         self.notes[name] = f"{name} runs in ONNX Runtime, since {cause}"

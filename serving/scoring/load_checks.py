@@ -129,16 +129,16 @@ class LoadChecks:
     ) -> None:
         for _ in range(1 if self._tables.gpu is None else _GPU_ROUNDS):
             for request, scores in zip(requests, expected, strict=True):
-                error = np.abs(run(request, dry_run=True).output - scores).max()
-                if not error <= tolerance:
-                    raise self._mismatch(error, tolerance)
+                output = run(request, dry_run=True).output
+                if not np.allclose(output, scores, 0, tolerance, equal_nan=True):
+                    raise self._mismatch(np.abs(output - scores).max(), tolerance)
 
     def _mismatch(self, error: float, tolerance: float) -> _Mismatch:
         difference = f"by {error:.1e}, and {tolerance:.0e} is allowed"
         if self._tables.gpu is None:
             return _Mismatch(
-                f"{type(self._scorer.executor).__name__} failed the check at load: its scores "
-                f"differ from ONNX Runtime's {difference}"
+                "the dense executor failed the check at load: its scores differ from ONNX "
+                f"Runtime's {difference}"
             )
         return _Mismatch(
             f"{self._tables.device} failed the check at load: its scores differ from the CPU's "

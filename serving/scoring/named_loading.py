@@ -18,7 +18,7 @@ from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
 from serving.scoring.named_graphs import Graph, GraphFailure
 from serving.scoring.named_lookups import PlannedLookup
 from serving.scoring.named_scorer import NamedScorer
-from serving.scoring.named_stage import Plan, Stage
+from serving.scoring.named_stage import Route, Stage
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 
 _WARM_ROWS = (1, 256)
@@ -46,8 +46,8 @@ def load_named(
         whole = stage(StageInfo(INDEX_GRAPH, info.lookups, DENSE_GRAPH))
         if choices.plans:
             whole = _compiled(whole, folder, tables, info, options.threads, choices)
-        shared = Plan(stage(info.shared.rows), stage(info.shared.once)) if info.shared else None
-        return NamedScorer(tables, info, Plan(whole), shared, threads, strings)
+        shared = Route(stage(info.shared.rows), stage(info.shared.once)) if info.shared else None
+        return NamedScorer(tables, info, Route(whole), shared, threads, strings)
 
     threads, gpu = options.threads, tables.gpu
     scorer = open_scorer(lambda path: open_session(path, threads, [CPU_PROVIDER]), threads)

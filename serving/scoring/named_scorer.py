@@ -22,7 +22,7 @@ from serving.repository.named_info import NamedInfo
 from serving.scoring.compiled import CompiledGraph
 from serving.scoring.named_checks import NamedChecks
 from serving.scoring.named_graphs import GraphFailure
-from serving.scoring.named_stage import Plan, Stage
+from serving.scoring.named_stage import Route, Stage
 
 if TYPE_CHECKING:
     from serving.scoring.named_strings import StringInputs
@@ -73,8 +73,8 @@ class NamedScorer:
         self,
         tables: Tables,
         info: NamedInfo,
-        whole: Plan,
-        shared: Plan | None,
+        whole: Route,
+        shared: Route | None,
         threads: int | None,
         strings: "StringInputs | None" = None,
     ) -> None:
@@ -124,8 +124,8 @@ class NamedScorer:
 
     def bags(self, request: Tensors) -> list[Bags]:
         """Return the ids that a checked request looks up, with the number of each one's table."""
-        plan, inputs = self._prepare(request)
-        return [b for stage, own in plan.steps([inputs]) for b in stage.bags(stage.indices(own))]
+        route, inputs = self._prepare(request)
+        return [b for stage, own in route.steps([inputs]) for b in stage.bags(stage.indices(own))]
 
     def id_counts(self, request: Tensors) -> Int64s:
         """Count each table's known and unknown ids in a checked request, as [tables, 2]."""
@@ -188,32 +188,32 @@ class NamedScorer:
     def _run(
         self, request: Tensors, batch: NamedBatch, *, dry_run: bool, default_lost_rows: bool = False
     ) -> NamedReply:
-        plan, inputs = self._prepare(request)
+        route, inputs = self._prepare(request)
         # Compiled kernels make tiles of their own.
-        tiles = [inputs] if isinstance(plan.rows.dense, CompiledGraph) else self._tiles(inputs)
-        replies = self._run_tiles(plan, tiles, batch, dry_run, default_lost_rows)
+        tiles = [inputs] if isinstance(route.rows.dense, CompiledGraph) else self._tiles(inputs)
+        replies = self._run_tiles(route, tiles, batch, dry_run, default_lost_rows)
         if len(replies) > 1 and not _can_join(replies):  # The values decide an output's shape.
-            replies = self._run_tiles(plan, [inputs], batch, True, default_lost_rows)
+            replies = self._run_tiles(route, [inputs], batch, True, default_lost_rows)
         reply = replies[0] if len(replies) == 1 else _joined(replies)
         if self._is_doubled(request):
             reply.outputs = take_rows(reply.outputs, slice(1))
             reply.lost_ids = None if reply.lost_ids is None else reply.lost_ids[:1]
         return reply
 
-    def _prepare(self, request: Tensors) -> tuple[Plan, Tensors]:
-        """Choose the plan for a checked request, and return it with the inputs that it takes."""
+    def _prepare(self, request: Tensors) -> tuple[Route, Tensors]:
+        """Choose the route for a checked request, and return it with the inputs that it takes."""
         if self._is_doubled(request):
             return self._whole, take_rows(request, np.zeros(2, int))
         if not self.signature.shared:
             return self._whole, request
-        if self._shared and self._suits_shared_plan(request):
+        if self._shared and self._suits_shared_route(request):
             return self._shared, request
         return self._whole, self.signature.repeated(request)
 
-    def _suits_shared_plan(self, request: Tensors) -> bool:
+    def _suits_shared_route(self, request: Tensors) -> bool:
         """Tell whether the shared inputs have one row, and no input that may have several does.
 
-        An unbatched graph may broadcast such an input, where the plan counts on it for the rows.
+        An unbatched graph may broadcast such an input, where the route counts on it for the rows.
         """
         of_one_row = (
             tensor.name
@@ -228,17 +228,17 @@ class NamedScorer:
 
     def _run_tiles(
         self,
-        plan: Plan,
+        route: Route,
         tiles: list[Tensors],
         batch: NamedBatch,
         dry_run: bool,
         default_lost_rows: bool,
     ) -> list[NamedReply]:
         """Look up the ids of every stage and tile together, so that all see the same delta."""
-        if plan.once is None and len(tiles) == 1 and not default_lost_rows:
-            return [self._run_stage(plan.rows, tiles[0], batch, dry_run)]
+        if route.once is None and len(tiles) == 1 and not default_lost_rows:
+            return [self._run_stage(route.rows, tiles[0], batch, dry_run)]
         started = time.perf_counter()
-        steps = plan.steps(tiles)
+        steps = route.steps(tiles)
         try:
             indices = [stage.indices(inputs) for stage, inputs in steps]
         except GraphFailure as failure:
@@ -256,7 +256,7 @@ class NamedScorer:
             lookups = slice(stop, stop := stop + len(own))
             outputs = stage.outputs(inputs | from_once, own, pooled.vectors[lookups])
             lost = None if pooled.lost_ids is None else pooled.lost_ids[lookups]
-            if stage is plan.once:
+            if stage is route.once:
                 from_once, lost_once = outputs, sum(int(counts.sum()) for counts in lost or ())
             else:
                 lost_ids = (

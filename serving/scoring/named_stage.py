@@ -43,7 +43,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Route:
     """The stages that score a request. `once` runs first, and `rows` may read its outputs."""
 
     rows: Stage

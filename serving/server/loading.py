@@ -11,7 +11,10 @@ gc.disable()
 
 
 def end_loading() -> None:
-    """Collect garbage again, but only among newer objects, and give freed memory back."""
+    """Collect garbage again, but only among newer objects, and give freed memory back.
+
+    The little garbage that the start left stays, since finding it would take a whole scan.
+    """
     gc.freeze()
     gc.enable()
     ctypes.CDLL(None).malloc_trim(0)  # Compiling and checking a graph takes copies of its weights.

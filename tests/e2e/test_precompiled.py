@@ -44,7 +44,7 @@ def environment(kernels, cache):
 def compiled_anew(kernels, cache):
     """Name the kernels that the cache has machine code for, beyond the build's."""
     built, held = (
-        {path.name for path in each.rglob("*") if path.suffix in (".nbc", ".o")}
+        {path.name for path in each.rglob("*") if path.suffix in (".nbc", ".kernels")}
         for each in (kernels, cache)
     )
     assert built <= held

@@ -19,6 +19,14 @@ WIDE = (
     150,
     300,
 )  # around the sizes of panels, and of the sparse way's lists
+EQUATIONS = (
+    "bij,jk->bki",
+    "bij,lik->bkjl",
+    "bij,kji->bk",
+    "bij,ijk->bik",
+    "bij,bij->bj",
+    "j,bij->bi",
+)
 MOST_VALUES = 6000
 AWKWARD = (np.nan, np.inf, -np.inf, 0.0, 1e-42)
 EXTREME_IDS = (0, -1, 2**31, 2**63 - 1, -(2**63), 2**53 + 1)
@@ -175,6 +183,43 @@ class RandomGraph:
             self.builder.products(t.name, t.name, width, count, count, picks), picks.shape
         )
 
+    def add_products_as_torch_picks_them(self, t):
+        """`t[:, first, second]` moves the batch to the last axis, and back."""
+        if len(t.shape) != 2:
+            return None
+        picks = self.rng.integers(t.size, size=self.pick(SIZES))
+        flat = self.op("Flatten", self.op("Transpose", t.name, perm=[1, 2, 0]), axis=2)
+        picked = self.op("Reshape", self.op("Gather", flat, picks[None]), integers(len(picks), -1))
+        return Tensor(self.op("Transpose", picked), picks.shape)
+
+    def add_einsum(self, t):
+        if len(t.shape) != 2 or max(t.shape) > 70:
+            return None
+        sizes = dict(zip("ijkl", (*t.shape, self.pick(SIZES), 2), strict=True))
+        equation = self.pick(EQUATIONS)
+        *terms, result = equation.replace("->", ",").split(",")
+        operands = [
+            t.name if "b" in term else self.normal(*map(sizes.get, term)) / np.float32(t.size)
+            for term in terms
+        ]
+        if equation == "bij,bij->bj":
+            operands[1] = self.op("Tanh", t.name)
+        return Tensor(
+            self.op("Einsum", *operands, equation=equation), tuple(map(sizes.get, result[1:]))
+        )
+
+    def add_branch_on_a_size(self, t):
+        size = self.op("Gather", self.op("Shape", t.name), integers(1))
+        branches = {}
+        for key, kind in (("then_branch", "Relu"), ("else_branch", "Neg")):
+            name = f"{key}_{len(self.builder.nodes)}"
+            output = helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+            branches[key] = helper.make_graph(
+                [helper.make_node(kind, [t.name], [name])], name, [], [output]
+            )
+        condition = self.op("Greater", size, integers(8))
+        return Tensor(self.op("If", condition, **branches), t.shape)
+
     def add_reduction(self, t):
         axes = dict(self.axis(t) for _ in range(2))
         keep = self.pick((0, 1)) if len(axes) < len(t.shape) else 1
@@ -272,7 +317,6 @@ class RandomGraph:
         to, dtype = self.pick(((TensorProto.INT64, np.int64), (TensorProto.INT32, np.int32)))
         ids = self.op("Cast", "ids", to=to)
         for _ in range(3):
-            # ONNX Runtime's Max and Min are wrong for some int64 values from 2^31 up.
             limits = ("Max", "Min") if dtype == np.int32 else ()
             kind = self.pick(("Add", "Sub", "Mul", "Div", "Mod", *limits))
             constant = self.rng.integers(1, 2**30, self.pick(((), self.ids.shape)), dtype)
@@ -292,4 +336,5 @@ class RandomGraph:
         name = self.pick(("ids", self.op("Mul", "x", np.array(100, np.float32))))
         if self.rng.random() < 0.3:
             name = self.op("Cast", name, to=self.pick((TensorProto.DOUBLE, TensorProto.BOOL)))
+            types = types[:-2]
         self.outputs.append(self.op("Cast", name, to=self.pick(types)))

@@ -21,9 +21,9 @@ _BLOCK = 4  # Shuffles are cheapest within, or of, blocks of so many lanes.
 
 class _Parameters(NamedTuple):
     output: Any
-    output_row: Any
-    left_row: Any
-    right_row: Any
+    output_stride: Any
+    left_stride: Any
+    right_stride: Any
     pairs: Any  # int32, the offsets of each pair's two vectors
     pair_count: Any
     length: Any
@@ -38,12 +38,15 @@ class Dots:
     kernel = "dots"
 
     def parameters(self, layout: Layout) -> Sequence[int]:
-        (left, left_row), (right, right_row) = layout.place(self.left), layout.place(self.right)
+        (left, left_stride), (right, right_stride) = (
+            layout.place(self.left),
+            layout.place(self.right),
+        )
         pairs = np.pad(np.stack([left, right], axis=1), ((0, layout.target.lanes), (0, 0)), "edge")
         return _Parameters(
             *layout.place(self.output),
-            left_row[0],
-            right_row[0],
+            left_stride[0],
+            right_stride[0],
             layout.keep(pairs.astype(np.int32)),
             len(left),
             self.length,
@@ -62,7 +65,7 @@ def emit(module: Any, target: Target) -> None:
             sums = [Variable(f.vector(F32, [0] * lanes)) for _ in range(lanes)]
 
             def add_products(at: Expr, only: Expr | None) -> None:
-                bases = [workspace + row * step + at for step in (p.left_row, p.right_row)]
+                bases = [workspace + row * step + at for step in (p.left_stride, p.right_stride)]
                 for number, total in enumerate(sums):
                     pair = p.pairs + (first + number) * _PAIR_BYTES
                     left, right = (
@@ -76,7 +79,7 @@ def emit(module: Any, target: Target) -> None:
                 add_products(at, None)
             with f.when(rest > 0):
                 add_products(whole_bytes, in_rest)
-            output = workspace + p.output + row * p.output_row + first * 4
+            output = workspace + p.output + row * p.output_stride + first * 4
             f.store(output, _totals([total.value for total in sums]))
 
 

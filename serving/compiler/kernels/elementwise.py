@@ -20,14 +20,14 @@ from serving.compiler.values import BOOL, DType
 
 class _Parameters(NamedTuple):
     output: Any
-    output_row: Any
+    output_stride: Any
     runs: Any  # Each is its first element, its length, and then an `_Operand` for each operand.
     run_count: Any
 
 
 class _Operand(NamedTuple):
     offset: Any
-    row: Any
+    stride: Any
     advances: Any
 
 
@@ -87,13 +87,15 @@ def emit(
             ]
             with f.loop(0, length, lanes) as element:
                 vectors = [
-                    _read(f, workspace + o.offset + row * o.row, element, o.advances, dtype, lanes)
+                    _read(
+                        f, workspace + o.offset + row * o.stride, element, o.advances, dtype, lanes
+                    )
                     for o, dtype in zip(operands, dtypes, strict=True)
                 ]
                 result = function(*vectors)
                 if result_dtype == BOOL:
                     result = result.convert("zext", I8)
-                output = workspace + p.output + row * p.output_row
+                output = workspace + p.output + row * p.output_stride
                 f.store(output + (first + element) * result_dtype.itemsize, result)
 
 

@@ -1,6 +1,6 @@
 """A linear layer with constant weights, and the ReLU after it if there is one.
 
-The weights are packed in *panels* of a few vectors of columns, each [inputs, columns]. The dense
+The weights are packed in *panels* of a few vectors of columns, each [inputs, columns]. The full
 way takes six rows through a panel at once. The sparse way lists each row's inputs that are not 0,
 and reads only their weights. That pays after a ReLU, and for a row or two, whose time goes in
 reading weights.
@@ -26,7 +26,7 @@ from serving.compiler.values import FLOAT
 
 BLOCK_ROWS = 6
 # How many inputs a pass over the rows takes. Their weights stay in the first-level cache.
-_DENSE_DEPTH, _SPARSE_DEPTH = 128, 64
+_FULL_DEPTH, _SPARSE_DEPTH = 128, 64
 _SPARSE_VECTORS = 8  # of columns at once, which keeps both multipliers busy
 _SPARSE_PERCENT = 58  # The sparse way is quicker if fewer inputs than this are not 0.
 _FEW_ROWS = 2  # With so few, it is always quicker.
@@ -43,11 +43,11 @@ _POSITIONS = np.argsort(1 - _BITS, axis=1, kind="stable").astype(np.uint8)
 
 class _Parameters(NamedTuple):
     source: Any
-    source_row: Any
+    source_stride: Any
     output: Any
-    output_row: Any
+    output_stride: Any
     lists: Any
-    rows_per_row: Any
+    height: Any
     inputs: Any
     vectors: Any  # of columns
     weights: Any
@@ -58,10 +58,10 @@ class _Parameters(NamedTuple):
 
 @dataclass
 class Linear:
-    """The layer takes `rows_per_row` rows of its own from each row of the batch, evenly spaced."""
+    """Each row of the batch gives the layer a matrix of `height` evenly spaced rows."""
 
     source: int  # the first slot
-    rows_per_row: int
+    height: int
     weight: Floats  # [inputs, columns]
     bias: Floats
     lists: int  # a slot, with LIST_BYTES for each of its rows
@@ -74,15 +74,15 @@ class Linear:
         panels = layout.new_table((ceil_divide(columns, panel), inputs, panel), FLOAT)
         for packed, first in zip(panels, range(0, columns, panel), strict=True):
             packed[:, : columns - first] = self.weight[:, first : first + panel]
-        source, source_row = layout.place(self.source)
-        output, output_row = layout.place(self.output)
+        source, source_stride = layout.place(self.source)
+        output, output_stride = layout.place(self.output)
         return _Parameters(
             source,
-            source_row // self.rows_per_row,
+            source_stride // self.height,
             output,
-            output_row // self.rows_per_row,
+            output_stride // self.height,
             layout.place(self.lists)[0],
-            self.rows_per_row,
+            self.height,
             inputs,
             ceil_divide(columns, layout.target.lanes),
             panels.ctypes.data,
@@ -93,11 +93,11 @@ class Linear:
 
 
 def emit(module: Any, target: Target) -> None:
-    sparse, dense = _emit_sparse(module, target), _emit_dense(module, target)
+    sparse, full = _emit_sparse(module, target), _emit_full(module, target)
     with new_kernel(module, target, Linear.kernel) as f:
         address, workspace, batch_rows = f.arguments
         p = f.load_fields(address, _Parameters)
-        rows = batch_rows * p.rows_per_row
+        rows = batch_rows * p.height
         done = Variable(f.integer(0))  # vectors of columns
         with (
             f.when(p.vectors >= _SPARSE_VECTORS),
@@ -105,25 +105,25 @@ def emit(module: Any, target: Target) -> None:
         ):
             done.value = p.vectors - p.vectors % _SPARSE_VECTORS
             f.call(sparse, address, workspace, rows, done.value)
-        f.call(dense, address, workspace, rows, done.value)
+        f.call(full, address, workspace, rows, done.value)
 
 
 def _is_sparse(f: Function, p: _Parameters, workspace: Expr, rows: Expr) -> Expr:
     """Judge by the first rows whether enough inputs are 0."""
     sampled, count = rows.at_most(_SAMPLED_ROWS), Variable(f.integer(0))
     with f.loop(0, sampled) as row, f.loop(0, p.inputs, f.target.lanes) as first:
-        values = f.load_floats(workspace + p.source + row * p.source_row + first * 4)
+        values = f.load_floats(workspace + p.source + row * p.source_stride + first * 4)
         count.value += (~values.equals(0)).as_bits().intrinsic("ctpop")
     most: Expr = sampled * p.inputs * _SPARSE_PERCENT
     counted: Expr = count.value * 100
     return counted < most
 
 
-def _emit_dense(module: Any, target: Target) -> Function:
-    """Add the function that computes the columns from a given vector on, the dense way."""
+def _emit_full(module: Any, target: Target) -> Function:
+    """Add the function that computes the columns from a given vector on, the full way."""
     sizes = [(r + 1, v + 1) for r in range(BLOCK_ROWS) for v in range(target.panel_vectors)]
     blocks = {size: _emit_block(module, target, *size) for size in sizes}
-    with Function(module, target, "linear_dense", 4) as f:
+    with Function(module, target, "linear_full", 4) as f:
         address, workspace, rows, first_vector = f.arguments
         p = f.load_fields(address, _Parameters)
         # Between them, the blocks of rows prefetch the next pass's weights. This is each one's
@@ -131,7 +131,7 @@ def _emit_dense(module: Any, target: Target) -> Function:
         share = (f.integer(4 * target.panel_columns * BLOCK_ROWS) / rows + 1).at_most(CACHE_LINE)
         with (
             f.loop(first_vector, p.vectors, target.panel_vectors) as vector,
-            f.loop(0, p.inputs, _DENSE_DEPTH) as first,
+            f.loop(0, p.inputs, _FULL_DEPTH) as first,
             f.loop(0, rows, BLOCK_ROWS) as row,
         ):
             rows_here = (rows - row).at_most(BLOCK_ROWS)
@@ -148,10 +148,12 @@ def _emit_block(module: Any, target: Target, rows: int, vectors: int) -> Functio
     with Function(module, target, f"linear_block_{rows}x{vectors}", 6) as f:
         address, workspace, row, vector, first, share = f.arguments
         p = f.load_fields(address, _Parameters)
-        depth = (p.inputs - first).at_most(_DENSE_DEPTH)
+        depth = (p.inputs - first).at_most(_FULL_DEPTH)
         weights = _weights_at(f, p, vector, first)
         coming = weights + depth * (panel_bytes + row / BLOCK_ROWS * share)
-        sources = [workspace + p.source + (row + n) * p.source_row + first * 4 for n in range(rows)]
+        sources = [
+            workspace + p.source + (row + n) * p.source_stride + first * 4 for n in range(rows)
+        ]
         sums = [_Sums(f, p, workspace, row + n, vector, vectors, first) for n in range(rows)]
         with f.loop(0, depth) as k:
             f.prefetch(coming + k * share)
@@ -176,7 +178,7 @@ def _emit_sparse(module: Any, target: Target) -> Function:
             depth = (p.inputs - first).at_most(_SPARSE_DEPTH)
             sources, lists = workspace + p.source + first * 4, workspace + p.lists
             with f.loop(0, rows) as row:
-                _list_inputs(f, p, sources + row * p.source_row, depth, lists + row * LIST_BYTES)
+                _list_inputs(f, p, sources + row * p.source_stride, depth, lists + row * LIST_BYTES)
             # Each row prefetches a share of the next pass's weights: so many bytes of each panel.
             lines = (depth * (panel_bytes // CACHE_LINE) + rows - 1) / rows
             share = (rows >= _ROWS_TO_PREFETCH).choose(lines * CACHE_LINE, 0)
@@ -191,7 +193,10 @@ def _emit_sparse(module: Any, target: Target) -> Function:
                     with f.loop(row * share, (row + 1) * share, CACHE_LINE) as line:
                         for panel in panels:
                             f.prefetch(panel + to_next_pass + line)
-                    source, entries = sources + row * p.source_row, lists + row * LIST_BYTES + WORD
+                    source, entries = (
+                        sources + row * p.source_stride,
+                        lists + row * LIST_BYTES + WORD,
+                    )
                     with f.loop(entries, entries + f.load(entries - WORD)) as entry:
                         k = f.load(entry, I8).convert("zext", I64)
                         own = [(panel + k * panel_bytes).in_register() for panel in panels]
@@ -236,7 +241,7 @@ class _Sums:
     ) -> None:
         self._f, self._p = f, p
         vector_bytes = 4 * f.target.lanes
-        self._output = workspace + p.output + row * p.output_row + vector * vector_bytes
+        self._output = workspace + p.output + row * p.output_stride + vector * vector_bytes
         start = first_input.equals(0).choose(p.bias + vector * vector_bytes, self._output)
         self._sums = [Variable(f.load_floats(start + n * vector_bytes)) for n in range(vectors)]
 

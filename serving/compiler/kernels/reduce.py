@@ -12,9 +12,9 @@ from serving.compiler.values import DType
 
 class _Parameters(NamedTuple):
     source: Any
-    source_row: Any
+    source_stride: Any
     output: Any
-    output_row: Any
+    output_stride: Any
     outer: Any
     terms: Any
     inner: Any
@@ -44,10 +44,10 @@ def emit(
             f.loop(0, p.outer) as outer,
             f.loop(0, inner_bytes, target.lanes * dtype.itemsize) as column,
         ):
-            first = workspace + p.source + row * p.source_row + outer * p.terms * inner_bytes
+            first = workspace + p.source + row * p.source_stride + outer * p.terms * inner_bytes
             total = Variable(f.load(first + column, STORED[dtype], target.lanes))
             with f.loop(1, p.terms) as term:
                 vector = f.load(first + term * inner_bytes + column, STORED[dtype], target.lanes)
                 total.value = function(total.value, vector)
-            output = workspace + p.output + row * p.output_row + outer * inner_bytes
+            output = workspace + p.output + row * p.output_stride + outer * inner_bytes
             f.store(output + column, total.value)

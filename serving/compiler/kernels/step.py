@@ -30,7 +30,7 @@ class Layout:
     tables: list[Array] = field(default_factory=list)
 
     def place(self, slots: Any) -> tuple[Any, Any]:
-        """Return where some slots lie in a tile's first row, and the bytes to the next row."""
+        """Return where some slots lie in a tile's first row, and their stride in bytes."""
         buffers, elements = np.divmod(slots, SLOTS_PER_BUFFER)
         return self.offsets[buffers] + elements * self.item_bytes[buffers], self.row_bytes[buffers]
 

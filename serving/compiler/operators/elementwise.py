@@ -1,7 +1,7 @@
 """Operators that work element by element.
 
-A `function` gives the library a kernel for each of its signatures. Most are also the ONNX operator
-of their name. Others are used by an operator that first reads its attributes.
+A `function` gives the library a kernel for each of its signatures, which `apply` then uses. With
+`plain_operator` in its place, it is also the ONNX operator of its name, which has no attributes.
 """
 
 import functools
@@ -16,7 +16,7 @@ import onnx
 from embedding_backend.base.arrays import Array
 from serving.compiler.kernels import maths
 from serving.compiler.kernels.code import BIT, STORED, Expr
-from serving.compiler.operators.node import OPERATORS, Node, broadcast, operator
+from serving.compiler.operators.node import Node, broadcast, operator
 from serving.compiler.plan import Plan
 from serving.compiler.values import (
     BOOL,
@@ -40,7 +40,7 @@ NUMBERS = (FLOAT, DOUBLE, *INTEGERS)
 
 
 @dataclass(frozen=True)
-class Function:
+class ElementFunction:
     emit: Emit
     signatures: Signatures
     exact: bool  # whether it gives ONNX Runtime's very bits
@@ -48,7 +48,7 @@ class Function:
     scalar: bool  # whether processors have no vector instruction for it
 
 
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, ElementFunction] = {}
 # What exporters compute on shapes that hold the number of rows.
 _ON_SHAPES: dict[str, Callable[..., Any]] = {
     "Mul": np.multiply,
@@ -65,15 +65,25 @@ def function(
     jumps: bool = False,
     scalar: bool = False,
 ) -> Callable[[Emit], Emit]:
-    """Register a function of vectors. If its name has a capital, it is that operator too."""
+    """Register a function of vectors."""
 
     def register(emit: Emit) -> Emit:
-        FUNCTIONS[name] = Function(emit, signatures, exact, jumps, scalar)
-        if name[0].isupper():
-            OPERATORS.setdefault(name, lambda node: apply(node.plan, name, *node.inputs))
+        FUNCTIONS[name] = ElementFunction(emit, signatures, exact, jumps, scalar)
         return emit
 
     return register
+
+
+def plain_operator(name: str, signatures: Signatures, **traits: bool) -> Callable[[Emit], Emit]:
+    """Register a function of vectors, and the operator that applies it to a node's inputs."""
+
+    @operator(name)
+    def lower(node: Node) -> Value:
+        if node.attributes:
+            raise Unsupported(f"has the attribute {min(node.attributes)}")
+        return apply(node.plan, name, *node.inputs)
+
+    return function(name, signatures, **traits)
 
 
 def of(operands: int, dtypes: Sequence[DType], result: DType | None = None) -> Signatures:
@@ -89,7 +99,7 @@ def apply(plan: Plan, name: str, *operands: Value | float) -> Value:
         raise Unsupported(f"has values of type {', '.join(sorted({d.name for d in dtypes}))}")
     if not any(isinstance(value, PerRow) for value in values):
         if name not in _ON_SHAPES:
-            raise Unsupported("computes with the number of rows")
+            raise Unsupported("computes with the number of rows, or with constants alone")
         return np.asarray(
             _ON_SHAPES[name](*values), object if dtypes[-1] == own.signatures[dtypes] else BOOL
         )
@@ -98,46 +108,48 @@ def apply(plan: Plan, name: str, *operands: Value | float) -> Value:
     return plan.elementwise(name, broadcast(plan, values), own.signatures[dtypes], exact=own.exact)
 
 
-function("Identity", of(1, DTYPES))(lambda x: x)
-function("Add", of(2, NUMBERS))(lambda x, y: x + y)
-function("Sub", of(2, NUMBERS))(lambda x, y: x - y)
-function("Mul", of(2, NUMBERS))(lambda x, y: x * y)
-function("Neg", of(1, NUMBERS))(lambda x: -x)
-function("Abs", of(1, NUMBERS))(lambda x: x.intrinsic("fabs") if x.is_float else x.at_least(-x))
-function("Floor", of(1, FLOATS), jumps=True)(lambda x: x.intrinsic("floor"))
-function("Ceil", of(1, FLOATS), jumps=True)(lambda x: x.intrinsic("ceil"))
-function("Sqrt", of(1, FLOATS), exact=False)(lambda x: x.intrinsic("sqrt"))
-function("Reciprocal", of(1, FLOATS), exact=False)(lambda x: x.like(1) / x)
-function("Exp", of(1, FLOATS), exact=False)(maths.exp)
-function("Log", of(1, FLOATS), exact=False)(maths.log)
+function("copy", of(1, DTYPES))(lambda x: x)
+plain_operator("Add", of(2, NUMBERS))(lambda x, y: x + y)
+plain_operator("Sub", of(2, NUMBERS))(lambda x, y: x - y)
+plain_operator("Mul", of(2, NUMBERS))(lambda x, y: x * y)
+plain_operator("Neg", of(1, NUMBERS))(lambda x: -x)
+plain_operator("Abs", of(1, NUMBERS))(
+    lambda x: x.intrinsic("fabs") if x.is_float else x.at_least(-x)
+)
+plain_operator("Floor", of(1, FLOATS), jumps=True)(lambda x: x.intrinsic("floor"))
+plain_operator("Ceil", of(1, FLOATS), jumps=True)(lambda x: x.intrinsic("ceil"))
+plain_operator("Sqrt", of(1, FLOATS), exact=False)(lambda x: x.intrinsic("sqrt"))
+plain_operator("Reciprocal", of(1, FLOATS), exact=False)(lambda x: x.like(1) / x)
+plain_operator("Exp", of(1, FLOATS), exact=False)(maths.exp)
+plain_operator("Log", of(1, FLOATS), exact=False)(maths.log)
 
-function("Equal", of(2, DTYPES, BOOL), jumps=True)(lambda x, y: x.equals(y))
-function("Less", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x < y)
-function("LessOrEqual", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x <= y)
-function("Greater", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x > y)
-function("GreaterOrEqual", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x >= y)
-function("IsNaN", of(1, FLOATS, BOOL))(lambda x: ~x.equals(x))
-function("Not", of(1, BOOLS))(lambda x: ~x)
-function("And", of(2, BOOLS))(lambda x, y: x & y)
-function("Or", of(2, BOOLS))(lambda x, y: x | y)
-function("Where", {(BOOL, d, d): d for d in DTYPES})(lambda c, x, y: c.choose(x, y))
+plain_operator("Equal", of(2, DTYPES, BOOL), jumps=True)(lambda x, y: x.equals(y))
+plain_operator("Less", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x < y)
+plain_operator("LessOrEqual", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x <= y)
+plain_operator("Greater", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x > y)
+plain_operator("GreaterOrEqual", of(2, NUMBERS, BOOL), jumps=True)(lambda x, y: x >= y)
+plain_operator("IsNaN", of(1, FLOATS, BOOL))(lambda x: ~x.equals(x))
+plain_operator("Not", of(1, BOOLS))(lambda x: ~x)
+plain_operator("And", of(2, BOOLS))(lambda x, y: x & y)
+plain_operator("Or", of(2, BOOLS))(lambda x, y: x | y)
+plain_operator("Where", {(BOOL, d, d): d for d in DTYPES})(lambda c, x, y: c.choose(x, y))
 
 
-@function("Sigmoid", of(1, FLOATS), exact=False)
+@plain_operator("Sigmoid", of(1, FLOATS), exact=False)
 def _sigmoid(x: Expr) -> Expr:
     return x.like(1) / (maths.exp(-x) + 1)
 
 
-@function("Tanh", of(1, FLOATS), exact=False)
+@plain_operator("Tanh", of(1, FLOATS), exact=False)
 def _tanh(x: Expr) -> Expr:
     near_zero = x * maths.polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
     elsewhere = x.like(1) - x.like(2) / (maths.exp(x * 2) + 1)  # This would cancel near zero.
     return (x.intrinsic("fabs") < 0.25).choose(near_zero, elsewhere)
 
 
-@function("PRelu", of(2, FLOATS))
+@plain_operator("PRelu", of(2, FLOATS))
 def _parametric_relu(x: Expr, slope: Expr) -> Expr:
-    return (x > 0).choose(x, x * slope)
+    return (x < 0).choose(x * slope, x)
 
 
 @function("scale_and_shift", of(3, FLOATS), exact=False)
@@ -150,12 +162,17 @@ def _leaky_relu(node: Node) -> Value:
     return apply(node.plan, "PRelu", node.inputs[0], node.attributes.get("alpha", 0.01))
 
 
-@function("maximum", of(2, NUMBERS))
+# ONNX Runtime's results are wrong for some int64 values from 2^31 up. Being right here would make a
+# score depend on its executor.
+_LIMITED = (FLOAT, DOUBLE, INT32)
+
+
+@function("maximum", of(2, _LIMITED))
 def _maximum(x: Expr, y: Expr) -> Expr:
     return y.equals(y).choose(x.at_least(y), y)
 
 
-@function("minimum", of(2, NUMBERS))
+@function("minimum", of(2, _LIMITED))
 def _minimum(x: Expr, y: Expr) -> Expr:
     return y.equals(y).choose(x.at_most(y), y)
 
@@ -172,11 +189,8 @@ operator("Sum")(_of_all_inputs("Add"))
 @operator("Relu")
 def _relu(node: Node) -> Value:
     (value,) = node.inputs
-    if (
-        node.ends_layer
-        and isinstance(value, PerRow)
-        and (step := node.plan.linear_that_made(value))
-    ):
+    ends_layer = node.maker in ("Gemm", "MatMul") and node.is_only_reader
+    if ends_layer and isinstance(value, PerRow) and (step := node.plan.linear_that_made(value)):
         step.relu = True
         return value
     return apply(node.plan, "maximum", value, np.zeros((), dtype_of(value)))
@@ -196,17 +210,21 @@ def _clip(node: Node) -> Value:
     return value
 
 
+function("square", of(1, FLOATS))(lambda x: x * x)
+function("cube", of(1, FLOATS), exact=False)(lambda x: x * x * x)
+
+
 @operator("Pow")
 def _power(node: Node) -> Value:
     value, exponent = node.inputs[0], node.constant(1)
     if exponent.size == 1 and exponent.ndim <= value.ndim and exponent.item() in (1, 2, 3):
-        factors = [value] * int(exponent.item())
-        return functools.reduce(functools.partial(apply, node.plan, "Mul"), factors)
+        name = ("copy", "square", "cube")[int(exponent.item()) - 1]
+        return apply(node.plan, name, value)
     raise Unsupported("has an exponent other than 1, 2 or 3")
 
 
 function("divide_by_constant", of(2, FLOATS))(lambda x, y: x / y)
-# ONNX Runtime turns (1 / x) * y into y / x.
+# Any other division is not exact, since ONNX Runtime may rewrite (1 / x) * y as y / x.
 function("divide", of(2, FLOATS), exact=False)(lambda x, y: x / y)
 
 
@@ -275,4 +293,6 @@ def _cast(node: Node) -> Value:
         return value
     if dtype not in DTYPES:
         raise Unsupported(f"gives values of type {dtype}")
+    if dtype == INT32 and node.maker == "Cast":  # That changes the values that do not fit.
+        raise Unsupported("follows a Cast that ONNX Runtime may leave out")
     return apply(node.plan, f"to_{dtype}", value)

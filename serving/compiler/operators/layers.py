@@ -1,6 +1,7 @@
 """Operators that combine a row's elements: matrix products, reductions and normalisations."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -64,6 +65,48 @@ def _times_constant(plan: Plan, value: PerRow, weight: Array) -> Value:
     return product if weight.ndim == 2 else product.moved(product.slots[..., 0])
 
 
+@operator("Einsum")
+def _einsum(node: Node) -> Value:
+    """Compile a product of two tensors, in which each label is in the result or is summed over."""
+    equation = node.attributes["equation"].decode().replace(" ", "")
+    if not (found := re.fullmatch(r"(\w+),(\w+)->(\w+)", equation)):
+        raise Unsupported("is no product of two tensors with named axes")
+    *terms, result = found.groups()
+    pairs = zip(terms, node.inputs, strict=True)
+    (labels, left), (others, right) = sorted(pairs, key=lambda p: not isinstance(p[1], PerRow))
+    summed = [label for label in labels if label not in result]
+    repeats = any(len(set(term)) < len(term) for term in found.groups())
+    if repeats or not summed or set(summed) != set(others) - set(result):
+        raise Unsupported("is no product of two tensors with named axes")
+    batch = result[0]
+    if labels[0] != batch or others.find(batch) != (0 if isinstance(right, PerRow) else -1):
+        raise Unsupported("works along the batch's axis")
+    if isinstance(right, PerRow) and right.shape[0] != left.shape[0]:
+        raise Unsupported("broadcasts along the batch's axis")
+    if any(left.shape[labels.index(s)] != right.shape[others.index(s)] for s in summed):
+        raise Unsupported("broadcasts an axis that it sums over")
+
+    def arranged(value: Value, own: str, kept: Sequence[str]) -> Value:
+        """Give a value an axis for each of `kept`, and one last axis for all that is summed."""
+        order = [own.index(label) for label in (*kept, *summed) if label in own]
+        sizes = [value.shape[own.index(label)] if label in own else 1 for label in kept]
+        return move(value, lambda elements: elements.transpose(order).reshape(*sizes, -1))
+
+    plan, columns = node.plan, [label for label in others if label in result]
+    if isinstance(right, PerRow) or set(columns) & set(labels):
+        vectors = arranged(right, others, result)
+        vectors = vectors if isinstance(vectors, PerRow) else plan.constant(vectors)
+        return plan.dots(_floats(arranged(left, labels, result)), vectors)
+    rows = [label for label in labels if label in result]
+    weight = np.asarray(arranged(right, others, columns))
+    matrix = weight.reshape(-1, weight.shape[-1]).T
+    product = plan.linear(
+        _floats(arranged(left, labels, rows)), matrix, np.zeros(matrix.shape[1], FLOAT)
+    )
+    slots = product.slots.reshape(product.shape[:-1] + weight.shape[:-1])
+    return product.moved(slots.transpose([(rows + columns).index(label) for label in result]))
+
+
 def _swapped(value: Value) -> Value:
     return move(value, lambda elements: np.swapaxes(elements, -1, -2))
 
@@ -74,6 +117,8 @@ def _reduce(plan: Plan, function: str, value: Value, axes: Sequence[int]) -> Per
         raise Unsupported("has a constant first input")
     if value.dtype not in REDUCTIONS[function]:
         raise Unsupported(f"has values of type {value.dtype}")
+    if value.dtype != FLOAT and not plan.is_mask(value):  # It would round above 2^53.
+        raise Unsupported("sums integers, which ONNX Runtime does in floating point")
     own = sorted({axis_within_rows(value, axis) for axis in axes})
     kept = [1 if axis in own else size for axis, size in enumerate(value.shape)]
     together = np.moveaxis(value.slots, own, range(own[0], own[0] + len(own)))
@@ -140,7 +185,7 @@ def _softmax(node: Node) -> Value:
 @operator("BatchNormalization")
 def _batch_normalisation(node: Node) -> Value:
     value = _floats(node.inputs[0])
-    if node.attributes.get("training_mode") or value.ndim < 2:
+    if node.attributes.get("training_mode") or node.output_count > 1 or value.ndim < 2:
         raise Unsupported("works along the batch's axis")
     by_channel = (-1, *[1] * (value.ndim - 2))
     scale, bias, mean, variance = (node.constant(n).reshape(by_channel) for n in range(1, 5))

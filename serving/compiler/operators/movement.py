@@ -6,17 +6,19 @@ Each is the same NumPy operation on a constant's elements, or on the slots of a 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from embedding_backend.base.arrays import Array
 from serving.compiler.operators.node import Node, axis_within_rows, operator
-from serving.compiler.plan import MOST_ELEMENTS
+from serving.compiler.plan import check_size
 from serving.compiler.values import PerRow, Rows, Unsupported, Value
 
 _TO_THE_END = (1 << 31) - 1  # Exporters write this, or more, for an open end of a slice.
 _movement = functools.partial(operator, takes_constants=True)
+_on_any_axis = functools.partial(_movement, takes_any_batch_axis=True)
 
 
 def move(value: Value, how: Callable[[Array], Any]) -> Value:
@@ -35,7 +37,7 @@ def _constant(node: Node) -> Value:
     raise Unsupported(f"has a {kind}")
 
 
-@_movement("Identity")
+@_on_any_axis("Identity")
 def _identity(node: Node) -> Value:
     return node.inputs[0]
 
@@ -47,13 +49,18 @@ def _dropout(node: Node) -> Value:
     return node.inputs[0]
 
 
-@_movement("Shape")
+@_on_any_axis("Shape")
 def _shape(node: Node) -> Value:
-    (value,) = node.inputs
-    sizes = np.array(value.shape, object)
-    if isinstance(value, PerRow):
-        sizes[0] = Rows(sizes[0])
+    sizes = np.array(_sizes(node.inputs[0]), object)
     return sizes[node.attributes.get("start") : node.attributes.get("end")]
+
+
+def _sizes(value: Value) -> list[Any]:
+    """Return a value's shape in the whole batch."""
+    sizes: list[Any] = list(value.shape)
+    if isinstance(value, PerRow):
+        sizes[value.batch_axis] = Rows(sizes[value.batch_axis])
+    return sizes
 
 
 @_movement("ConstantOfShape")
@@ -77,8 +84,7 @@ def _expanded(node: Node, value: Value, sizes: list[Any]) -> Value:
     elif isinstance(first, Rows) and value.ndim == len(sizes) and value.shape[0] != 1:
         raise Unsupported("has a fixed number of rows")
     shape = np.broadcast_shapes(value.shape, tuple(_for_one_row(sizes)))
-    if math.prod(shape) > MOST_ELEMENTS:
-        raise Unsupported(f"has {math.prod(shape):,} values in a row")
+    check_size(shape)
     result = move(value, lambda elements: np.broadcast_to(elements, shape))
     is_new_batch = isinstance(first, Rows) and not isinstance(result, PerRow)
     return node.plan.constant(np.asarray(result)) if is_new_batch else result
@@ -91,25 +97,32 @@ def _for_one_row(sizes: Sequence[Any]) -> list[int]:
     return [size.factor if isinstance(size, Rows) else size for size in sizes]
 
 
-@_movement("Reshape")
+@_on_any_axis("Reshape")
 def _reshape(node: Node) -> Value:
     value, sizes = node.inputs[0], node.constant(1).tolist()
-    if isinstance(value, PerRow):
-        if not sizes or not (isinstance(sizes[0], Rows) or sizes[0] in (0, -1)):
-            raise Unsupported("moves the batch's axis, or has a fixed number of rows")
-        sizes = _for_one_row(sizes)
     if not node.attributes.get("allowzero"):
-        sizes = [value.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    return move(value, lambda elements: elements.reshape(sizes))
+        own = _sizes(value)
+        sizes = [own[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return _reshaped(value, sizes)
 
 
-@_movement("Flatten")
+@_on_any_axis("Flatten")
 def _flatten(node: Node) -> Value:
-    (value,) = node.inputs
-    leading = value.shape[: node.attributes.get("axis", 1)]
-    if not leading:
-        axis_within_rows(value, 0)
-    return move(value, lambda elements: elements.reshape(math.prod(leading), -1))
+    sizes, axis = _sizes(node.inputs[0]), node.attributes.get("axis", 1)
+    return _reshaped(node.inputs[0], [math.prod(sizes[:axis]), math.prod(sizes[axis:])])
+
+
+def _reshaped(value: Value, sizes: list[Any]) -> Value:
+    """Reshape a value. The elements before the batch's axis must stay before it."""
+    if not isinstance(value, PerRow):
+        return value.reshape(sizes)
+    with_rows = [axis for axis, size in enumerate(sizes) if isinstance(size, Rows)]
+    if len(axes := with_rows or [axis for axis, size in enumerate(sizes) if size == -1]) != 1:
+        raise Unsupported("has a fixed number of rows")
+    slots = value.slots.reshape([size.factor if isinstance(size, Rows) else size for size in sizes])
+    if math.prod(slots.shape[: axes[0]]) != math.prod(value.shape[: value.batch_axis]):
+        raise Unsupported("mixes rows")
+    return PerRow(slots, value.dtype, axes[0])
 
 
 @_movement("Squeeze")
@@ -130,13 +143,13 @@ def _unsqueeze(node: Node) -> Value:
     return move(value, lambda elements: np.expand_dims(elements, own))
 
 
-@_movement("Transpose")
+@_on_any_axis("Transpose")
 def _transpose(node: Node) -> Value:
     (value,) = node.inputs
-    order = node.attributes.get("perm", range(value.ndim)[::-1])
-    if isinstance(value, PerRow) and order[0] != 0:
-        raise Unsupported("moves the batch's axis")
-    return move(value, lambda elements: elements.transpose(order))
+    order = list(node.attributes.get("perm", range(value.ndim)[::-1]))
+    if not isinstance(value, PerRow):
+        return value.transpose(order)
+    return PerRow(value.slots.transpose(order), value.dtype, order.index(value.batch_axis))
 
 
 @_movement("Tile")
@@ -190,11 +203,14 @@ def _concat(node: Node) -> Value:
     return per_row[0].moved(np.concatenate([part.slots for part in per_row], axis))
 
 
-@_movement("Gather")
+@_on_any_axis("Gather")
 def _gather(node: Node) -> Value:
     value, indices = node.inputs[0], node.constant(1)
     axis = axis_within_rows(value, node.attributes.get("axis", 0))
-    return move(value, lambda elements: elements.take(indices, axis))
+    result = move(value, lambda elements: elements.take(indices, axis))
+    if isinstance(result, PerRow) and axis < result.batch_axis:
+        return replace(result, batch_axis=result.batch_axis + indices.ndim - 1)
+    return result
 
 
 @operator("GatherElements")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from serving.compiler.plan import Plan
+from serving.compiler.plan import Plan, check_size
 from serving.compiler.values import PerRow, Unsupported, Value
 
 
@@ -19,8 +19,8 @@ class Node:
     attributes: dict[str, Any]
     opset: int
     output_count: int
-    # Whether its first input came straight from a matrix product, and has no other reader.
-    ends_layer: bool
+    maker: str  # the operator whose output is its first input, or "" if there is none
+    is_only_reader: bool  # of its first input
 
     @property
     def inputs(self) -> list[Value]:
@@ -41,22 +41,28 @@ class Node:
         return self.attributes.get(attribute) if value is None else value.reshape(-1).tolist()
 
 
-Operator = Callable[[Node], Value | list[Value]]
+Lower = Callable[[Node], Value | list[Value]]
+
+
+@dataclass(frozen=True)
+class Operator:
+    lower: Lower
+    takes_constants: bool  # If not, ONNX Runtime computes a node whose inputs are all constant.
+    takes_any_batch_axis: bool
+
+
 OPERATORS: dict[str, Operator] = {}
-TAKE_CONSTANTS: set[str] = set()
 
 
-def operator(name: str, *, takes_constants: bool = False) -> Callable[[Operator], Operator]:
-    """Register the function that compiles an ONNX operator. It may raise `Unsupported`.
+def operator(
+    name: str, *, takes_constants: bool = False, takes_any_batch_axis: bool = False
+) -> Callable[[Lower], Lower]:
+    """Register the function that compiles an ONNX operator. It may raise `Unsupported`."""
 
-    ONNX Runtime computes a node whose inputs are all constants, unless its operator takes those.
-    """
-
-    def register(function: Operator) -> Operator:
-        OPERATORS[name] = function
-        if takes_constants:
-            TAKE_CONSTANTS.add(name)
-        return function
+    def register(lower: Lower) -> Lower:
+        assert name not in OPERATORS
+        OPERATORS[name] = Operator(lower, takes_constants, takes_any_batch_axis)
+        return lower
 
     return register
 
@@ -64,7 +70,7 @@ def operator(name: str, *, takes_constants: bool = False) -> Callable[[Operator]
 def axis_within_rows(value: Value, axis: int, rank: int | None = None) -> int:
     """Return an axis counted from the front, and refuse that of the batch."""
     axis = range(value.ndim if rank is None else rank)[axis]
-    if axis == 0 and isinstance(value, PerRow):
+    if isinstance(value, PerRow) and axis == value.batch_axis:
         raise Unsupported("works along the batch's axis")
     return axis
 
@@ -81,6 +87,7 @@ def broadcast(plan: Plan, values: Sequence[Value]) -> list[PerRow]:
         if not lines_up:
             raise Unsupported("broadcasts along the batch's axis")
     shape = np.broadcast_shapes(*(value.shape for value in values))
+    check_size(shape)
     return [
         value.moved(np.broadcast_to(value.slots, shape))
         if isinstance(value, PerRow)

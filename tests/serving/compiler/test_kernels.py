@@ -47,20 +47,16 @@ def test_functions_are_accurate_over_every_magnitude(target, kind, exact):
     )
 
 
-@every_target
-@pytest.mark.parametrize(("kind", "exact"), [("Max", np.maximum), ("Min", np.minimum)])
-def test_limits_compare_all_64_bits(target, kind, exact):
-    ids, limit = (
-        np.array([[-(2**63), -1, 5, 2**31, 2**32 - 1, 2**32 + 5, 2**63 - 1]]),
-        np.array(1000),
-    )
-    outputs = one_node(kind, ids, limit, target=target).run({"x": ids})
-    np.testing.assert_array_equal(outputs["y"], exact(ids, limit))
+def test_a_bias_of_minus_zero_gives_the_same_sign_both_ways():
+    x = np.concatenate([normal(9, 70), np.zeros((1, 70), np.float32)])
+    program = one_node("Gemm", x, np.ones((70, 256), np.float32), np.full(256, -0.0, np.float32))
+    for rows in (x, x[-1:]):
+        assert not np.signbit(program.run({"x": rows})["y"][-1]).any()
 
 
 @every_target
 @pytest.mark.parametrize(("inputs", "columns"), [(1, 129), (64, 128), (65, 200), (2100, 300)])
-def test_a_linear_layer_gives_the_same_bits_the_dense_way_and_the_sparse_way(
+def test_a_linear_layer_gives_the_same_bits_the_full_way_and_the_sparse_way(
     target, inputs, columns
 ):
     weight, full = normal(inputs, columns), normal(40, inputs)
@@ -69,10 +65,10 @@ def test_a_linear_layer_gives_the_same_bits_the_dense_way_and_the_sparse_way(
     program = one_node("MatMul", full, weight, target=target)
     # A tile's first rows choose its way.
     the_sparse_way = program.run({"x": np.concatenate([sparse, full])})["y"]
-    the_dense_way = program.run({"x": np.concatenate([full, sparse])})["y"]
-    np.testing.assert_array_equal(the_sparse_way, np.roll(the_dense_way, 40, axis=0))
+    the_full_way = program.run({"x": np.concatenate([full, sparse])})["y"]
+    np.testing.assert_array_equal(the_sparse_way, np.roll(the_full_way, 40, axis=0))
     expected = np.concatenate([full, sparse]).astype(np.float64) @ weight
-    np.testing.assert_allclose(the_dense_way, expected, atol=1e-5 * inputs**0.5)
+    np.testing.assert_allclose(the_full_way, expected, atol=1e-5 * inputs**0.5)
 
 
 def test_only_the_products_that_are_read_are_computed():

@@ -35,7 +35,7 @@ def test_a_random_graph_gives_the_outputs_of_onnx_runtime(seed):
 
 def test_the_random_graphs_have_every_operator():
     used = {node.op_type for seed in range(GRAPHS) for node in RandomGraph(seed).builder.nodes}
-    assert used == OPERATORS.keys()
+    assert used == {*OPERATORS, "If"}
 
 
 def test_the_manual_lists_every_operator():

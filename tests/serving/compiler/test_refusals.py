@@ -31,14 +31,33 @@ REFUSED = {
     "Slice .* runs backwards": lambda op: op("Slice", "x", *map(sizes, (-1, -9, 1, -1))),
     "Gather .* works along": lambda op: op("Gather", "x", sizes(0)),
     "Gather .* input 1 that is not constant": lambda op: op("Gather", WEIGHT, "ids"),
-    "Gather .* does not work row by row": lambda op: op("Gather", "x", sizes(4), axis=1),
+    "Gather .* fails on one row": lambda op: op("Gather", "x", sizes(4), axis=1),
     "Tile .* works along": lambda op: op("Tile", "x", sizes(2, 1)),
-    "Flatten .* works along": lambda op: op("Flatten", "x", axis=0),
+    "Neg .* does not start with the rows": lambda op: op("Neg", op("Transpose", "x")),
     "Unsqueeze .* works along": lambda op: op("Unsqueeze", "x", sizes(0)),
     "Squeeze .* names no axes": lambda op: op("Squeeze", "x"),
-    "Transpose .* moves the batch's axis": lambda op: op("Transpose", "x"),
-    "Reshape .* moves the batch's axis": lambda op: op("Reshape", "x", sizes(1, -1)),
-    "Reshape .* does not work row by row": lambda op: op("Reshape", "x", sizes(-1, 8)),
+    "output .* does not start with the rows": lambda op: op("Transpose", "x"),
+    "Reshape .* mixes rows": lambda op: op("Reshape", "x", sizes(4, -1)),
+    "Flatten .* mixes rows": lambda op: op("Flatten", op("Transpose", "x"), axis=0),
+    "Reshape .* fixed number of rows": lambda op: op("Reshape", "x", sizes(3, 4)),
+    "Einsum .* works along": lambda op: op("Einsum", "x", "x", equation="bi,bj->ij"),
+    "Einsum .* is no product": lambda op: op("Einsum", "x", WEIGHT, equation="bi,ii->b"),
+    "ReduceSum .* sums integers": lambda op: op(
+        "ReduceSum", op("Unsqueeze", "ids", sizes(1)), sizes(1)
+    ),
+    "Clip .* type int64": lambda op: op("Clip", "ids", np.array(0), np.array(999)),
+    "Max .* type int64": lambda op: op("Max", "ids", np.array(0)),
+    "Cast .* follows a Cast": lambda op: op(
+        "Cast", op("Cast", "x", to=TensorProto.INT64), to=TensorProto.INT32
+    ),
+    "Ceil .* last bits": lambda op: op("Ceil", op("Pow", "x", np.array(3, np.float32))),
+    "DequantizeLinear .* not among": lambda op: op(
+        "MatMul", "x", op("DequantizeLinear", WEIGHT.astype(np.int8), ONE)
+    ),
+    "Add .* 4,000,000 values": lambda op: op(
+        "Add", op("Unsqueeze", "x", sizes(2)), np.ones(10**6, np.float32)
+    ),
+    "Reshape .* fails on one row": lambda op: op("Reshape", "x", sizes(-1, 8)),
     "Expand .* broadcasts along": lambda op: op("Expand", "x", sizes(2, 1, 1)),
     "Add .* broadcasts along": lambda op: op("Add", "ids", op("Unsqueeze", "ids", sizes(1))),
     "Mul .* broadcasts along": lambda op: op("Mul", "x", np.ones((3, 4), np.float32)),
@@ -49,7 +68,7 @@ REFUSED = {
     "Add .* number of rows": lambda op: op("Add", "ids", rows(op)),
     "Cast .* number of rows": lambda op: op("Cast", rows(op), to=TensorProto.FLOAT),
     "Equal .* number of rows": lambda op: op("Equal", rows(op), sizes(1)),
-    "Min .* number of rows": lambda op: op("Min", rows(op), sizes(100)),
+    "Less .* number of rows": lambda op: op("Less", rows(op), sizes(100)),
     "Mod .* not positive": lambda op: op("Mod", "ids", sizes(0)),
     "Div .* not constant": lambda op: op("Div", "ids", "ids"),
     "Floor .* last bits": lambda op: op("Floor", op("Add", op("Log", "x"), ONE)),
@@ -60,7 +79,7 @@ REFUSED = {
     ),
     "RandomNormal .* not among": lambda op: op("Add", "x", op("RandomNormal", shape=[4])),
     "Erf .* not among": lambda op: op("Erf", "x"),
-    "output .* no values for each row": lambda op: op("Shape", "x"),
+    "output .* not start with": lambda op: op("Shape", "x"),
 }
 
 

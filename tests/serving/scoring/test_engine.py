@@ -137,5 +137,5 @@ def test_any_other_executor_must_match_the_reference(model, monkeypatch, dense_f
             return super().run(rows, inputs, vectors) + np.float32(1e-3)
 
     monkeypatch.setattr("serving.scoring.engine.open_executor", lambda graph, *_: Biased(graph, 1))
-    with pytest.raises(DeviceError, match="Biased failed the check at load"):
+    with pytest.raises(DeviceError, match="dense executor failed the check at load"):
         Engine.load(model[1], dense_fp16=dense_fp16)

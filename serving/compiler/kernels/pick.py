@@ -16,17 +16,17 @@ _AT_ONCE = 4
 
 class _Parameters(NamedTuple):
     output: Any
-    output_row: Any
-    source_row: Any
+    output_stride: Any
+    source_stride: Any
     offsets: Any  # int32, for each element
     size: Any
 
 
 @dataclass(frozen=True)
-class Gather:
+class Pick:
     source: Int64s  # slots
     output: int
-    kernel = "gather"
+    kernel = "pick"
 
     def parameters(self, layout: Layout) -> Sequence[int]:
         offsets, row_bytes = layout.place(self.source)
@@ -35,12 +35,12 @@ class Gather:
 
 
 def emit(module: Any, target: Target) -> None:
-    with new_kernel(module, target, Gather.kernel) as f:
+    with new_kernel(module, target, Pick.kernel) as f:
         address, workspace, rows = f.arguments
         p = f.load_fields(address, _Parameters)
         with f.loop(0, rows) as row, f.loop(0, p.size * 4, 4 * _AT_ONCE) as start:
-            source = workspace + row * p.source_row
-            output = workspace + p.output + row * p.output_row
+            source = workspace + row * p.source_stride
+            output = workspace + p.output + row * p.output_stride
             for at in (start + 4 * number for number in range(_AT_ONCE)):
                 offset = f.load(p.offsets + at, I32).convert("sext", I64)
                 f.store(output + at, f.load(source + offset, F32))
