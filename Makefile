@@ -3,6 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Development pins one torch; the package itself accepts a range.
 TORCH := torch==2.13.0
+# Packages are installed without bytecode. Unless it is kept, every process that a test starts
+# spends seconds compiling torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint bench bench-store gpu-check cluster-check install-check locks
 
