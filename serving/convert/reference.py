@@ -33,6 +33,8 @@ def torch_model(
     bottom = [pair(layer) for layer in weights.bottom]
     top = [pair(layer) for layer in weights.top]
     cross = [(tensor(layer.down), pair(layer.up)) for layer in weights.cross]
+    # torch.compile cannot trace a function that reads NumPy's arrays, as these properties do.
+    has_products, width, diagonal = weights.has_products, weights.width, weights.first_diagonal
 
     def forward(dense: Tensor, embeddings: Tensor) -> Tensor:
         dense = transformed(dense.to(dtype), transform)
@@ -41,10 +43,10 @@ def torch_model(
         x = joined = torch.cat([dense, embeddings.to(dtype)], dim=1)
         for down, up in cross:
             x = joined * linear(linear(x, down), *up) + x
-        if weights.has_products:
-            count = int(joined.shape[1]) // weights.width
-            vectors = joined.reshape(-1, count, weights.width)
-            row, column = map(torch.from_numpy, np.triu_indices(count, weights.first_diagonal))
+        if has_products:
+            count = int(joined.shape[1]) // width
+            vectors = joined.reshape(-1, count, width)
+            row, column = map(torch.from_numpy, np.triu_indices(count, diagonal))
             x = torch.cat([dense, (vectors @ vectors.transpose(1, 2))[:, row, column]], dim=1)
         for layer in top[:-1]:
             x = linear(x, *layer).relu()
