@@ -18,11 +18,9 @@ from loadtests.bench.peers import publish_peers
 from loadtests.bench.rounds import Seconds, interleave, print_markdown, processor, rate, ratio
 from loadtests.bench.triton_load import Burst, ClosedLoopClient, served
 from loadtests.bench.workloads import MODELS, SHARED_FEATURES, TABLES, BenchModel
-from serving.convert.graph import Builder, matrix
 from serving.protocol import packed
 from serving.protocol.metrics_page import Scraper
 from serving.protocol.settings import Settings
-from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
 
 CLIENTS, ROUNDS, BURST_SECONDS = 4, 9, 0.4
 LABELS = {
@@ -81,23 +79,6 @@ def throughput(channel: grpc.Channel, model: BenchModel) -> Iterator[Sequence[ob
             *(rate(rows, seconds[name]) for name in LABELS),
             *(ratio(seconds[ours], seconds[peer]) for ours, peer in pairs),
         )
-
-
-def arithmetic_limit(model: BenchModel) -> str:
-    """Give the rows a second if the layers alone ran at this core's best float32 rate."""
-    weights = model.weights()
-    side = 768  # of the square matrices whose product measures that rate
-    layers = [*weights.bottom, *weights.top, *(cross.up for cross in weights.cross)]
-    products = sum(x.weight.size for x in layers) + sum(cross.down.size for cross in weights.cross)
-    square = Builder()
-    product = square.op("MatMul", "x", np.ones((side, side), np.float32))
-    square.op("Gather", product, np.array([0]), axis=1, output=packed.SCORE)
-    session = open_session(square.model([matrix("x", side)]).SerializeToString(), 1, [CPU_PROVIDER])
-    feed = {"x": np.random.default_rng(0).random((side, side), np.float32)}
-    best = side**3 / interleave({"": lambda _: session.run(None, feed)}, 1, 30)[""].min()
-    return (
-        f"{2 * best / 1e9:.0f} GFLOP/s allow at most {best / products / 1e3:.1f} k rows/s in fp32"
-    )
 
 
 def one_row(channel: grpc.Channel, model: BenchModel) -> Iterator[Sequence[object]]:
@@ -203,7 +184,7 @@ def main() -> None:
             if name == "Kaggle":
                 model.publish(repository, "shared", shared=True)
             with served(repository, unlimited_queue=name != "Kaggle") as (settings, channel):
-                print(f"\n{name}: {TABLES} tables x {model.rows:,}; {arithmetic_limit(model)}.")
+                print(f"\n{name}: {TABLES} tables x {model.rows:,}.")
                 ratios = ("vs TorchRec", "vs one graph", "int8 vs TorchRec")
                 print_markdown(("rows", *LABELS.values(), *ratios), throughput(channel, model))
                 if name != "Kaggle":

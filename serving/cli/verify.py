@@ -66,7 +66,7 @@ def verify(
             task = bar.add_task(f"Reading {folder}", total=None)
             size = check_files(folder, partial(_show, bar, task))
             count = check_deltas(folder)
-        deltas = f", and {count:,} deltas" if count else ""
+        deltas = f", and {count:,} delta{'s' * (count > 1)}" if count else ""
         out.print(f"{folder}: every file matches its checksum ({decimal(size)}{deltas}).")
     if log is not None:
         tolerance = TOLERANCE if tolerance is None else tolerance

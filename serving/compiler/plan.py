@@ -17,6 +17,7 @@ from serving.compiler.targets import Target
 from serving.compiler.values import BOOL, DTYPES, FLOAT, DType, PerRow, Unsupported, Value
 
 MOST_ELEMENTS = 1 << 20  # in one row of a tensor, since each has a slot while it is compiled
+_MOST_ELEMENTS_IN_ALL = 1 << 24  # This keeps offsets within a workspace to 31 bits.
 _SHORTEST_RUNS = 4  # If runs are shorter than this on average, picking elements is quicker.
 _NOT_COMPUTED = -1
 _KEEP_MASKS = ("copy", "to_int32", "to_int64")
@@ -66,6 +67,7 @@ class Plan:
         self.inputs: dict[str, PerRow] = {}
         self.outputs: dict[str, PerRow] = {}
         self._products: dict[int, _Products] = {}  # by buffer
+        self._elements = 0
 
     @property
     def linears(self) -> list[Linear]:
@@ -177,6 +179,7 @@ class Plan:
             products, own = self._products[number], slots // SLOTS_PER_BUFFER == number
             wanted = slots[own] % SLOTS_PER_BUFFER
             missing = wanted[products.slots[wanted] == _NOT_COMPUTED]
+            missing = missing[np.sort(np.unique(missing, return_index=True)[1])]  # each one once
             # A step takes its left vectors from one buffer, and its right ones from one.
             sides = np.stack([products.left[missing], products.right[missing]]) // SLOTS_PER_BUFFER
             kinds = sides[0] * len(self.buffers) + sides[1]
@@ -236,6 +239,9 @@ class Plan:
         size = check_size(shape)
         if dtype not in DTYPES:
             raise Unsupported(f"has values of type {dtype}")
+        self._elements += size
+        if self._elements > _MOST_ELEMENTS_IN_ALL:
+            raise Unsupported(f"brings a row's values to over {_MOST_ELEMENTS_IN_ALL:,}")
         first_slot = len(self.buffers) * SLOTS_PER_BUFFER
         self.buffers.append(Buffer(dtype, size, exact, len(self.steps), len(self.steps)))
         return PerRow(first_slot + np.arange(size).reshape(shape), dtype)

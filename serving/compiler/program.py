@@ -100,9 +100,8 @@ class Program:
     def _new_workspace(self) -> tuple[Array, int]:
         memory = aligned_zeros(self._workspace_bytes, np.uint8)
         for number, elements in self._constants:
-            memory[self._layout.offsets[number] :][: elements.nbytes] = np.frombuffer(
-                elements.tobytes(), np.uint8
-            )
+            start = self._layout.offsets[number]
+            memory[start : start + elements.nbytes].view(elements.dtype)[:] = elements
         return memory, memory.ctypes.data
 
     def _link(self, plan: Plan, address_of: Callable[[str], int]) -> int:

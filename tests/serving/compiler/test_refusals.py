@@ -1,5 +1,7 @@
 """A graph that a program could get wrong is not compiled, and the reason names its node."""
 
+import functools
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -53,6 +55,9 @@ REFUSED = {
     "Ceil .* last bits": lambda op: op("Ceil", op("Pow", "x", np.array(3, np.float32))),
     "DequantizeLinear .* not among": lambda op: op(
         "MatMul", "x", op("DequantizeLinear", WEIGHT.astype(np.int8), ONE)
+    ),
+    "Neg .* values to over": lambda op: functools.reduce(
+        lambda x, _: op("Neg", x), range(20), op("Tile", "x", sizes(1, 2**18))
     ),
     "Add .* 4,000,000 values": lambda op: op(
         "Add", op("Unsqueeze", "x", sizes(2)), np.ones(10**6, np.float32)
