@@ -99,12 +99,18 @@ class _Lowering:
         if isinstance(condition := self.values[node.input[0]], PerRow):
             raise Unsupported("has a condition that is not constant")
         body = _attributes(node)["then_branch" if condition else "else_branch"]
+        own = [*(t.name for t in body.initializer), *(o for n in body.node for o in n.output)]
+        if not self.values.keys().isdisjoint(own):
+            raise Unsupported("has a branch that reuses a value's name")
         self.add_constants(body)
         try:
             self.add_nodes(body.node)
         except Unsupported as cause:
             raise Unsupported(f"has a branch, and {cause}") from None
-        return [self.values[value.name] for value in body.output]
+        results = [self.values[value.name] for value in body.output]
+        for name in own:  # Another branch may have the same names.
+            self.values.pop(name, None)
+        return results
 
     def _results(self, node: onnx.NodeProto) -> list[Value]:
         given = [self.values[name] if name else None for name in node.input]

@@ -34,6 +34,7 @@ class Buffer:
     last: int
     constant: Array | None = None  # its elements, if they are the same in every row
     is_mask: bool = False  # whether it holds bools that have been cast to integers
+    is_converted: bool = False  # whether its numbers come from a cast to or from floats
 
 
 @dataclass
@@ -111,6 +112,9 @@ class Plan:
         buffers = self._buffers_of(value.slots)
         return value.dtype == BOOL or all(self.buffers[number].is_mask for number in buffers)
 
+    def is_converted(self, value: PerRow) -> bool:
+        return any(self.buffers[number].is_converted for number in self._buffers_of(value.slots))
+
     def elementwise(
         self, function: str, operands: Sequence[PerRow], dtype: DType, *, exact: bool
     ) -> PerRow:
@@ -120,6 +124,11 @@ class Plan:
         exact = exact and all(map(self.is_exact, operands))
         output = self._new(dtype, operands[0].shape, exact=exact)
         self.buffers[-1].is_mask = all(map(self.is_mask, operands)) and function in _KEEP_MASKS
+        is_cast = function.startswith("to_") and operands[0].dtype != BOOL
+        self.buffers[-1].is_converted = dtype != BOOL and (
+            (is_cast and "f" in (dtype.kind, operands[0].dtype.kind))
+            or any(map(self.is_converted, operands))
+        )
         kernel = kernel_name(function, [operand.dtype for operand in operands])
         self._add(Elementwise(kernel, slots, _first(output)), slots)
         return output
@@ -201,6 +210,7 @@ class Plan:
         if not is_scattered or value.dtype != FLOAT or len(self._buffers_of(slots)) > 1:
             return value
         output = self._new(FLOAT, value.shape, exact=self.is_exact(value))
+        self.buffers[-1].is_converted = self.is_converted(value)
         self._add(Pick(slots, _first(output)), slots)
         return output
 

@@ -9,12 +9,29 @@ from functools import cache
 
 def run_together(parts: Sequence[Callable[[], bool]], threads: int) -> list[bool]:
     """Run the first part in this thread, and then any other that no helper has started by then."""
-    offered: dict[int, Future[bool]] = {}
-    with contextlib.suppress(RuntimeError):  # Helpers take no work once the main thread has ended.
-        for number in range(1, len(parts)):
-            offered[number] = _helpers(threads - 1).submit(parts[number])
-    own = [part() for n, part in enumerate(parts) if n not in offered or offered[n].cancel()]
-    return own + [future.result() for future in offered.values() if not future.cancelled()]
+    offers = [_offer(part, threads) for part in parts[1:]]
+    results = [parts[0]()]
+    results += [part() for part, offer in zip(parts[1:], offers, strict=True) if offer.cancel()]
+    return results + [offer.result() for offer in offers if not offer.cancelled()]
+
+
+def _offer(part: Callable[[], bool], threads: int) -> Future[bool]:
+    """Queue a part for the helpers, which start it only if its future has not been cancelled.
+
+    The future is our own, since a pool that cannot start a thread raises and yet keeps the work.
+    """
+    future: Future[bool] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(part())
+            except Exception as error:
+                future.set_exception(error)
+
+    with contextlib.suppress(RuntimeError):  # It also takes no work once the main thread has ended.
+        _helpers(threads - 1).submit(run)
+    return future
 
 
 @cache

@@ -293,6 +293,7 @@ def _cast(node: Node) -> Value:
         return value
     if dtype not in DTYPES:
         raise Unsupported(f"gives values of type {dtype}")
-    if dtype == INT32 and node.maker == "Cast":  # That changes the values that do not fit.
+    # ONNX Runtime merges casts, even across nodes that do nothing. Values that do not fit differ.
+    if dtype == INT32 and isinstance(value, PerRow) and node.plan.is_converted(value):
         raise Unsupported("follows a Cast that ONNX Runtime may leave out")
     return apply(node.plan, f"to_{dtype}", value)

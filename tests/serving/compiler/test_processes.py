@@ -3,11 +3,12 @@
 import gc
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
-from serving.compiler import library
+from serving.compiler import library, threads
 from serving.compiler.targets import AVX2
 from serving.convert.graph import Builder
 from tests.support.compiled import compiled, model_of
@@ -42,6 +43,19 @@ def test_a_program_with_threads_scores_in_a_child_and_after_the_main_thread():
     command = [sys.executable, "-c", FORKS_AND_OUTLIVES_THE_MAIN_THREAD]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.stdout.splitlines() == ["first 512.0", "child 512.0", "last 512.0"], done.stderr
+
+
+def test_no_part_runs_twice_if_a_thread_cannot_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    ran = []
+    parts = [lambda number=number: ran.append(number) is None for number in range(3)]
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert threads.run_together(parts, 99) == [True] * 3
+    threads._helpers(98).submit(int).result()  # A thread now starts, and empties the queue first.
+    assert ran == [0, 1, 2]
 
 
 def test_a_program_keeps_its_library_alive():

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, parser
 
 from serving.compiler.lowering import lower
 from serving.compiler.program import Program, ShapeMismatch
@@ -50,7 +50,7 @@ REFUSED = {
     "Clip .* type int64": lambda op: op("Clip", "ids", np.array(0), np.array(999)),
     "Max .* type int64": lambda op: op("Max", "ids", np.array(0)),
     "Cast .* follows a Cast": lambda op: op(
-        "Cast", op("Cast", "x", to=TensorProto.INT64), to=TensorProto.INT32
+        "Cast", op("Add", op("Cast", "x", to=TensorProto.INT64), sizes(0)), to=TensorProto.INT32
     ),
     "Ceil .* last bits": lambda op: op("Ceil", op("Pow", "x", np.array(3, np.float32))),
     "DequantizeLinear .* not among": lambda op: op(
@@ -126,3 +126,18 @@ def test_an_old_opset_keeps_its_own_meanings():
     ]
     model = model_of(graph, inputs, outputs, opset=9)
     assert_same_outputs(compiled(model).run(inputs), reference(model, inputs))
+
+
+def test_a_branch_may_not_hide_an_outer_value():
+    model = parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[rows, 4] x) => (float[rows, 4] y) <float w = {1}, bool yes = {1}> {
+            chosen = If(yes) <
+                then_branch = a () => (float[rows, 4] p) <float w = {10}> { p = Mul(x, w) },
+                else_branch = b () => (float[rows, 4] q) { q = Neg(x) }
+            >
+            y = Add(chosen, w)
+        }
+    """)
+    with pytest.raises(Unsupported, match="its If has a branch that reuses a value's name"):
+        compiled(model)
