@@ -13,8 +13,9 @@ demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
 
 # More workers than two cores can run at once, since tests of servers spend much time waiting.
+# Files keep their order, so that the slow ones in e2e/ do not come last and leave a core idle.
 test: lint
-	$(BIN)/pytest -n 4 --dist loadfile
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 test-quick: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not server'
