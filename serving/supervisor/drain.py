@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _REPLY_SECONDS = 0.3  # from the end of a batch until its replies are in their sockets
+_FULL_SOCKET_BYTES = 16 << 10  # With so many unsent, Triton may be holding more of a reply.
 _QUEUED = "nv_inference_pending_request_count"
 _ANSWERED = ("nv_inference_request_success", "nv_inference_request_failure")
 
@@ -56,7 +57,7 @@ class Drain:
             with contextlib.suppress(Error):  # Triton has ended, or the time is up.
                 self._wait_for_queues()
             self._wait_for_running_batches()
-            time.sleep(_REPLY_SECONDS)
+            self._wait_for_large_replies()
             self._wait_for_sockets()
             self._wait_until(self._have_backends_saved)
         except TimeoutError:
@@ -87,12 +88,29 @@ class Drain:
         now = time.monotonic()
         self._wait_until(lambda: all(b.finished_until > now for b in self._sound_backends()))
 
+    def _wait_for_large_replies(self) -> None:
+        """Wait until the last batches' replies are wholly in their sockets.
+
+        A socket can be empty for a moment before Triton refills it, so a full one must stay low.
+        """
+        written_by = time.monotonic() + _REPLY_SECONDS
+        low_until: dict[tuple[str, str], float] = {}
+
+        def are_written() -> bool:
+            now = time.monotonic()
+            for ends, size in ports.unsent_bytes(self._request_ports).items():
+                if size >= _FULL_SOCKET_BYTES and (now < written_by or ends in low_until):
+                    low_until[ends] = now + _REPLY_SECONDS
+            return now >= max([written_by, *low_until.values()])
+
+        self._wait_until(are_written)
+
     def _wait_for_sockets(self) -> None:
         """Wait for callers that are slow to read. Each need only catch up once."""
-        behind = ports.connections_with_unsent_data(self._request_ports)
+        behind = set(ports.unsent_bytes(self._request_ports))
 
         def have_caught_up() -> bool:
-            behind.intersection_update(ports.connections_with_unsent_data(self._request_ports))
+            behind.intersection_update(ports.unsent_bytes(self._request_ports))
             return not behind
 
         self._wait_until(have_caught_up)

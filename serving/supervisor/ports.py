@@ -126,15 +126,15 @@ def triton_is_ready(settings: Settings, private_metrics_port: int) -> bool:
             return False
 
 
-def connections_with_unsent_data(local_ports: Collection[int]) -> set[tuple[str, str]]:
-    """Return both ends of each connection to some ports whose caller has not yet taken it all."""
-    found = set()
+def unsent_bytes(local_ports: Collection[int]) -> dict[tuple[str, str], int]:
+    """Return the bytes that callers of some ports have yet to take, by their connections' ends."""
+    found = {}
     for table in filter(Path.exists, _TCP_TABLES):
         for line in table.read_text().splitlines()[1:]:
             _, local, remote, state, queues, *_ = line.split()
             port, unsent = int(local.rpartition(":")[2], 16), int(queues.partition(":")[0], 16)
             if state == _ESTABLISHED and port in local_ports and unsent:
-                found.add((local, remote))
+                found[local, remote] = unsent
     return found
 
 

@@ -107,5 +107,9 @@ def test_a_caller_that_is_slow_to_read_gets_its_whole_reply(tmp_path):
             reply = connection.getresponse()
             server.process.terminate()
             time.sleep(2)
+            # While Triton is held up, as on a busy machine, the caller empties its socket.
+            triton = server.backends()[0].parent()
+            triton.suspend()
+            threading.Timer(0.12, triton.resume).start()
             assert len(reply.read()) > 16 * ids.size
         assert ended_in_time(server)
