@@ -16,14 +16,15 @@ class Target:
     level: str  # as LLVM names it
     lanes: int  # float32 values in a vector
     panel_vectors: int  # the width of a panel of weights; with six rows, it fills the registers
+    row_cost_percent: int  # of a multiplication in a layer that goes by row, against one by block
 
     @property
     def panel_columns(self) -> int:
         return self.lanes * self.panel_vectors
 
 
-AVX2 = Target("AVX2", "x86-64-v3", lanes=8, panel_vectors=2)
-AVX512 = Target("AVX-512", "x86-64-v4", lanes=16, panel_vectors=4)
+AVX2 = Target("AVX2", "x86-64-v3", lanes=8, panel_vectors=2, row_cost_percent=135)
+AVX512 = Target("AVX-512", "x86-64-v4", lanes=16, panel_vectors=4, row_cost_percent=170)
 
 _AVX512_FEATURES = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 

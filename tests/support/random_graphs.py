@@ -18,7 +18,7 @@ WIDE = (
     129,
     150,
     300,
-)  # around the sizes of panels, and of the sparse way's lists
+)  # around the sizes of panels, and of lists of inputs
 EQUATIONS = (
     "bij,jk->bki",
     "bij,lik->bkjl",

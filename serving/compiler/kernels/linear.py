@@ -1,17 +1,23 @@
 """A linear layer with constant weights, and the ReLU after it if there is one.
 
-The weights are packed in *panels* of a few vectors of columns, each [inputs, columns]. The full
-way takes six rows through a panel at once. The sparse way lists each row's inputs that are not 0,
-and reads only their weights. That pays after a ReLU, and for a row or two, whose time goes in
-reading weights.
+The weights are packed in *panels* of a few vectors of columns, each [inputs, columns]. A ReLU
+leaves many inputs 0, so the others are listed, and only their weights are read. There are two ways:
 
-Both ways start from the bias and add the products in the order of the inputs. Since the weights are
-finite, leaving out a zero changes no sum. So a row's result does not depend on the way that its
-tile took.
+- *By block*, six rows go through a panel at once, with the inputs that any of them needs. Rows tend
+  to have their zeros in the same places, so that still skips many.
+- *By row*, each has its own list. It then reads a weight for every multiplication, which pays if
+  the rows' zeros are many and in different places, or if there are too few rows to share weights.
+
+Both start from the bias and add the products in the order of the inputs. Since the weights are
+finite, leaving out a zero changes no sum. So a row's result depends neither on the way nor on the
+other rows.
 """
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,17 +31,18 @@ from serving.compiler.targets import Target
 from serving.compiler.values import FLOAT
 
 BLOCK_ROWS = 6
-# How many inputs a pass over the rows takes. Their weights stay in the first-level cache.
-_FULL_DEPTH, _SPARSE_DEPTH = 128, 64
-_SPARSE_VECTORS = 8  # of columns at once, which keeps both multipliers busy
-_SPARSE_PERCENT = 58  # The sparse way is quicker if fewer inputs than this are not 0.
-_FEW_ROWS = 2  # With so few, it is always quicker.
-_SAMPLED_ROWS = 4
+# How many inputs a pass over the rows takes. A list has a byte for each, so 256 is the most.
+_BLOCK_DEPTH = 256
+_ROW_DEPTH = 64  # Their weights stay in the first-level cache.
+_ROW_VECTORS = 8  # of columns at once, which keeps both multipliers busy
+_BLOCK_PERCENT = 85  # A block that needs more of the inputs than this takes them all, unlisted.
+_NO_LIST = 0  # as a list's address
+_FEW_ROWS = 2  # With so few, going by row is always quicker.
 _ROWS_TO_PREFETCH = 8  # With fewer, a pass is too short to hide the fetch for the next.
 _LISTED_AT_ONCE = 8
 
-# A row's list is its length, and then a byte for each input that is not 0.
-LIST_BYTES = WORD + _SPARSE_DEPTH + _LISTED_AT_ONCE
+# A list is its length, and then a byte for each input. A block's has the room of all its rows'.
+LIST_BYTES = WORD + _ROW_DEPTH + _LISTED_AT_ONCE
 # For each byte, the positions of its set bits, and then those of the others.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _POSITIONS = np.argsort(1 - _BITS, axis=1, kind="stable").astype(np.uint8)
@@ -93,112 +100,125 @@ class Linear:
 
 
 def emit(module: Any, target: Target) -> None:
-    sparse, full = _emit_sparse(module, target), _emit_full(module, target)
+    by_row, by_block = _emit_by_row(module, target), _emit_by_block(module, target)
     with new_kernel(module, target, Linear.kernel) as f:
         address, workspace, batch_rows = f.arguments
         p = f.load_fields(address, _Parameters)
         rows = batch_rows * p.height
+        of_a_row, of_a_block = _inputs_not_zero(f, p, workspace, rows)
+        is_by_row = (rows <= _FEW_ROWS) | (of_a_row * target.row_cost_percent < of_a_block * 100)
         done = Variable(f.integer(0))  # vectors of columns
-        with (
-            f.when(p.vectors >= _SPARSE_VECTORS),
-            f.when((rows <= _FEW_ROWS) | _is_sparse(f, p, workspace, rows)),
-        ):
-            done.value = p.vectors - p.vectors % _SPARSE_VECTORS
-            f.call(sparse, address, workspace, rows, done.value)
-        f.call(full, address, workspace, rows, done.value)
+        with f.when((p.vectors >= _ROW_VECTORS) & is_by_row):
+            done.value = p.vectors - p.vectors % _ROW_VECTORS
+            f.call(by_row, address, workspace, rows, done.value)
+        with f.when(done.value < p.vectors):
+            f.call(by_block, address, workspace, rows, done.value, of_a_block)
 
 
-def _is_sparse(f: Function, p: _Parameters, workspace: Expr, rows: Expr) -> Expr:
-    """Judge by the first rows whether enough inputs are 0."""
-    sampled, count = rows.at_most(_SAMPLED_ROWS), Variable(f.integer(0))
-    with f.loop(0, sampled) as row, f.loop(0, p.inputs, f.target.lanes) as first:
-        values = f.load_floats(workspace + p.source + row * p.source_stride + first * 4)
-        count.value += (~values.equals(0)).as_bits().intrinsic("ctpop")
-    most: Expr = sampled * p.inputs * _SPARSE_PERCENT
-    counted: Expr = count.value * 100
-    return counted < most
+def _inputs_not_zero(f: Function, p: _Parameters, workspace: Expr, rows: Expr) -> tuple[Expr, Expr]:
+    """Count the inputs that are not 0 in the first block: for a mean row, and in any of them."""
+    sampled = rows.at_most(BLOCK_ROWS)
+    in_each, in_any = Variable(f.integer(0)), Variable(f.integer(0))
+    with f.loop(0, p.inputs, f.target.lanes) as first:
+        seen = Variable(f.integer(0))
+        with f.loop(0, sampled) as row:
+            bits = (~f.load_floats(_source_at(p, workspace, row, first)).equals(0)).as_bits()
+            in_each.value += bits.intrinsic("ctpop")
+            seen.value |= bits
+        in_any.value += seen.value.intrinsic("ctpop")
+    return in_each.value / sampled, in_any.value
 
 
-def _emit_full(module: Any, target: Target) -> Function:
-    """Add the function that computes the columns from a given vector on, the full way."""
+def _emit_by_block(module: Any, target: Target) -> Function:
+    """Add the function that computes the columns from a given vector on, block by block."""
     sizes = [(r + 1, v + 1) for r in range(BLOCK_ROWS) for v in range(target.panel_vectors)]
     blocks = {size: _emit_block(module, target, *size) for size in sizes}
-    with Function(module, target, "linear_full", 4) as f:
-        address, workspace, rows, first_vector = f.arguments
+    with Function(module, target, "linear_by_block", 5) as f:
+        address, workspace, rows, first_vector, of_a_block = f.arguments
         p = f.load_fields(address, _Parameters)
-        # Between them, the blocks of rows prefetch the next pass's weights. This is each one's
-        # share, in bytes for each input.
+        lists, skips = workspace + p.lists, of_a_block * 100 < p.inputs * _BLOCK_PERCENT
+        # Between them, the blocks prefetch the next pass's weights. This is each one's share, in
+        # bytes for each input.
         share = (f.integer(4 * target.panel_columns * BLOCK_ROWS) / rows + 1).at_most(CACHE_LINE)
-        with (
-            f.loop(first_vector, p.vectors, target.panel_vectors) as vector,
-            f.loop(0, p.inputs, _FULL_DEPTH) as first,
-            f.loop(0, rows, BLOCK_ROWS) as row,
-        ):
-            rows_here = (rows - row).at_most(BLOCK_ROWS)
-            vectors_here = (p.vectors - vector).at_most(target.panel_vectors)
-            for (block_rows, vectors), block in reversed(blocks.items()):
-                with f.when(rows_here.equals(block_rows) & vectors_here.equals(vectors)):
-                    f.call(block, address, workspace, row, vector, first, share)
+        with f.loop(0, p.inputs, _BLOCK_DEPTH) as first:
+            depth = (p.inputs - first).at_most(_BLOCK_DEPTH)
+            with f.loop(0, skips.choose(rows, 0), BLOCK_ROWS) as row:
+                own_rows = [(row + n).at_most(rows - 1) for n in range(BLOCK_ROWS)]
+                sources = [_source_at(p, workspace, own, first) for own in own_rows]
+                _list_inputs(f, p, sources, depth, lists + row * LIST_BYTES)
+            with f.loop(first_vector, p.vectors, target.panel_vectors) as vector:
+                coming = (vector + target.panel_vectors < p.vectors).choose(
+                    _weights_at(f, p, vector + target.panel_vectors, first),
+                    _weights_at(f, p, first_vector, first + depth),
+                )
+                vectors_here = (p.vectors - vector).at_most(target.panel_vectors)
+                with f.loop(0, rows, BLOCK_ROWS) as row:
+                    rows_here = (rows - row).at_most(BLOCK_ROWS)
+                    own_share = coming + row / BLOCK_ROWS * depth * share
+                    own_list = skips.choose(lists + row * LIST_BYTES, _NO_LIST)
+                    place = (address, workspace, row, vector, first)
+                    for (height, width), block in reversed(blocks.items()):
+                        with f.when(rows_here.equals(height) & vectors_here.equals(width)):
+                            f.call(block, *place, own_list, own_share, share)
     return f
 
 
 def _emit_block(module: Any, target: Target, rows: int, vectors: int) -> Function:
     """Add the function that takes so many rows through so many vectors of one panel."""
     vector_bytes, panel_bytes = 4 * target.lanes, 4 * target.panel_columns
-    with Function(module, target, f"linear_block_{rows}x{vectors}", 6) as f:
-        address, workspace, row, vector, first, share = f.arguments
+    with Function(module, target, f"linear_block_{rows}x{vectors}", 8) as f:
+        address, workspace, row, vector, first, own_list, coming, share = f.arguments
         p = f.load_fields(address, _Parameters)
-        depth = (p.inputs - first).at_most(_FULL_DEPTH)
-        weights = _weights_at(f, p, vector, first)
-        coming = weights + depth * (panel_bytes + row / BLOCK_ROWS * share)
-        sources = [
-            workspace + p.source + (row + n) * p.source_stride + first * 4 for n in range(rows)
-        ]
+        panel = _weights_at(f, p, vector, first)
+        sources = [_source_at(p, workspace, row + n, first).in_register() for n in range(rows)]
         sums = [_Sums(f, p, workspace, row + n, vector, vectors, first) for n in range(rows)]
-        with f.loop(0, depth) as k:
+
+        def add_products(k: Expr) -> None:
             f.prefetch(coming + k * share)
-            own = [
-                f.load_floats(weights + k * panel_bytes + n * vector_bytes) for n in range(vectors)
-            ]
+            at = (panel + k * panel_bytes).in_register()
+            weights = [f.load_floats(at + n * vector_bytes) for n in range(vectors)]
             for source, row_sums in zip(sources, sums, strict=True):
-                row_sums.add(f.load(source + k * 4, F32), own)
+                row_sums.add(f.load(source + k * 4, F32), weights)
+
+        depth = (p.inputs - first).at_most(_BLOCK_DEPTH)
+        with f.when(own_list.equals(_NO_LIST)), f.loop(0, depth) as k:
+            add_products(k)
+        with f.when(~own_list.equals(_NO_LIST)), _listed(f, own_list) as k:
+            add_products(k)
         for row_sums in sums:
             row_sums.store(first + depth)
     return f
 
 
-def _emit_sparse(module: Any, target: Target) -> Function:
-    """Add the function that computes the columns before a given vector, the sparse way."""
+def _emit_by_row(module: Any, target: Target) -> Function:
+    """Add the function that computes the columns before a given vector, row by row."""
     vector_bytes, panel_bytes = 4 * target.lanes, 4 * target.panel_columns
-    panel_starts = range(0, _SPARSE_VECTORS, target.panel_vectors)
-    with Function(module, target, "linear_sparse", 4) as f:
+    panel_starts = range(0, _ROW_VECTORS, target.panel_vectors)
+    with Function(module, target, "linear_by_row", 4) as f:
         address, workspace, rows, stop_vector = f.arguments
         p = f.load_fields(address, _Parameters)
-        with f.loop(0, p.inputs, _SPARSE_DEPTH) as first:
-            depth = (p.inputs - first).at_most(_SPARSE_DEPTH)
-            sources, lists = workspace + p.source + first * 4, workspace + p.lists
+        with f.loop(0, p.inputs, _ROW_DEPTH) as first:
+            depth = (p.inputs - first).at_most(_ROW_DEPTH)
+            lists = workspace + p.lists
             with f.loop(0, rows) as row:
-                _list_inputs(f, p, sources + row * p.source_stride, depth, lists + row * LIST_BYTES)
+                sources = [_source_at(p, workspace, row, first)]
+                _list_inputs(f, p, sources, depth, lists + row * LIST_BYTES)
             # Each row prefetches a share of the next pass's weights: so many bytes of each panel.
             lines = (depth * (panel_bytes // CACHE_LINE) + rows - 1) / rows
             share = (rows >= _ROWS_TO_PREFETCH).choose(lines * CACHE_LINE, 0)
-            with f.loop(0, stop_vector, _SPARSE_VECTORS) as vector:
+            with f.loop(0, stop_vector, _ROW_VECTORS) as vector:
                 panels = [_weights_at(f, p, vector + start, first) for start in panel_starts]
-                to_next_pass = (vector + _SPARSE_VECTORS < stop_vector).choose(
-                    _weights_at(f, p, vector + _SPARSE_VECTORS, first),
+                to_next_pass = (vector + _ROW_VECTORS < stop_vector).choose(
+                    _weights_at(f, p, vector + _ROW_VECTORS, first),
                     _weights_at(f, p, f.integer(0), first + depth),
                 ) - panels[0]
                 with f.loop(0, rows) as row:
-                    sums = _Sums(f, p, workspace, row, vector, _SPARSE_VECTORS, first)
+                    sums = _Sums(f, p, workspace, row, vector, _ROW_VECTORS, first)
                     with f.loop(row * share, (row + 1) * share, CACHE_LINE) as line:
                         for panel in panels:
                             f.prefetch(panel + to_next_pass + line)
-                    source, entries = (
-                        sources + row * p.source_stride,
-                        lists + row * LIST_BYTES + WORD,
-                    )
-                    with f.loop(entries, entries + f.load(entries - WORD)) as entry:
-                        k = f.load(entry, I8).convert("zext", I64)
+                    source = _source_at(p, workspace, row, first)
+                    with _listed(f, lists + row * LIST_BYTES) as k:
                         own = [(panel + k * panel_bytes).in_register() for panel in panels]
                         offsets = range(0, panel_bytes, vector_bytes)
                         weights = [f.load_floats(at + offset) for at in own for offset in offsets]
@@ -207,16 +227,32 @@ def _emit_sparse(module: Any, target: Target) -> Function:
     return f
 
 
-def _list_inputs(f: Function, p: _Parameters, source: Expr, depth: Expr, own_list: Expr) -> None:
-    """List which of a row's next `depth` inputs are not 0. NaN is listed."""
+def _list_inputs(
+    f: Function, p: _Parameters, sources: Sequence[Expr], depth: Expr, own_list: Expr
+) -> None:
+    """List those of the next `depth` inputs that are not 0 in some row."""
     count = Variable(f.integer(0))
     with f.loop(0, depth, _LISTED_AT_ONCE) as k:
+        zeros = (f.load(source + k * 4, F32, _LISTED_AT_ONCE).equals(0) for source in sources)
         present = (f.integer(1) << (depth - k).at_most(_LISTED_AT_ONCE)) - 1
-        bits = (~f.load(source + k * 4, F32, _LISTED_AT_ONCE).equals(0)).as_bits() & present
+        bits = (~functools.reduce(operator.and_, zeros)).as_bits() & present
         in_every_byte = k * 0x0101_0101_0101_0101
         f.store(own_list + WORD + count.value, f.load(p.positions + bits * WORD) + in_every_byte)
         count.value += bits.intrinsic("ctpop")
     f.store(own_list, count.value)
+
+
+@contextlib.contextmanager
+def _listed(f: Function, own_list: Expr) -> Iterator[Expr]:
+    """Run the block for each input in a list."""
+    with f.loop(own_list + WORD, own_list + WORD + f.load(own_list)) as entry:
+        yield f.load(entry, I8).convert("zext", I64)
+
+
+def _source_at(p: _Parameters, workspace: Expr, row: Expr, first: Expr) -> Expr:
+    """Return the address of a row's input `first`."""
+    address: Expr = workspace + p.source + row * p.source_stride + first * 4
+    return address
 
 
 def _weights_at(f: Function, p: _Parameters, vector: Expr, first: Expr) -> Expr:

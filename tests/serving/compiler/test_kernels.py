@@ -55,20 +55,22 @@ def test_a_bias_of_minus_zero_gives_the_same_sign_both_ways():
 
 
 @every_target
-@pytest.mark.parametrize(("inputs", "columns"), [(1, 129), (64, 128), (65, 200), (2100, 300)])
-def test_a_linear_layer_gives_the_same_bits_the_full_way_and_the_sparse_way(
-    target, inputs, columns
-):
-    weight, full = normal(inputs, columns), normal(40, inputs)
-    sparse = np.where(rng.random(full.shape) < 0.1, full, np.float32(0))
-    sparse[5], sparse[6, -1] = 0, np.nan
+@pytest.mark.parametrize(
+    ("inputs", "columns"), [(1, 129), (64, 128), (65, 200), (257, 17), (700, 300)]
+)
+def test_a_linear_layer_gives_the_same_bits_every_way(target, inputs, columns):
+    weight, full = normal(inputs, columns), normal(6, inputs)
+    zeros_anywhere = np.where(rng.random(full.shape) < 0.1, full, np.float32(0))
+    zeros_in_common = np.where(rng.random(inputs) < 0.4, full, np.float32(0))
+    rows = np.concatenate([full, zeros_anywhere, zeros_in_common, np.zeros_like(full), full[:5]])
+    rows[13, -1] = np.nan
     program = one_node("MatMul", full, weight, target=target)
-    # A tile's first rows choose its way.
-    the_sparse_way = program.run({"x": np.concatenate([sparse, full])})["y"]
-    the_full_way = program.run({"x": np.concatenate([full, sparse])})["y"]
-    np.testing.assert_array_equal(the_sparse_way, np.roll(the_full_way, 40, axis=0))
-    expected = np.concatenate([full, sparse]).astype(np.float64) @ weight
-    np.testing.assert_allclose(the_full_way, expected, atol=1e-5 * inputs**0.5)
+    alone = np.concatenate([program.run({"x": row[None]})["y"] for row in rows])
+    np.testing.assert_allclose(alone, rows.astype(np.float64) @ weight, atol=1e-5 * inputs**0.5)
+    # A tile's first rows choose its way: by block with no lists, by row, or by block with lists.
+    for first in (full, zeros_anywhere, zeros_in_common):
+        outputs = program.run({"x": np.concatenate([first, rows])})["y"]
+        np.testing.assert_array_equal(outputs[len(first) :], alone)
 
 
 def test_only_the_products_that_are_read_are_computed():
