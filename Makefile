@@ -7,15 +7,20 @@ TORCH := torch==2.13.0
 # spends seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint bench bench-store gpu-check cluster-check install-check locks
+.PHONY: demo test test-quick kernels lint bench bench-store gpu-check cluster-check install-check locks
 
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
 
 # More workers than two cores can run at once, since tests of servers spend much time waiting.
-# Files keep their order, so that the slow ones in e2e/ do not come last and leave a core idle.
-test: lint
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
+test: $(VENV)/.installed
+	$(MAKE) --no-print-directory -j 2 lint kernels
+	$(BIN)/pytest -n 4 --dist loadfile
+
+# Otherwise every worker and server of a first test run would compile the common ones at once.
+kernels: $(VENV)/.installed
+	$(BIN)/python -c 'from embedding_backend.precompile import precompile; precompile([4, 8])'
+	$(BIN)/python -m serving.compiler.library
 
 test-quick: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not server'
