@@ -39,9 +39,8 @@ def object_code(target: Target) -> bytes:
     path = folder / f"dense-{target.level}-{llvmlite.__version__}-{source_digest(_FOLDER)}.kernels"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
-        if stored == _with_checksum(
-            code := stored[_CHECKSUM_BYTES:]
-        ):  # LLVM would crash on damage.
+        code = stored[_CHECKSUM_BYTES:]
+        if stored == _with_checksum(code):  # LLVM would crash on a damaged file.
             return code
     code = _compile(target)
     with contextlib.suppress(OSError), atomic_write(path) as temporary:  # The disk may be full.

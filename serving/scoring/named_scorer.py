@@ -110,10 +110,8 @@ class NamedScorer:
             return batch
         groups: dict[object, list[int]] = collections.defaultdict(list)
         for place, request in enumerate(requests):
-            can_join = self.signature.joins_requests
-            groups[tuple(a.shape[1:] for a in request.values()) if can_join else place].append(
-                place
-            )
+            shapes = tuple(array.shape[1:] for array in request.values())
+            groups[shapes if self.signature.joins_requests else place].append(place)
         results: dict[int, Result] = {}
         for places in groups.values():
             group = [requests[place] for place in places]
