@@ -1,4 +1,4 @@
-"""Live torch modules as named models, and the choice of a signature."""
+"""Live torch modules as named models."""
 
 import copy
 from types import SimpleNamespace
@@ -16,6 +16,7 @@ from torch_rechub.models.ranking import DIN
 import serving
 from embedding_backend.base.errors import Error, InputError
 from serving.repository.conversion_notes import read_notes
+from tests.support.named_modules import Net, arrays, assert_serves, named
 
 t = torch.tensor
 
@@ -23,33 +24,6 @@ t = torch.tensor
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-class Net(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in (parts or {"e": nn.Embedding(20, 3)}).items():
-            setattr(self, name, part)
-
-    def forward(self, x, y=None, z=None):
-        return self.function(self, *(value for value in (x, y, z) if value is not None))
-
-
-def named(module, example, repo, **options):
-    converted = serving.convert_module(module, example, repo, "m", signature="named", **options)
-    return serving.Engine.load(converted.folder)
-
-
-def arrays(tensors):
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
-
-
-def assert_serves(engine, net, *arguments):
-    outputs = engine.infer(arrays(dict(zip("xyz", arguments, strict=False))))
-    expected = copy.deepcopy(net).eval()(*arguments).detach().numpy()
-    assert outputs["output"].shape == expected.shape
-    assert_allclose(outputs["output"], expected, atol=1e-5, rtol=0)
 
 
 def shapes(tensors):
@@ -300,23 +274,6 @@ def test_operators_that_torch_exports_wrongly(repo, forward):
     assert_serves(engine, net, t([[0] * 6, [5, 19, 1, 7, 0, 0]]))
 
 
-def test_arithmetic_on_raw_ids_is_exact(repo, caplog):
-    def forward(net, x):
-        ids = (x // 7, x.clamp(-9, 1000), x.clamp(min=5), torch.minimum(x, -x), x >> 2)
-        rows = net.e(torch.stack(ids) % 19)
-        return rows[:1].index_add(0, t([0] * 4), rows[1:])[0]
-
-    engine = named(net := Net(forward), torch.arange(3), repo)
-    assert "warning" not in caplog.text
-    assert_serves(engine, net, t([-1, (1 << 31) + 5, (1 << 62) + 12345, -(1 << 55) - 7] * 4))
-
-
-def test_a_sum_of_ids_that_is_not_exact_in_64_bits_gets_a_warning(repo, caplog):
-    engine = named(net := Net(lambda n, x: n.e(x.sum(1) % 19)), torch.randint(9, (4, 2)), repo)
-    assert "above 2^53 in x" in caplog.text
-    assert_serves(engine, net, torch.randint(1 << 40, (9, 2)))
-
-
 def test_offsets_and_ids_with_a_row_for_each_table(repo):
     def request(rows):
         return (
@@ -371,29 +328,6 @@ def test_a_spec_gives_a_table_other_rows(repo, tmp_path):
     (tmp_path / "spec.toml").write_text('[tables.e]\nsource = "rows.npy"\ndefault = 0.5')
     engine = named(Net(lambda n, x: n.e(x)), torch.arange(3), repo, spec=tmp_path / "spec.toml")
     assert_allclose(engine.infer({"x": [29, 30]})["output"], [rows[29], [0.5] * 3])
-
-
-@pytest.mark.parametrize(
-    ("forward", "said"),
-    [
-        (lambda n, x: n.e(x).sum(1).sigmoid(), "packed, since it can be"),
-        (lambda n, x: n.e(x % 7).sum(1).sigmoid(), "named, since it cannot be packed: the ids"),
-        (lambda n, x: n.e(x).sum(1).cumsum(0).sigmoid(), "named, since"),
-        (lambda n, x: n.e(x).sum(1), "named, since it cannot be packed: say what"),
-    ],
-)
-def test_with_no_signature_a_module_is_packed_if_it_can_be(repo, caplog, forward, said):
-    converted = serving.convert_module(net := Net(forward), torch.arange(4), repo, "m")
-    assert said.startswith(converted.signature)
-    assert f"m is {said}" in caplog.text
-    if converted.signature == "named":
-        assert_serves(serving.Engine.load(repo / "m"), net, torch.arange(20))
-
-
-def test_with_no_signature_a_branch_through_item_is_refused(repo):
-    net = Net(lambda n, x, y: (n.e(x).sum(1) + (y if y.max().item() < 9 else -y)).sigmoid())
-    with pytest.raises(InputError, match="branch on its input's values"):
-        serving.convert_module(net, (torch.arange(4), torch.rand(4)), repo, "m")
 
 
 def test_a_transform_is_refused_for_a_named_model(repo):
