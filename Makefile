@@ -7,7 +7,8 @@ TORCH := torch==2.13.0
 # spends seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick kernels lint bench bench-store gpu-check cluster-check install-check locks
+.PHONY: demo test test-quick kernels lint bench bench-store gpu-bundle gpu-check unpack-bundle \
+	cluster-check install-check locks
 
 demo: $(VENV)/.installed
 	$(BIN)/ctrserve demo --out model_repo
@@ -25,15 +26,28 @@ kernels: $(VENV)/.installed
 test-quick: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not server'
 
-# From the source tree, with the venv's Python if there is one and otherwise the machine's own.
+# What gpu-check needs on a machine that has torch but no network. See docs/gpu-check.md.
+BUNDLE := gpu-bundle
+BUNDLE_PYTHON ?= 3.12
+gpu-bundle: $(VENV)/.installed
+	$(BIN)/python -m loadtests.gpu_check.bundle $(BUNDLE) --python $(BUNDLE_PYTHON)
+
+# From the source tree: with the bundle if there is one, else the venv, else the machine's Python.
+BUNDLE_VENV := build/gpu-venv
+ifneq ($(wildcard $(BUNDLE)),)
+GPU_PYTHON := $(BUNDLE_VENV)/bin/python
+gpu-check: unpack-bundle
+else
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
-GPU_TESTS := tests/embedding_backend tests/serving/scoring/test_gpu.py \
-	tests/serving/scoring/test_gpu_shared.py \
-	--ignore=tests/embedding_backend/formats --ignore=tests/embedding_backend/remote
+endif
+DEVICE := cuda
+REPORT := report/gpu-check.md
+SECTIONS :=
 gpu-check:
-	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a CUDA GPU that torch can use")'
-	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 $(GPU_TESTS)
-	$(GPU_PYTHON) -m loadtests.bench.gpu
+	$(GPU_PYTHON) -m loadtests.gpu_check --device $(DEVICE) --report '$(REPORT)' $(SECTIONS)
+
+unpack-bundle:
+	$(PYTHON) -m loadtests.gpu_check.unpack $(BUNDLE) $(BUNDLE_VENV)
 
 # Set CTRSERVE_REFERENCE_DATA to add the real Criteo ids to the hit-rate table.
 BENCHMARKS ?= lookup hit_rate in_process serving scaling ranking logs strings

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from sklearn.utils import murmurhash3_32
 from tritonclient.utils import serialize_byte_tensor
 
 from embedding_backend.base.errors import FormatError
@@ -36,6 +35,7 @@ def test_farmhash64_is_tensorflows_at_every_length():
 
 @pytest.mark.parametrize("buckets", [None, 1, 1000, 1 << 40])
 def test_murmur3_is_scikit_learns_at_every_length(buckets):
+    murmurhash3_32 = pytest.importorskip("sklearn.utils").murmurhash3_32  # The GPU bundle hides it.
     expected = [murmurhash3_32(t, positive=True) % (buckets or 1 << 32) for t in EVERY_LENGTH]
     assert hash_tokens(Tokens.of(EVERY_LENGTH), "murmur3", buckets).tolist() == expected
 

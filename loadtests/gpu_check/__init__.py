@@ -1,0 +1,1 @@
+"""`make gpu-check`, and the bundle with which it runs on a machine that has no network."""
