@@ -13,10 +13,10 @@ from loadtests.gpu_check.unpack import ANY_ARCHIVE, archive_name
 MAX_BYTES = 60 << 20  # of the bundle and the source tree together
 
 PACKAGES = (
-    # Triton's Python backend needs NumPy 1. Newer releases of the two after it need NumPy 2.
+    # Triton's Python backend needs NumPy 1. The newest ml-dtypes and pyarrow do not load under it.
     "numpy==1.26.4",
     "ml-dtypes==0.5.4",
-    "pyarrow==16.1.0",  # the oldest that ctrserve accepts, since later ones do not fit
+    "pyarrow==16.1.0",  # Release 25, the last for NumPy 1, is too large.
     "nvidia-pytriton==0.7.0",
     "tritonclient==2.51.0",  # Later ones ask more of the machine's grpcio and protobuf.
     "python-rapidjson==1.26",
@@ -39,7 +39,7 @@ _UNUSED = (
     "site/pyarrow/include",
     "site/pyarrow/tests",
 )
-# Nearly all of the bundle is machine code, which the first filter makes about a tenth smaller.
+# Nearly all of the bundle is machine code, which these make about a tenth smaller than plain xz.
 _FILTERS = ({"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 64 << 20})
 
 

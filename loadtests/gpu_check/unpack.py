@@ -5,7 +5,6 @@ module, which therefore uses the standard library only, and writes nothing outsi
 """
 
 import argparse
-import site
 import sys
 import sysconfig
 import tarfile
@@ -42,7 +41,7 @@ def main() -> None:
     with tarfile.open(archive, "r|xz") as tar:
         tar.extractall(packages, filter="data")
     # A venv's system packages are those of the base interpreter, but this Python may be a venv too.
-    folders = [_CHECKOUT, *(folder for folder in site.getsitepackages() if folder in sys.path)]
+    folders = [_CHECKOUT, *sys.path]
     (packages / "machine.pth").write_text("".join(f"{folder}\n" for folder in folders))
 
 
