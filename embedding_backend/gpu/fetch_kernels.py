@@ -85,6 +85,7 @@ def fetch(
     LONGEST: tl.constexpr,
     ALIGN: tl.constexpr,
     BUFFER_ROWS: tl.constexpr,
+    BUFFER_STRIDE: tl.constexpr,
 ) -> None:
     """Copy rows to `fetch_buffer` on the device, and point `found` at the copies.
 
@@ -99,7 +100,7 @@ def fetch(
         source = tl.load(found + 2 * number, place < count, 0)
         known = source != UNKNOWN
         route = routes + tl.load(wanted + 2 * number, known, 0) * ROUTE_WORDS
-        target = fetch_buffer.to(tl.int64) + place * LONGEST
+        target = fetch_buffer.to(tl.int64) + place * BUFFER_STRIDE
         copy_rows(target, source, tl.load(route + ROW_BYTES, known, 0), WORDS, LONGEST, ALIGN)
         tl.debug_barrier()  # several warps may read the location that one of them now replaces
         tl.store(found + 2 * number, target, known)

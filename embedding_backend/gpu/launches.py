@@ -10,6 +10,7 @@ import triton
 from torch import Tensor
 
 from embedding_backend.bags import FeatureLayout
+from embedding_backend.base.arrays import ceil_divide
 from embedding_backend.cache.policy import CUSTOM, use_scale
 from embedding_backend.gpu import fetch_kernels, lookup_kernels, upkeep_kernels
 from embedding_backend.gpu.cache import VECTOR_BYTES, DeviceCache
@@ -51,12 +52,14 @@ class Launches:
             "LONGEST": cache.longest_row,
             "ALIGN": cache.alignment,
         }
+        # Pooling reads a row with the widest loads that its own size allows, wherever it lies.
+        self._buffer_stride = ceil_divide(cache.longest_row, VECTOR_BYTES) * VECTOR_BYTES
         self._buffer_rows = 0
         if zero_copy:
             partial_rows = sum(geometry.schema.tables[number].rows for number in geometry.partial)
             # Unknown ids that pass the filter take a number too, hence the spare room.
-            self._buffer_rows = min(FETCH_BUFFER_BYTES // cache.longest_row, 2 * partial_rows)
-        self._fetch_buffer = gpu.zeros(self._buffer_rows * cache.longest_row, torch.uint8)
+            self._buffer_rows = min(FETCH_BUFFER_BYTES // self._buffer_stride, 2 * partial_rows)
+        self._fetch_buffer = gpu.zeros(self._buffer_rows * self._buffer_stride, torch.uint8)
         self._layouts: dict[FeatureLayout, _DeviceLayout] = {}
 
     def prepare(self, layout: FeatureLayout) -> None:
@@ -131,6 +134,7 @@ class Launches:
             order=workspace.order,
             fetch_buffer=self._fetch_buffer,
             BUFFER_ROWS=self._buffer_rows,
+            BUFFER_STRIDE=self._buffer_stride,
             **self._copy_tile,
         )
 

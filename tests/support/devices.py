@@ -1,15 +1,12 @@
 """Where the GPU code runs in tests: on a GPU if there is one, else in Triton's interpreter."""
 
-import contextlib
 import os
 from dataclasses import fields
 
 import onnxruntime
 import pytest
-import torch
 
 from embedding_backend import open_tables
-from embedding_backend.native.memory import aligned_copy
 from embedding_backend.options import TableOptions
 from embedding_backend.tables import Tables
 from embedding_backend.tiers import open_tiers
@@ -23,34 +20,7 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 def gpu():
     from embedding_backend.gpu.device import Gpu
-
-    class Interpreter(Gpu):
-        """The host stands in for the GPU. Kernels and everything above them are the real code."""
-
-        name = "the interpreter"
-
-        def __init__(self):
-            self.device = torch.device("cpu")
-
-        def active(self):
-            return contextlib.nullcontext()
-
-        def free_bytes(self):
-            return 1 << 30
-
-        def pinned(self, count, dtype):
-            return self.zeros(count, dtype)
-
-        def pinned_copy(self, array):
-            return aligned_copy(array)
-
-        def capture(self, launches):
-            return launches  # like a graph, it keeps the buffers and grids that it first saw
-
-        def mark(self):
-            """Kernels run as they are launched, so there is nothing to wait for."""
-
-        wait_for_mark = synchronize = mark
+    from tests.support.interpreter import Interpreter
 
     return Gpu("cuda:0") if ON_GPU else Interpreter()
 
