@@ -72,8 +72,12 @@ def choose_policy(
 
 @helper
 def slot_hash(table: int, key: int) -> np.uint64:
-    """Return the hash that chooses an id's set and its ghost, and that differs between tables."""
-    return mix(key + np.int64(table) * TABLE_SALT)
+    """Return the hash that chooses an id's set and its ghost, and that differs between tables.
+
+    The id is mixed before the salt is added. Otherwise ids that are multiples of the salt would
+    have the same hashes in every table.
+    """
+    return mix(mix(key) + np.uint64(table) * np.uint64(TABLE_SALT))
 
 
 @kernel

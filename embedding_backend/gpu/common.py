@@ -84,7 +84,7 @@ def spread(hashed: tl.tensor, count: tl.tensor) -> tl.tensor:
 @jit
 def slot_hash(table: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Hash ids with their tables, exactly as `cache.policy.slot_hash` does."""
-    return mix(key + table.to(tl.int64) * _TABLE_SALT)
+    return mix(mix(key).to(tl.int64, bitcast=True) + table.to(tl.int64) * _TABLE_SALT)
 
 
 @jit

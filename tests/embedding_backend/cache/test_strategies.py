@@ -9,6 +9,7 @@ import pytest
 from embedding_backend import InputError, open_tables
 from embedding_backend.cache.counters import ADMISSIONS, CACHED_ROWS, EVICTIONS
 from embedding_backend.cache.geometry import BIDS, WAYS
+from embedding_backend.cache.policy import TABLE_SALT, slot_hash
 from loadtests.fixtures.traces import zipf_ranks
 from tests.support.devices import ON_GPU, open_on
 from tests.support.models import Twin, random_table
@@ -148,3 +149,8 @@ def test_a_model_with_priorities_starts_with_its_highest_priority_rows(folder):
 def test_bad_options_are_named(tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         open_tables(Twin([random_table("t", 10, 4)]).write(tmp_path), cache="50%", **options)
+
+
+def test_ids_that_are_multiples_of_the_salt_hash_apart_in_each_table():
+    ids = np.arange(100) * np.int64(TABLE_SALT)
+    assert len({slot_hash(table, key) for table in range(26) for key in ids}) == 26 * 100
