@@ -25,7 +25,11 @@ def serve(
     grpc_port: Annotated[int, _port("gRPC")] = Settings.grpc_port,
     metrics_port: Annotated[int, _port("Prometheus")] = Settings.metrics_port,
     device: Annotated[
-        str, typer.Option(metavar="auto|cpu|cuda", help="cuda without a GPU is an error.")
+        str,
+        typer.Option(
+            metavar="auto|cpu|cuda[:N]",
+            help="cuda takes every GPU, and is an error without one. cuda:N takes only GPU N.",
+        ),
     ] = Settings.device,
     cache: Annotated[
         str | None,

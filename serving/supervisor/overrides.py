@@ -23,7 +23,7 @@ def with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: b
         config.parameters[key].string_value = value
     parameters = parameters_in(config)
     outputs = config_signature(text).outputs
-    _place_instances(config, settings.instances, gpu=gpu)
+    _place_instances(config, settings, gpu=gpu)
     with contextlib.suppress(InputError, FormatError):  # The backend reports a bad parameter.
         named = NamedSignature.from_parameters(parameters)
         defaulted, spec = defaulted_output(parameters)
@@ -38,9 +38,13 @@ def with_overrides(text: str, versions: list[int], settings: Settings, *, gpu: b
     return text_format.MessageToString(config)
 
 
-def _place_instances(config: Any, instances: int | None, *, gpu: bool) -> None:
-    """Put the instances on the CPU or on GPUs. On GPUs, their number is per GPU."""
-    kinds = model_config_pb2.ModelInstanceGroup
+def _place_instances(config: Any, settings: Settings, *, gpu: bool) -> None:
+    """Put the instances on the CPU or on GPUs. On GPUs, their number is per GPU.
+
+    A group that lists no GPU runs on every one.
+    """
+    kinds, instances = model_config_pb2.ModelInstanceGroup, settings.instances
+    _, _, only_gpu = settings.device.partition(":")
     if instances is not None:
         del config.instance_group[1:]
     for group in config.instance_group or [config.instance_group.add()]:
@@ -48,6 +52,8 @@ def _place_instances(config: Any, instances: int | None, *, gpu: bool) -> None:
         group.count = instances or group.count or 1
         if not gpu:
             del group.gpus[:]
+        elif only_gpu:
+            group.gpus[:] = [int(only_gpu)]
 
 
 def _let_empty_requests_through(config: Any) -> None:
