@@ -31,6 +31,11 @@ class TableOptions:
     store: str | None = field(default=None, repr=False, metadata=PARSED_SEPARATELY)
     # A server takes a batch that sleeps for 3 s to be hung, hence the upper limit.
     store_timeout_ms: Annotated[int, Meta(ge=1, le=2000)] = 500
+    # How many of the instances are on this one's GPU. By default they all are.
+    instances_on_gpu: Positive | None = None
+    threads: Annotated[int, Meta(ge=1, le=1024)] = 1
+    large_pages: Switch = False  # for zero-copy misses
+    device_index: Switch = False  # for zero-copy misses
 
     def __post_init__(self) -> None:
         parse_size(self.cache, "cache")

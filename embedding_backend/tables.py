@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,6 +31,10 @@ from embedding_backend.tiers import cpu_lookup, open_tiers
 
 if TYPE_CHECKING:
     from embedding_backend.gpu.device import Gpu
+    from embedding_backend.gpu.packing import HostBatch
+    from embedding_backend.gpu.pipeline import Pipeline
+
+Output = TypeVar("Output")
 
 _STATS = (counters.HITS, counters.MISSES, counters.UNKNOWNS, counters.CACHED_ROWS)
 
@@ -72,15 +77,15 @@ class Lookup(Protocol):
 
 
 @dataclass(slots=True)
-class BatchResult:
+class BatchResult(Generic[Output]):
     """Everything that came of running one batch against the tables."""
 
-    output: Floats  # a row for each row of the batch
+    output: Output  # a row for each row of the batch
     delta: int  # the last live update that the batch saw
     lookup_seconds: float
     # A GPU runs behind the host, so there this includes the wait for the lookup.
     compute_seconds: float
-    lost_ids: Int32s | None = None  # for each row; only from a run that defaults lost rows
+    lost_ids: list[Int32s] | None = None  # as in `PooledBatch`
 
 
 @dataclass(slots=True)
@@ -158,7 +163,7 @@ class Tables:
         *,
         dry_run: bool = False,
         default_lost_rows: bool = False,
-    ) -> BatchResult:
+    ) -> BatchResult[Floats]:
         """Look up all of `batch` under one delta, and apply `compute` to the pooled vectors.
 
         Without `compute` the output is the vectors themselves. Only then, or on the CPU, do they
@@ -166,9 +171,9 @@ class Tables:
         should come last. A dry run changes no cache and no counter.
 
         If a remote store cannot give some rows, this raises `LostRows`. With `default_lost_rows`,
-        which takes one `Bags`, they read their tables' default vectors and are counted instead.
+        they read their tables' default vectors and are counted instead.
         """
-        started, pooled, lost_ids = time.perf_counter(), 0.0, None
+        started, pooled = time.perf_counter(), 0.0
 
         def timed(vectors: Sequence[Any]) -> Floats:
             nonlocal pooled
@@ -177,14 +182,9 @@ class Tables:
             return compute(vectors)
 
         consumer = None if compute is None else timed
-        with self._lock:
-            delta = self.delta
-            if default_lost_rows:
-                with tolerated() as losses:
-                    finish = self._look_up(batch, consumer, dry_run)
-                lost_ids = self._count_lost(batch, losses, dry_run)
-            else:
-                finish = self._look_up(batch, consumer, dry_run)
+        finish, delta, lost_ids = self._locked(
+            batch, lambda: self._look_up(batch, consumer, dry_run), dry_run, default_lost_rows
+        )
         output = finish()
         ended = time.perf_counter()
         pooled = pooled or ended
@@ -194,13 +194,24 @@ class Tables:
         self, batch: Sequence[Bags], *, dry_run: bool = False, default_lost_rows: bool = False
     ) -> PooledBatch:
         """Look up all of `batch` under one delta, with the options of `run`."""
-        with self._lock:
-            if not default_lost_rows:
-                return PooledBatch(self.lookup.pool_many(batch, dry_run=dry_run), self.delta)
-            with tolerated() as losses:
-                vectors = self.lookup.pool_many(batch, dry_run=dry_run)
-            lost_ids = [self._count_lost([bags], losses, dry_run) for bags in batch]
-            return PooledBatch(vectors, self.delta, lost_ids)
+        look_up = partial(self.lookup.pool_many, batch, dry_run=dry_run)
+        return PooledBatch(*self._locked(batch, look_up, dry_run, default_lost_rows))
+
+    def run_pipeline(
+        self,
+        pipeline: "Pipeline",
+        batch: "HostBatch",
+        *,
+        dry_run: bool = False,
+        default_lost_rows: bool = False,
+    ) -> BatchResult[dict[str, Array]]:
+        """Run a batch through a pipeline on these tables' lookup, with the options of `run`.
+
+        Its lookup cannot be timed apart, so all its time counts as computing.
+        """
+        started, run = time.perf_counter(), partial(pipeline.run, batch, dry_run=dry_run)
+        outputs, delta, lost = self._locked(batch.bags.values(), run, dry_run, default_lost_rows)
+        return BatchResult(outputs, delta, 0.0, time.perf_counter() - started, lost)
 
     def reference(self, bags: Bags) -> Floats:
         """Compute the vectors that a lookup must give, on the CPU and past every cache."""
@@ -272,11 +283,23 @@ class Tables:
         vectors = self.lookup.pool(bags, dry_run=dry_run)
         return lambda: vectors
 
-    def _count_lost(
-        self, batch: Sequence[Bags], losses: Sequence[LostRows], dry_run: bool
-    ) -> Int32s:
+    def _locked(
+        self,
+        batch: Iterable[Bags],
+        look_up: Callable[[], Output],
+        dry_run: bool,
+        default_lost_rows: bool,
+    ) -> tuple[Output, int, list[Int32s] | None]:
+        """Call what looks up `batch`. Returns its result, the delta that it saw, and lost ids."""
+        with self._lock:
+            if not default_lost_rows:
+                return look_up(), self.delta, None
+            with tolerated() as losses:
+                result = look_up()
+            return result, self.delta, [self._count_lost(bags, losses, dry_run) for bags in batch]
+
+    def _count_lost(self, bags: Bags, losses: Sequence[LostRows], dry_run: bool) -> Int32s:
         """Add the ids whose rows were lost to `defaulted`, and return how many each row has."""
-        (bags,) = batch
         lost = np.zeros(len(bags.ids), bool)
         for loss in losses:
             lost |= loss.among(bags.tables, bags.ids)

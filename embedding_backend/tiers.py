@@ -38,14 +38,16 @@ class Tiers:
     def cache_size(self) -> Size | None:
         return parse_size(self.options.cache, "cache")
 
-    def automatic(self, free_bytes: int) -> Size:
-        """Return this instance's share of some free memory, as the size of a cache."""
-        return Size(bytes=int(free_bytes * FREE_MEMORY_SHARE / self.options.instances))
+    def automatic_on_gpu(self, free_bytes: int) -> Size:
+        """Return this instance's share of its GPU's free memory."""
+        return _share(free_bytes, self.options.instances_on_gpu or self.options.instances)
 
     def host_budget(self) -> Size:
         """Return the host memory that a host cache, or a GPU's pinned tables, may take."""
         given = parse_size(self.options.host_cache, "host_cache")
-        return self.automatic(resources.memory_available()) if given is None else given
+        if given is None:
+            return _share(resources.memory_available(), self.options.instances)
+        return given
 
     def host_source(self, above: Geometry) -> RowSource:
         """Return the tier that takes the misses of the cache `above`: a host cache or the store."""
@@ -122,6 +124,10 @@ def log_geometry(name: str, geometry: Geometry) -> None:
         len(geometry.whole),
         len(tables),
     )
+
+
+def _share(free_bytes: int, instances: int) -> Size:
+    return Size(bytes=int(free_bytes * FREE_MEMORY_SHARE / instances))
 
 
 def _has_priorities(store: BaseStore) -> bool:

@@ -11,6 +11,7 @@ Array = NDArray[Any]
 Floats = NDArray[np.float32]
 Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
+TensorType = tuple[np.dtype[Any], tuple[int, ...]]  # the type of the elements, and the shape
 
 
 def ceil_divide(total: int, size: int) -> int:

@@ -13,7 +13,7 @@ from embedding_backend.base.errors import DeviceError, InputError
 
 log = logging.getLogger(__name__)
 
-_DRIVER = "libcuda.so.1"
+DRIVER = "libcuda.so.1"
 _RTLD_DI_ORIGIN = 6  # asks dlinfo for the folder that a library was loaded from
 _PATH_MAX = 4096
 
@@ -21,7 +21,7 @@ _PATH_MAX = 4096
 def gpu_count() -> int:
     """Return how many GPUs the CUDA driver sees, which is 0 if there is no driver."""
     try:
-        driver = ctypes.CDLL(_DRIVER)
+        driver = ctypes.CDLL(DRIVER)
     except OSError:
         return 0
     count = ctypes.c_int(0)
@@ -36,7 +36,7 @@ def show_driver_to_compiler() -> None:
     It links a launcher against the driver, and looks only in the linker's cache and on
     LD_LIBRARY_PATH. A container's driver is mounted after the cache was made, so may be in neither.
     """
-    driver = ctypes.c_void_p(ctypes.CDLL(_DRIVER)._handle)
+    driver = ctypes.c_void_p(ctypes.CDLL(DRIVER)._handle)
     folder = ctypes.create_string_buffer(_PATH_MAX)
     if ctypes.CDLL(None).dlinfo(driver, _RTLD_DI_ORIGIN, folder) == 0:
         os.environ.setdefault("TRITON_LIBCUDA_PATH", os.fsdecode(folder.value))

@@ -114,8 +114,12 @@ def whole_bytes(table: Table) -> int:
     """Return the bytes that a copy of a table's rows and index takes, each aligned."""
     if not table.rows:
         return 0
-    index = bucket_count(table.rows) * BUCKET_BYTES + CACHE_LINE if table.hashed else 0
-    return table.rows * table.row_bytes + CACHE_LINE + index
+    return table.rows * table.row_bytes + CACHE_LINE + index_bytes(table)
+
+
+def index_bytes(table: Table) -> int:
+    """Return the bytes that an aligned copy of a table's index takes. A direct table has none."""
+    return bucket_count(table.rows) * BUCKET_BYTES + CACHE_LINE if table.hashed else 0
 
 
 def choose_geometry(schema: Schema, size: Size, *, filters: bool = False) -> Geometry:

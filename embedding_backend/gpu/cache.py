@@ -1,6 +1,7 @@
 """The cache's memory on the device: whole tables, slots, filters and counters."""
 
 import math
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -22,6 +23,14 @@ VECTOR_BYTES = 16  # the widest load
 _UPLOAD_BYTES = 64 << 20
 
 
+@dataclass(frozen=True)
+class ZeroCopy:
+    """Where kernels find the tables that can miss."""
+
+    large_pages: bool  # whether the driver allocates the pinned copy of their rows
+    device_index: bool  # whether their indexes are on the device, rather than beside the rows
+
+
 class DeviceCache:
     """A cache's tensors on a GPU, which the kernels read and write.
 
@@ -30,10 +39,15 @@ class DeviceCache:
     """
 
     def __init__(
-        self, gpu: Gpu, store: BaseStore, geometry: Geometry, policy: Policy, *, zero_copy: bool
+        self,
+        gpu: Gpu,
+        store: BaseStore,
+        geometry: Geometry,
+        policy: Policy,
+        zero_copy: ZeroCopy | None,
     ) -> None:
         self._gpu, self._store = gpu, store
-        self.geometry, self.policy = geometry, policy
+        self.geometry, self.policy, self.zero_copy = geometry, policy, zero_copy
         self.memory: list[Tensor] = []  # besides the directory and the slots' rows
         self._pinned: list[Array] = []
         sizes = [store.schema.tables[number].row_bytes for number in geometry.partial]
@@ -49,7 +63,8 @@ class DeviceCache:
             routes["filter_words"][number] = len(words)
         if zero_copy:
             partial = geometry.partial
-            extents[partial] = store.relocated_extents(partial, self._pin)[partial]
+            copy_index = self._keep if zero_copy.device_index else self._pin
+            extents[partial] = store.relocated_extents(partial, self._pin, copy_index)[partial]
             if policy.strategy == CUSTOM:
                 for number in partial:
                     if (priorities := store.priorities_by_row(number)) is not None:
@@ -65,6 +80,10 @@ class DeviceCache:
         self.clock = self.upload(np.array([0, 0, *policy.clock_rate(geometry.sets * WAYS)]))
         self.totals = gpu.zeros(len(store.schema.tables) * counters.COUNT * STRIPES, torch.int64)
         self._rows_at_start = cached_rows(geometry, cold.slot_tables)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(array.nbytes for array in self._pinned)
 
     def restart(self, slots: Slots) -> None:
         """Forget all traffic, and hold the ids in `slots`."""
@@ -107,5 +126,6 @@ class DeviceCache:
 
     def _pin(self, array: Array) -> int:
         """Copy an array to pinned memory for as long as the cache lives, and return its address."""
-        self._pinned.append(self._gpu.pinned_copy(array))
+        assert self.zero_copy is not None
+        self._pinned.append(self._gpu.pinned_copy(array, large_pages=self.zero_copy.large_pages))
         return int(self._pinned[-1].ctypes.data)

@@ -1,49 +1,74 @@
-"""Everything that needs a real GPU: its memory, one stream, pinned host memory and graphs."""
+"""Everything that needs a real GPU: its memory, its streams, pinned host memory and graphs."""
 
+import ctypes
+import fcntl
 import mmap
+import os
+import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embedding_backend.base.arrays import Array
-from embedding_backend.base.devices import show_driver_to_compiler
+from embedding_backend.base.arrays import Array, ceil_divide
+from embedding_backend.base.devices import DRIVER, show_driver_to_compiler
 from embedding_backend.base.errors import DeviceError
 
-_PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
+LARGE_PAGE_BYTES = 2 << 20
+_PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister, and of cuMemHostAlloc
 
 _cuda: Any = torch.cuda  # largely untyped
 
+Launch = Callable[[], None]  # puts work on the current stream, and does not wait for it
+
 
 class Gpu:
-    """One CUDA GPU, and the stream on which all of a model's work runs."""
+    """One CUDA GPU, and the stream on which a model's work runs."""
 
     def __init__(self, device: str) -> None:
         show_driver_to_compiler()
         self.device = torch.device(device)
         self.stream = _cuda.Stream(self.device)
+        self._side_stream = _cuda.Stream(self.device)
         self._mark = _cuda.Event()
 
     @property
     def name(self) -> str:
-        return torch.cuda.get_device_name(self.device)
+        return str(_cuda.get_device_name(self.device))
+
+    @property
+    def uuid(self) -> str:
+        """What all processes call this GPU, whatever number it has in each."""
+        return str(_cuda.get_device_properties(self.device).uuid)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make torch and Triton use this GPU and its stream within the block, from any thread."""
-        previous = torch.cuda.current_stream(torch.cuda.current_device())
-        torch.cuda.set_stream(self.stream)  # several times quicker than torch's own context
-        try:
+        # A thread starts on GPU 0, and going back to a stream there would open a context on it.
+        with _cuda.device(self.device.index):
+            previous = _cuda.current_stream(self.device.index)
+            _cuda.set_stream(self.stream)  # several times quicker than torch's own context
+            try:
+                yield
+            finally:
+                _cuda.set_stream(previous)
+
+    @contextmanager
+    def turn_to_allocate(self) -> Iterator[None]:
+        """Wait for other loads on this GPU, so that no two count the same memory as free."""
+        path = Path(tempfile.gettempdir(), f"ctrserve.{os.getuid()}.{self.uuid}.lock")
+        with path.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             yield
-        finally:
-            torch.cuda.set_stream(previous)
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0]
+        return int(_cuda.mem_get_info(self.device)[0])
 
     def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         """Allocate zeros on the device: at least one, so that the tensor has an address."""
@@ -51,42 +76,53 @@ class Gpu:
 
     def release_unused(self) -> None:
         """Give freed memory back to the GPU; torch would keep it from other processes."""
-        torch.cuda.empty_cache()
+        _cuda.empty_cache()
 
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
         """Allocate a host buffer for asynchronous copies, which kernels can also address."""
         return torch.empty(max(1, count), dtype=dtype, pin_memory=True)
 
-    def pinned_copy(self, array: Array) -> Array:
+    def pinned_copy(self, array: Array, *, large_pages: bool) -> Array:
         """Copy a table's bytes to pinned host memory, where kernels can read them.
 
         It does not use torch's allocator, which would round the size up to a power of two.
         """
-        mapping = mmap.mmap(-1, array.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        copy = np.frombuffer(mapping, np.uint8)
-        copy[:] = array.reshape(-1).view(np.uint8)
-        status = _cuda.cudart().cudaHostRegister(
-            copy.ctypes.data, copy.nbytes, _PORTABLE_AND_MAPPED
-        )
-        if int(status):
-            raise DeviceError(
-                f"CUDA could not pin {copy.nbytes:,} bytes of host memory ({status}); "
-                "set misses=staged"
-            )
-        weakref.finalize(copy, _unpin, self.stream, copy.ctypes.data, mapping).atexit = False
+        source = array.reshape(-1).view(np.uint8)
+        copy, release = _copy_to_driver(source) if large_pages else _copy_and_register(source)
+
+        def finalize() -> None:
+            with self.active():
+                self.synchronize()  # upkeep may still be reading
+                release()
+
+        weakref.finalize(copy, finalize).atexit = False
         return copy
 
-    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        """Record kernels as a CUDA graph, without running them. Returns its replay function."""
-        graph = torch.cuda.CUDAGraph()
+    def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+        """Launch one kernel, with its buffers and constants given by name."""
+        # No multiply-add is fused unasked, so that int8 rows decode to the same bits as on a CPU.
+        kernel[grid](**arguments, enable_fp_fusion=False)
+
+    def capture(self, launch: Launch) -> Launch:
+        """Record work as a CUDA graph, without running it. Returns its replay function."""
+        graph = _cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            launches()
+            launch()
         finally:
             graph.capture_end()
-        return graph.replay
+        replay: Launch = graph.replay
+        return replay
+
+    def fork(self, launch: Launch) -> None:
+        """Put work on a second stream. It follows the work so far, and runs beside later work."""
+        self._side_stream.wait_stream(self.stream)
+        with _cuda.stream(self._side_stream):
+            launch()
+
+    def join(self) -> None:
+        """Make later work follow all that was forked."""
+        self.stream.wait_stream(self._side_stream)
 
     def mark(self) -> None:
         """Mark the present end of the stream, for `wait_for_mark`."""
@@ -100,6 +136,43 @@ class Gpu:
         self.stream.synchronize()
 
 
-def _unpin(stream: Any, address: int, _mapping: mmap.mmap) -> None:
-    stream.synchronize()  # upkeep may still be reading
+def in_turn(work: Sequence[Launch]) -> None:
+    for launch in work:
+        launch()
+
+
+def _copy_and_register(source: Array) -> tuple[Array, Callable[[], object]]:
+    """Copy bytes to this process's memory, and pin that. Also returns what releases it.
+
+    A GPU maps such memory in 4 KiB pages, whatever pages the host has.
+    """
+    mapping = mmap.mmap(-1, len(source), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    copy = np.frombuffer(mapping, np.uint8)
+    copy[:] = source
+    status = _cuda.cudart().cudaHostRegister(copy.ctypes.data, len(copy), _PORTABLE_AND_MAPPED)
+    _check_pinned(status, len(copy))
+    return copy, partial(_unregister, copy.ctypes.data, mapping)
+
+
+def _unregister(address: int, _mapping: mmap.mmap) -> None:
     _cuda.cudart().cudaHostUnregister(address)
+
+
+def _copy_to_driver(source: Array) -> tuple[Array, Callable[[], object]]:
+    """Do the same with memory from the driver, which can map it in large pages."""
+    driver, address, size = ctypes.CDLL(DRIVER), ctypes.c_void_p(), len(source)
+    whole_pages = ctypes.c_size_t(ceil_divide(size, LARGE_PAGE_BYTES) * LARGE_PAGE_BYTES)
+    status = driver.cuMemHostAlloc(ctypes.byref(address), whole_pages, _PORTABLE_AND_MAPPED)
+    _check_pinned(status, size)
+    copy = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+    copy[:] = source
+    return copy, partial(driver.cuMemFreeHost, address)
+
+
+def _check_pinned(status: Any, size: int) -> None:
+    if int(status):
+        raise DeviceError(
+            f"CUDA could not pin {size:,} bytes of host memory ({status}); set misses=staged"
+        )

@@ -20,8 +20,7 @@ from embedding_backend.gpu.common import (
     row_location,
 )
 
-REGIONS = 256  # farther addresses wrap around, and share a region
-_REGIONS, _REGION_BITS = tl.constexpr(REGIONS), tl.constexpr(28)  # 256 MiB
+MOST_REGIONS = 4096
 
 
 @jit
@@ -35,6 +34,8 @@ def search(
     turns: tl.tensor,
     BLOCK: tl.constexpr,
     PRIORITIES: tl.constexpr,
+    REGIONS: tl.constexpr,
+    REGION_BITS: tl.constexpr,
 ) -> None:
     """Give each distinct miss its host location, its priority, and a turn in its region."""
     if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
@@ -45,7 +46,8 @@ def search(
         row = find_row(extent, tl.load(wanted + 2 * number + 1, live, 0), live)
         location = row_location(extent, row)
         tl.store(found + 2 * number, location, live)
-        turn = tl.atomic_add(regions + _region(location), 1, live, sem="relaxed")
+        region = _region(location, REGIONS, REGION_BITS)
+        turn = tl.atomic_add(regions + region, 1, live, sem="relaxed")
         tl.store(turns + number, turn, live)
         if PRIORITIES:
             at = tl.load(routes + table * ROUTE_WORDS + PRIORITIES_AT) + 4 * row
@@ -61,13 +63,15 @@ def arrange(
     turns: tl.tensor,
     order: tl.tensor,
     BLOCK: tl.constexpr,
+    REGIONS: tl.constexpr,
+    REGION_BITS: tl.constexpr,
 ) -> None:
     """List the distinct misses in `order`, region by region. It completes a counting sort."""
     if tl.program_id(0) * BLOCK < tl.load(header + DISTINCT):
         number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         live = number < tl.load(header + DISTINCT)
-        sizes = tl.load(regions + tl.arange(0, _REGIONS))
-        region = _region(tl.load(found + 2 * number, live, 0))
+        sizes = tl.load(regions + tl.arange(0, REGIONS))
+        region = _region(tl.load(found + 2 * number, live, 0), REGIONS, REGION_BITS)
         first = tl.gather(tl.cumsum(sizes, 0) - sizes, region, 0)
         tl.store(order + first + tl.load(turns + number, live, 0), number, live)
 
@@ -108,6 +112,6 @@ def fetch(
 
 
 @jit
-def _region(location: tl.tensor) -> tl.tensor:
-    """Return the region of host memory in which each location lies."""
-    return ((location >> _REGION_BITS) % _REGIONS).to(tl.int32)
+def _region(location: tl.tensor, REGIONS: tl.constexpr, REGION_BITS: tl.constexpr) -> tl.tensor:
+    """Return the region of host memory in which each location lies. Far ones wrap around."""
+    return ((location >> REGION_BITS) % REGIONS).to(tl.int32)

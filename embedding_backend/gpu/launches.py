@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from embedding_backend.bags import FeatureLayout
 from embedding_backend.base.arrays import ceil_divide
 from embedding_backend.cache.policy import CUSTOM, use_scale
 from embedding_backend.gpu import fetch_kernels, lookup_kernels, upkeep_kernels
+from embedding_backend.gpu.batch import DeviceBags, DeviceIds
 from embedding_backend.gpu.cache import VECTOR_BYTES, DeviceCache
-from embedding_backend.gpu.device import Gpu
-from embedding_backend.gpu.workspace import Workspace
+from embedding_backend.gpu.device import LARGE_PAGE_BYTES, Gpu
 from embedding_backend.store.codecs import CODECS, row_bytes
 
 LANES = 128  # ids per program, one per thread
@@ -38,7 +38,8 @@ class _DeviceLayout:
 class Launches:
     """Launches the kernels of each step of a lookup, for one cache. No method waits for the GPU."""
 
-    def __init__(self, gpu: Gpu, cache: DeviceCache, overlay: Tensor, *, zero_copy: bool) -> None:
+    def __init__(self, gpu: Gpu, cache: DeviceCache, overlay: Tensor) -> None:
+        self._launch = partial(gpu.launch, num_warps=LANES // 32)
         self._cache = cache
         self._overlay = overlay
         geometry = cache.geometry
@@ -55,11 +56,12 @@ class Launches:
         # Pooling reads a row with the widest loads that its own size allows, wherever it lies.
         self._buffer_stride = ceil_divide(cache.longest_row, VECTOR_BYTES) * VECTOR_BYTES
         self._buffer_rows = 0
-        if zero_copy:
+        if cache.zero_copy:
             partial_rows = sum(geometry.schema.tables[number].rows for number in geometry.partial)
             # Unknown ids that pass the filter take a number too, hence the spare room.
             self._buffer_rows = min(FETCH_BUFFER_BYTES // self._buffer_stride, 2 * partial_rows)
         self._fetch_buffer = gpu.zeros(self._buffer_rows * self._buffer_stride, torch.uint8)
+        self._regions = _regions(cache)
         self._layouts: dict[FeatureLayout, _DeviceLayout] = {}
 
     def prepare(self, layout: FeatureLayout) -> None:
@@ -69,94 +71,100 @@ class Launches:
             members = [upload(group.view(np.int64)) for group in layout.groups.values()]
             self._layouts[layout] = _DeviceLayout(members, upload(layout.defaults))
 
-    def probe(self, workspace: Workspace, padded_ids: int) -> None:
-        """Give every id a location, and list the distinct misses."""
-        cache = self._cache
+    def probe(self, batch: DeviceIds) -> None:
+        """Give every id a location, and list the distinct misses. Zero-copy ones are fetched."""
+        cache, scratch, padded_ids = self._cache, batch.scratch, batch.padded_ids
         if self._any_partial:
-            workspace.clear(padded_ids)
-        self.launch(
+            scratch.clear(padded_ids)
+        self._launch(
             lookup_kernels.probe,
             (padded_ids // LANES,),
-            header=workspace.header,
-            ids=workspace.ids,
-            tables=workspace.tables,
+            header=batch.header,
+            ids=batch.ids,
+            tables=batch.tables,
             routes=cache.routes,
             extents=cache.extents,
             overlay=self._overlay,
             keys=cache.keys,
             slot_tables=cache.slot_tables,
             clock=cache.clock,
-            locations=workspace.locations,
-            id_slots=workspace.id_slots,
-            claims=workspace.claims,
-            numbers=workspace.numbers,
-            entries=workspace.entries,
-            wanted=workspace.wanted,
+            locations=scratch.locations,
+            id_slots=scratch.id_slots,
+            claims=scratch.claims,
+            numbers=scratch.numbers,
+            entries=scratch.entries,
+            wanted=scratch.wanted,
             BLOCK=LANES,
             ANY_WHOLE=bool(cache.geometry.whole),
             ANY_PARTIAL=self._any_partial,
         )
+        if cache.zero_copy:
+            self._fetch(batch)
 
-    def fetch(self, workspace: Workspace, padded_ids: int) -> None:
+    def _fetch(self, batch: DeviceIds) -> None:
         """Copy the missed rows from pinned host memory. This is the zero-copy miss path."""
-        cache = self._cache
+        cache, scratch, padded_ids = self._cache, batch.scratch, batch.padded_ids
         grid = (padded_ids // LANES,)
-        self.launch(
+        self._launch(
             fetch_kernels.search,
             grid,
-            header=workspace.header,
-            wanted=workspace.wanted,
+            header=batch.header,
+            wanted=scratch.wanted,
             routes=cache.routes,
             extents=cache.extents,
-            found=workspace.found,
-            regions=workspace.regions,
-            turns=workspace.turns,
+            found=scratch.found,
+            regions=scratch.regions,
+            turns=scratch.turns,
             BLOCK=LANES,
             PRIORITIES=cache.policy.strategy == CUSTOM,
+            **self._regions,
         )
-        self.launch(
+        self._launch(
             fetch_kernels.arrange,
             grid,
-            header=workspace.header,
-            found=workspace.found,
-            regions=workspace.regions,
-            turns=workspace.turns,
-            order=workspace.order,
+            header=batch.header,
+            found=scratch.found,
+            regions=scratch.regions,
+            turns=scratch.turns,
+            order=scratch.order,
             BLOCK=LANES,
+            **self._regions,
         )
-        self.launch(
+        self._launch(
             fetch_kernels.fetch,
             (min(padded_ids, FETCHED_AT_ONCE) // self._copy_tile["BLOCK"],),
-            header=workspace.header,
-            wanted=workspace.wanted,
+            header=batch.header,
+            wanted=scratch.wanted,
             routes=cache.routes,
-            found=workspace.found,
-            order=workspace.order,
+            found=scratch.found,
+            order=scratch.order,
             fetch_buffer=self._fetch_buffer,
             BUFFER_ROWS=self._buffer_rows,
             BUFFER_STRIDE=self._buffer_stride,
             **self._copy_tile,
         )
 
-    def pool(self, workspace: Workspace, layout: FeatureLayout, padded_rows: int) -> None:
+    def pool(self, batch: DeviceIds, bags: DeviceBags) -> None:
         """Pool every bag into the output, with one launch for each width and row type."""
+        layout, scratch = bags.layout, batch.scratch
         uploaded = self._layouts[layout]
         groups = zip(layout.groups.items(), uploaded.members, strict=True)
         for ((width, dtype), features), members in groups:
             columns = min(WIDEST_TILE, triton.next_power_of_2(width))
-            bags = min(LANES, POOL_TILE // columns)
+            tile_bags = min(LANES, POOL_TILE // columns)
+            tiles = triton.cdiv(bags.padded_rows, tile_bags)
             size = row_bytes(dtype, width)
-            self.launch(
+            self._launch(
                 lookup_kernels.pool,
-                (triton.cdiv(padded_rows, bags) * len(features), triton.cdiv(width, columns)),
-                header=workspace.header,
-                offsets=workspace.offsets,
-                locations=workspace.locations,
-                numbers=workspace.numbers,
-                found=workspace.found,
+                (tiles * len(features), triton.cdiv(width, columns)),
+                header=bags.header,
+                offsets=bags.offsets,
+                locations=scratch.locations,
+                numbers=scratch.numbers,
+                found=scratch.found,
                 members=members,
                 defaults=uploaded.defaults,
-                out=workspace.out,
+                out=bags.out,
                 MEMBERS=len(features),
                 FEATURES=len(layout.names),
                 OUT_WIDTH=layout.width,
@@ -165,23 +173,23 @@ class Launches:
                 SIZE=size,
                 ALIGN=math.gcd(VECTOR_BYTES, size),
                 OUT_ALIGN=math.gcd(VECTOR_BYTES // 4, *features["column"].tolist()),
-                BAGS=bags,
+                BAGS=tile_bags,
                 COLUMNS=columns,
             )
 
-    def upkeep(self, workspace: Workspace, padded_ids: int) -> None:
+    def upkeep(self, batch: DeviceIds) -> None:
         """Count the batch, credit its hits, and admit its misses to the cache."""
-        cache = self._cache
+        cache, scratch, padded_ids = self._cache, batch.scratch, batch.padded_ids
         grid = (padded_ids // LANES,)
-        self.launch(
+        self._launch(
             upkeep_kernels.touch,
             grid,
-            header=workspace.header,
-            tables=workspace.tables,
-            locations=workspace.locations,
-            id_slots=workspace.id_slots,
-            numbers=workspace.numbers,
-            found=workspace.found,
+            header=batch.header,
+            tables=batch.tables,
+            locations=scratch.locations,
+            id_slots=scratch.id_slots,
+            numbers=scratch.numbers,
+            found=scratch.found,
             counts=cache.counts,
             stamps=cache.stamps,
             clock=cache.clock,
@@ -197,16 +205,16 @@ class Launches:
             return
         # The three kernels of admission all find the batch's newcomers from these.
         newcomers = {
-            "header": workspace.header,
-            "ids": workspace.ids,
-            "tables": workspace.tables,
+            "header": batch.header,
+            "ids": batch.ids,
+            "tables": batch.tables,
             "routes": cache.routes,
-            "claims": workspace.claims,
-            "entries": workspace.entries,
-            "found": workspace.found,
+            "claims": scratch.claims,
+            "entries": scratch.entries,
+            "found": scratch.found,
         }
         ghost_count = len(cache.ghosts)
-        self.launch(
+        self._launch(
             upkeep_kernels.bid,
             grid,
             **newcomers,
@@ -219,11 +227,11 @@ class Launches:
             STEP=self._step,
             MAX_COUNT=self._max_count,
         )
-        self.launch(
+        self._launch(
             upkeep_kernels.settle,
             grid,
             **newcomers,
-            id_slots=workspace.id_slots,
+            id_slots=scratch.id_slots,
             keys=cache.keys,
             slot_tables=cache.slot_tables,
             counts=cache.counts,
@@ -237,18 +245,22 @@ class Launches:
             STRATEGY=cache.policy.strategy,
             MAX_COUNT=self._max_count,
         )
-        self.launch(
+        self._launch(
             upkeep_kernels.fill,
             (min(FILL_PROGRAMS, padded_ids // self._copy_tile["BLOCK"]),),
             **newcomers,
-            id_slots=workspace.id_slots,
+            id_slots=scratch.id_slots,
             keys=cache.keys,
             slot_tables=cache.slot_tables,
             bids=cache.bids,
             **self._copy_tile,
         )
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Tensor | int) -> None:
-        """Launch one kernel, with its buffers and constants given by name."""
-        # No fused multiply-add, so that int8 rows decode to the same bits as on a CPU.
-        kernel[grid](**arguments, num_warps=LANES // 32, enable_fp_fusion=False)
+
+def _regions(cache: DeviceCache) -> dict[str, int]:
+    """Return the number and the size of the regions by which zero-copy misses are sorted."""
+    if not (cache.zero_copy and cache.zero_copy.large_pages):
+        return {"REGIONS": 256, "REGION_BITS": 28}
+    # A region is a page, or as few as still give each region of the tables a number of its own.
+    size = max(LARGE_PAGE_BYTES, ceil_divide(cache.pinned_bytes, fetch_kernels.MOST_REGIONS))
+    return {"REGIONS": fetch_kernels.MOST_REGIONS, "REGION_BITS": (size - 1).bit_length()}

@@ -8,6 +8,7 @@ The caller waits only for its own copy; upkeep runs while the host sends the rep
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,14 +16,15 @@ from torch import Tensor
 
 from embedding_backend.bags import Bags, Compute
 from embedding_backend.base.arrays import Floats, Int64s
-from embedding_backend.base.errors import DeviceError
 from embedding_backend.cache.warm import HotSet
+from embedding_backend.gpu.batch import MIN_PADDED_IDS, DeviceBags, DeviceIds, padded_size
 from embedding_backend.gpu.cache import DeviceCache
-from embedding_backend.gpu.device import Gpu
+from embedding_backend.gpu.device import Gpu, Launch, in_turn
 from embedding_backend.gpu.launches import Launches
 from embedding_backend.gpu.overlay import DeviceOverlay
+from embedding_backend.gpu.recording import Recording
 from embedding_backend.gpu.staged import StagedMisses
-from embedding_backend.gpu.workspace import MIN_PADDED_IDS, Capacity, Workspace, padded_size
+from embedding_backend.gpu.workspace import Capacity, Workspace
 from embedding_backend.store.overlay import Overlay
 
 
@@ -37,12 +39,13 @@ class GpuLookup:
     ) -> None:
         self.gpu, self.cache, self.staged = gpu, cache, staged
         self.cache_bytes = cache.geometry.bytes
-        self._zero_copy = staged is None and bool(cache.geometry.partial)
         self._overlay = DeviceOverlay(gpu, len(cache.geometry.schema.tables))
-        self._launches = Launches(gpu, cache, self._overlay.descriptor, zero_copy=self._zero_copy)
+        self.launches = Launches(gpu, cache, self._overlay.descriptor)
         self._use_graphs = graphs
-        self._graphs: dict[tuple[object, ...], Callable[[], None]] = {}
         self.workspace = Workspace(gpu, Capacity(), staged=staged is not None)
+        # The workspace's recordings, by layout and padded sizes.
+        self._lookups: dict[tuple[object, int, int], list[Launch]] = {}
+        self._upkeeps: dict[int, Recording] = {}
         # By place in the batch and shape. They never move, so that graphs can be replayed on them.
         self._set_aside: dict[tuple[int, torch.Size], Tensor] = {}
 
@@ -53,17 +56,10 @@ class GpuLookup:
         Rows past the batch's hold anything. What the block puts on the stream has finished when it
         ends.
         """
-        with self.gpu.active():
-            try:
-                self.upload(bags)
-                yield self.look_up(bags)
-                self.gpu.mark()
-                if not dry_run:
-                    self.upkeep(bags)
-                self.gpu.wait_for_mark()
-            except BaseException:
-                self.gpu.synchronize()  # the next batch will overwrite the pinned buffers
-                raise
+        with self.running():
+            self.upload(bags)
+            yield self.look_up(bags)
+            self.finish(self.upkeep(bags), dry_run=dry_run)
 
     def pool(self, bags: Bags, *, dry_run: bool = False) -> Floats:
         if not bags.rows:
@@ -96,49 +92,81 @@ class GpuLookup:
     def prepare_overlay(self, overlay: Overlay, lock: threading.Lock) -> Callable[[], None]:
         return self._overlay.prepare_overlay(overlay, lock)
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Make the GPU active for a batch. If that fails, wait for whatever it has launched."""
+        with self.gpu.active():
+            try:
+                yield
+            except BaseException:
+                self.gpu.join()
+                self.gpu.synchronize()  # the next batch will overwrite the pinned buffers
+                raise
+
+    def finish(self, upkeep: Recording, *, dry_run: bool) -> None:
+        """Wait for a batch's work, with its upkeep launched behind it."""
+        self.gpu.mark()
+        if dry_run:
+            upkeep.record()  # so that a warm-up leaves no graph for a request to make
+        else:
+            upkeep.run()
+            if self.staged is not None:
+                self.staged.source.commit()
+        self.gpu.wait_for_mark()
+
+    def recording(self, *work: Launch, admits: bool = False) -> Recording:
+        """Make one recording of several pieces of work, in order."""
+        return Recording(self.gpu, partial(in_turn, work), graphs=self._use_graphs, admits=admits)
+
+    def steps(
+        self,
+        ids: DeviceIds,
+        bags: Sequence[DeviceBags],
+        before: Sequence[Launch] = (),
+        after: Sequence[Launch] = (),
+    ) -> list[Launch]:
+        """Return the steps of a lookup, with other work before and after it.
+
+        That is one graph, unless the CPU must gather the missed rows in the middle.
+        """
+        probe = partial(self.launches.probe, ids)
+        pools = [partial(self.launches.pool, ids, own) for own in bags]
+        if self.staged is None:
+            return [self.recording(*before, probe, *pools, *after).run]
+        gather = partial(self.staged.fetch, ids)
+        return [self.recording(*before, probe).run, gather, self.recording(*pools, *after).run]
+
     def upload(self, bags: Bags) -> None:
         """Start copying a batch to the device, into a new workspace if it is the largest yet."""
-        layout = bags.layout
         capacity = self.workspace.capacity.grown_for(bags)
         if capacity is not self.workspace.capacity:
             self.gpu.synchronize()
-            self._graphs.clear()
+            self._lookups.clear()
+            self._upkeeps.clear()
             self.workspace = Workspace(self.gpu, capacity, staged=self.staged is not None)
-        self._launches.prepare(layout)
-        self.workspace.upload(layout, bags)
+        self.launches.prepare(bags.layout)
+        self.workspace.upload(bags)
 
     def look_up(self, bags: Bags) -> Tensor:
         """Launch the probe, the fetch and the pooling of the uploaded batch. Returns the output."""
-        layout, workspace, launches = bags.layout, self.workspace, self._launches
+        layout, workspace = bags.layout, self.workspace
         padded_ids = padded_size(len(bags.ids), MIN_PADDED_IDS)
         padded_rows = padded_size(bags.rows)
-
-        def launch_all() -> None:
-            launches.probe(workspace, padded_ids)
-            if self._zero_copy:
-                launches.fetch(workspace, padded_ids)
-            launches.pool(workspace, layout, padded_rows)
-
-        if self.staged is None:
-            self._run((layout, padded_ids, padded_rows), launch_all)
-        else:
-            self._run(("probe", padded_ids), lambda: launches.probe(workspace, padded_ids))
-            self.staged.fetch(workspace)
-            self._run((layout, padded_rows), lambda: launches.pool(workspace, layout, padded_rows))
+        key = (layout, padded_ids, padded_rows)
+        if key not in self._lookups:
+            self._lookups[key] = self.steps(
+                workspace.device_ids(padded_ids), [workspace.device_bags(layout, padded_rows)]
+            )
+        in_turn(self._lookups[key])
         return workspace.output(padded_rows, layout.width)
 
-    def upkeep(self, bags: Bags) -> None:
-        """Launch the kernels that count the batch and admit misses, and commit the host tier."""
+    def upkeep(self, bags: Bags) -> Recording:
+        """Return the work that counts the uploaded batch, and admits its misses."""
         padded_ids = padded_size(len(bags.ids), MIN_PADDED_IDS)
-        workspace = self.workspace
-        try:
-            self._run(("upkeep", padded_ids), lambda: self._launches.upkeep(workspace, padded_ids))
-        except Exception as error:
-            # A slot may have its new id but its old row. Whatever the cause, even a lack of memory,
-            # this must count as a fault of the device.
-            raise DeviceError(f"a CUDA launch failed while rows were admitted: {error}") from error
-        if self.staged is not None:
-            self.staged.source.commit()
+        if padded_ids not in self._upkeeps:
+            launch = partial(self.launches.upkeep, self.workspace.device_ids(padded_ids))
+            self._upkeeps[padded_ids] = self.recording(launch, admits=True)
+        return self._upkeeps[padded_ids]
 
     def _pool_aside(self, place: int, bags: Bags, dry_run: bool) -> Tensor:
         """Return what `pooled` yields, in a buffer on the device that outlasts the next lookup."""
@@ -147,12 +175,3 @@ class GpuLookup:
             if key not in self._set_aside:
                 self._set_aside[key] = torch.empty_like(pooled)
             return self._set_aside[key].copy_(pooled, non_blocking=True)
-
-    def _run(self, key: tuple[object, ...], launches: Callable[[], None]) -> None:
-        """Launch directly the first time, which compiles, and record a graph for later times."""
-        if replay := self._graphs.get(key):
-            replay()
-            return
-        launches()
-        if self._use_graphs:
-            self._graphs[key] = self.gpu.capture(launches)

@@ -8,11 +8,11 @@ import torch
 
 from embedding_backend.bags import FeatureLayout
 from embedding_backend.base.errors import DeviceError
-from embedding_backend.cache.geometry import Geometry, choose_geometry, whole_bytes
+from embedding_backend.cache.geometry import Geometry, choose_geometry, index_bytes, whole_bytes
 from embedding_backend.cache.policy import CUSTOM
 from embedding_backend.cache.warm import warm_slots
 from embedding_backend.cpu.pool import pool
-from embedding_backend.gpu.cache import DeviceCache
+from embedding_backend.gpu.cache import DeviceCache, ZeroCopy
 from embedding_backend.gpu.device import Gpu
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.staged import StagedMisses
@@ -32,24 +32,15 @@ _DENORMAL = 1e-36  # a GPU may flush what is smaller to zero
 
 def gpu_lookup(tiers: Tiers, gpu: Gpu) -> GpuLookup:
     """Build the lookup on a GPU, check it against the CPU, and warm its cache."""
-    store = tiers.store
-    size = tiers.cache_size
-    if size is None:
-        size = tiers.automatic(gpu.free_bytes())
-    geometry = choose_geometry(store.schema, size, filters=True)
-    log_geometry(f"cache on {gpu.name}", geometry)
-    zero_copy = _may_pin(tiers, geometry)
+    store, options = tiers.store, tiers.options
     with gpu.active():
-        try:
-            cache = DeviceCache(gpu, store, geometry, tiers.policy, zero_copy=zero_copy)
-        except torch.cuda.OutOfMemoryError as error:
-            raise DeviceError(
-                f"a cache of {geometry.bytes:,} bytes does not fit in the memory of {gpu.name}"
-            ) from error
-        staged = None
-        if geometry.partial and not zero_copy:
-            staged = StagedMisses(gpu, store, store, priorities=tiers.policy.strategy == CUSTOM)
-        lookup = GpuLookup(gpu, cache, staged, graphs=bool(tiers.options.cuda_graphs))
+        with gpu.turn_to_allocate():
+            cache = _allocate_cache(tiers, gpu)
+        geometry, staged = cache.geometry, None
+        if geometry.partial and not cache.zero_copy:
+            priorities = tiers.policy.strategy == CUSTOM
+            staged = StagedMisses(gpu, store, store, options.threads, priorities=priorities)
+        lookup = GpuLookup(gpu, cache, staged, graphs=bool(options.cuda_graphs))
         check_lookup(lookup, store)
         cache.restart(warm_slots(store, geometry, tiers.policy, tiers.saved))
         gpu.synchronize()
@@ -76,6 +67,42 @@ def check_lookup(lookup: GpuLookup, store: BaseStore) -> None:
                 "pooled values differ from the CPU's. Try misses=staged and cuda_graphs=false, "
                 "or serve on the CPU"
             )
+
+
+def _allocate_cache(tiers: Tiers, gpu: Gpu) -> DeviceCache:
+    """Choose the cache's size and its miss path from the memory that is free, and take that."""
+    options, free_bytes = tiers.options, gpu.free_bytes()
+    size = tiers.cache_size
+    if size is None:
+        size = tiers.automatic_on_gpu(free_bytes)
+    geometry = choose_geometry(tiers.store.schema, size, filters=True)
+    log_geometry(f"cache on {gpu.name}", geometry)
+    zero_copy = None
+    if _may_pin(tiers, geometry):
+        room = tiers.automatic_on_gpu(max(0, free_bytes - geometry.bytes)).bytes
+        device_index = bool(options.device_index) and _index_fits(geometry, room)
+        zero_copy = ZeroCopy(bool(options.large_pages), device_index)
+    try:
+        return DeviceCache(gpu, tiers.store, geometry, tiers.policy, zero_copy)
+    except torch.cuda.OutOfMemoryError as error:
+        raise DeviceError(
+            f"a cache of {geometry.bytes:,} bytes does not fit in the memory of {gpu.name}"
+        ) from error
+
+
+def _index_fits(geometry: Geometry, room: int) -> bool:
+    """Say whether the indexes of the tables that can miss fit in `room` bytes, and log that."""
+    needed = sum(index_bytes(geometry.schema.tables[number]) for number in geometry.partial)
+    if needed <= room:
+        log.info("indexes: %s bytes on the GPU, besides the cache", f"{needed:,}")
+    else:
+        log.warning(
+            "warning: the indexes stay on the host, since they take %s bytes and the GPU has %s "
+            "to spare",
+            f"{needed:,}",
+            f"{room:,}",
+        )
+    return needed <= room
 
 
 def _may_pin(tiers: Tiers, geometry: Geometry) -> bool:

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from embedding_backend.bags import Bags, FeatureLayout
+from embedding_backend.gpu.batch import (
+    MIN_PADDED_IDS,
+    DeviceBags,
+    DeviceIds,
+    Scratch,
+    header_words,
+    padded_size,
+)
 from embedding_backend.gpu.common import HEADER_WORDS
 from embedding_backend.gpu.device import Gpu
-from embedding_backend.gpu.fetch_kernels import REGIONS
 
-MIN_PADDED_IDS = 128
 COPY_STEP = 1024  # values; copies are rounded up to a multiple, so few slices are needed
-CLAIMS_PER_ID = 2  # the table of distinct misses is at most half full
-
-
-def padded_size(count: int, smallest: int = 1) -> int:
-    """Round a batch's size up to a power of two, which bounds the number of CUDA graphs."""
-    return max(smallest, 1 << (count - 1).bit_length())
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,7 @@ class Capacity:
 
 
 class Workspace:
-    """One batch's inputs, intermediate results and output. A larger batch needs a new workspace.
-
-    With `staged`, the list of distinct misses is in pinned host memory, where the CPU reads it.
-    """
+    """One batch's inputs, intermediate results and output. A larger batch needs a new workspace."""
 
     def __init__(self, gpu: Gpu, capacity: Capacity, *, staged: bool) -> None:
         self.capacity = capacity
@@ -60,27 +57,17 @@ class Workspace:
         self._regular_layout: FeatureLayout | None = None
         self._regular_rows = 0
 
-        self.locations = gpu.zeros(ids, torch.int64)
-        self.id_slots = gpu.zeros(ids, torch.int32)  # the slot an id hit or won, or -1
-        # Distinct misses. `numbers` takes an entry of `claims` to a place in `entries`, `wanted`
-        # and `found`.
-        self._cleared = gpu.zeros(REGIONS + 2 * CLAIMS_PER_ID * ids, torch.int32)
-        self.regions, self.claims = self._cleared[:REGIONS], self._cleared[REGIONS:]
-        self.numbers = gpu.zeros(CLAIMS_PER_ID * ids, torch.int32)
-        self.entries = gpu.zeros(ids, torch.int32)
-        allocate_wanted = gpu.pinned if staged else gpu.zeros
-        self.wanted = allocate_wanted(2 * ids, torch.int64)  # table, id
-        self.found = gpu.zeros(2 * ids, torch.int64)  # location, priority
-        self.turns = gpu.zeros(ids, torch.int32)  # a zero-copy miss's place within its region
-        self.order = gpu.zeros(ids, torch.int32)  # the zero-copy misses, region by region
+        self._scratch = Scratch(gpu, ids, staged=staged)
         self.out = gpu.zeros(capacity.values, torch.float32)
         # Slicing a tensor costs as much as a small copy, so slices are kept.
         self._copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._outputs: dict[tuple[int, int], Tensor] = {}
 
-    def clear(self, ids: int) -> None:
-        """Zero the regions' counts, and the claims of a batch with this padded number of ids."""
-        self._cleared[: REGIONS + 2 * CLAIMS_PER_ID * ids].zero_()
+    def device_ids(self, padded_ids: int) -> DeviceIds:
+        return DeviceIds(self.header, self.ids, self.tables, padded_ids, self._scratch)
+
+    def device_bags(self, layout: FeatureLayout, padded_rows: int) -> DeviceBags:
+        return DeviceBags(layout, self.header, self.offsets, self.out, padded_rows)
 
     def output(self, rows: int, width: int) -> Tensor:
         """Return the output buffer as float32 [rows, width]."""
@@ -88,12 +75,11 @@ class Workspace:
             self._outputs[rows, width] = self.out[: rows * width].view(rows, width)
         return self._outputs[rows, width]
 
-    def upload(self, layout: FeatureLayout, bags: Bags) -> None:
+    def upload(self, bags: Bags) -> None:
         """Start copying a batch in. The last batch's copies must have finished."""
-        count = len(bags.ids)
+        layout, count = bags.layout, len(bags.ids)
         request, tables, offsets = self._host_arrays
-        claim_mask = CLAIMS_PER_ID * padded_size(count, MIN_PADDED_IDS) - 1
-        request[:4] = (count, bags.rows, claim_mask, 0)  # N_IDS, N_ROWS, CLAIM_MASK, DISTINCT
+        request[:4] = header_words(count, bags.rows, padded_size(count, MIN_PADDED_IDS))
         request[HEADER_WORDS : HEADER_WORDS + count] = bags.ids
         self._send(0, self.request, HEADER_WORDS + count)
         if bags.regular and self._regular_layout is layout and bags.rows <= self._regular_rows:

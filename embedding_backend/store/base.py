@@ -121,10 +121,16 @@ class BaseStore(ABC):
     def history(self) -> History:
         """Open the version's deltas."""
 
-    def relocated_extents(self, tables: Iterable[int], copy: Callable[[Array], int]) -> Array:
+    def relocated_extents(
+        self,
+        tables: Iterable[int],
+        copy: Callable[[Array], int],
+        copy_index: Callable[[Array], int] | None = None,
+    ) -> Array:
         """Return the extents, with those of `tables` pointing wherever `copy` puts their arrays.
 
-        `copy` takes a table's rows or its index, and returns an address.
+        `copy` takes a table's rows or its index, and returns an address. `copy_index` takes its
+        place for the indexes, if it is given.
         """
         extents = self.extents.copy()
         for number in tables:
@@ -134,5 +140,5 @@ class BaseStore(ABC):
             table = self.whole(number)
             extents["rows_at"][number] = copy(table.rows)
             if table.index is not None:
-                extents["index_at"][number] = copy(table.index)
+                extents["index_at"][number] = (copy_index or copy)(table.index)
         return extents

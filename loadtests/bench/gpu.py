@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Table
 from embedding_backend.tables import Tables
-from loadtests.bench.gpu_latency import latency
+from loadtests.bench.gpu_latency import HEADINGS, THREADS, latency
 from loadtests.bench.rounds import interleave, print_markdown, rate, ratio
+from loadtests.bench.workloads import MODELS
 from loadtests.fixtures.models import write_tables
 from loadtests.fixtures.traces import raw_ids, zipf_rows
 
@@ -28,6 +29,8 @@ TABLES, ROWS, WIDTH = 26, 400_000, 128
 BATCH = 8192  # rows, so 212,992 ids
 WARM_BATCHES, BATCHES, ROUNDS = 60, 8, 9
 ROW_BYTES = 4 * WIDTH
+
+_Start = Callable[[Tables, Int64s], Callable[[int], None]]  # where a batch's ids start
 
 
 class GpuBenchmark:
@@ -98,7 +101,7 @@ def from_device(tables: Tables, batches: Int64s) -> Callable[[int], None]:
         with lookup.gpu.active():
             lookup.workspace.request.copy_(requests[batch])
             lookup.look_up(bags)
-            lookup.upkeep(bags)
+            lookup.upkeep(bags).run()
 
     return look_up
 
@@ -153,15 +156,20 @@ def tenth_cached(benchmark: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[
         torch.cuda.synchronize()
 
     peers = {"one core": partial(gather_and_copy, 1), "all cores": partial(gather_and_copy, cores)}
-    for misses, hashed, start in (
-        ("zero-copy", False, from_device),
-        ("zero-copy", False, from_host),
-        ("zero-copy", True, from_device),
-        ("zero-copy", True, from_host),
-        ("staged", False, from_host),
-    ):
-        tables = benchmark.opened("10%", hashed=hashed, misses=misses)
-        assert (_gpu(tables).staged is None) == (misses == "zero-copy")
+    large_pages = {"misses": "zero-copy", "large_pages": True}
+    cases: list[tuple[str, dict[str, Any], bool, _Start]] = [
+        ("zero-copy", {"misses": "zero-copy"}, False, from_device),
+        ("zero-copy", {"misses": "zero-copy"}, False, from_host),
+        ("zero-copy", {"misses": "zero-copy"}, True, from_host),
+        ("large pages", large_pages, False, from_device),
+        ("large pages", large_pages, True, from_host),
+        ("large pages, device index", large_pages | {"device_index": True}, True, from_host),
+        ("staged, 1 thread", {"misses": "staged"}, False, from_host),
+        (f"staged, {THREADS} threads", {"misses": "staged", "threads": THREADS}, False, from_host),
+    ]
+    for label, options, hashed, start in cases:
+        tables = benchmark.opened("10%", hashed=hashed, **options)
+        assert (_gpu(tables).staged is None) == (options["misses"] == "zero-copy")
         batches = raw_ids(benchmark.batches) if hashed else benchmark.batches
         before = tables.lookup.counters().sum(axis=0)
         contenders: dict[str, Callable[[int], None]] = {"ours": start(tables, batches), **peers}
@@ -172,7 +180,7 @@ def tenth_cached(benchmark: GpuBenchmark, bus_rate: float) -> Iterator[Sequence[
         if start is from_host:
             least += batches[0].nbytes
         yield (
-            misses,
+            label,
             "hashed" if hashed else "direct",
             "host" if start is from_host else "device",
             f"{change[HITS] / (change[HITS] + change[MISSES]):.1%}",
@@ -191,10 +199,12 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {torch.get_num_threads()} CPU "
         f"cores. Copies: {copy_rate / 1e9:,.0f} GB/s on the device, "
-        f"{bus_rate / 1e9:.1f} GB/s from the host.\n"
-        f"{TABLES} tables x {ROWS:,} x {WIDTH}, Zipf 1.05, {BATCH * TABLES:,} ids a call."
+        f"{bus_rate / 1e9:.1f} GB/s from the host."
     )
     with tempfile.TemporaryDirectory() as folder:
+        print("\nThe Kaggle-size DLRM, from host to host, beside torch with every row on the GPU.")
+        print_markdown(HEADINGS, latency(MODELS["Kaggle"], Path(folder, "repository")))
+        print(f"\n{TABLES} tables x {ROWS:,} x {WIDTH}, Zipf 1.05, {BATCH * TABLES:,} ids a call.")
         benchmark = GpuBenchmark(Path(folder))
         print_markdown(
             ("all rows cached", "ids/s", "embedding_bag", "ratio", "of the copy rate"),
@@ -212,10 +222,6 @@ def main() -> None:
                 "of the bus's bound",
             ),
             tenth_cached(benchmark, bus_rate),
-        )
-        print_markdown(
-            ("256 rows, host to host", "dense part", "p50", "p99"),
-            latency(benchmark.opened, benchmark.batches.reshape(-1, TABLES), Path(folder)),
         )
     print(f"\nThe benchmark took {time.monotonic() - started:.0f} s.")
 

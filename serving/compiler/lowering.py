@@ -10,10 +10,11 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from embedding_backend.base.arrays import TensorType
 from serving.compiler.operators import OPERATORS, Node
 from serving.compiler.plan import Plan
 from serving.compiler.targets import Target
-from serving.compiler.values import INT64, DType, PerRow, Rows, Unsupported, Value
+from serving.compiler.values import INT64, PerRow, Rows, Unsupported, Value
 
 # Before this one, broadcasting had other rules. An operator's meaning may change after the last.
 OPSETS = range(9, 25)
@@ -24,20 +25,19 @@ _REFUSALS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "DequantizeLinear")
 _FIRST_IR_WITH_CONSTANTS = 4  # Earlier, each had to be an input too.
 
-RowPart = tuple[DType, tuple[int, ...]]  # a tensor's type, and the shape of one row's part
-
 
 def lower(
     model: onnx.ModelProto,
     target: Target,
     outputs: Sequence[str] | None = None,
-    inputs: Mapping[str, RowPart] | None = None,
+    inputs: Mapping[str, TensorType] | None = None,
     *,
     fewest_rows: int = 1,
 ) -> Plan:
     """Plan a graph for batches of at least `fewest_rows`, or raise `Unsupported`.
 
     To plan a part of it, name other `outputs`, or values within it that will be given as `inputs`.
+    The type of such a value is that of one row's part.
     """
     graph, plan, inner = model.graph, Plan(target, fewest_rows), inputs or {}
     outputs = [value.name for value in graph.output] if outputs is None else outputs
@@ -189,7 +189,7 @@ def _fold(model: onnx.ModelProto, node: onnx.NodeProto, values: Mapping[str, Any
     return results
 
 
-def _row_part(value: Any) -> RowPart:
+def _row_part(value: Any) -> TensorType:
     tensor = value.type.tensor_type
     if not tensor.shape.dim:
         raise Unsupported("has no declared axes")

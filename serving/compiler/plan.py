@@ -130,7 +130,7 @@ class Plan:
             or any(map(self.is_converted, operands))
         )
         kernel = kernel_name(function, [operand.dtype for operand in operands])
-        self._add(Elementwise(kernel, slots, _first(output)), slots)
+        self._add(Elementwise(kernel, function, slots, _first(output)), slots)
         return output
 
     def reduce(self, function: str, value: PerRow, *, exact: bool) -> PerRow:
@@ -138,9 +138,8 @@ class Plan:
         source, (outer, count, inner) = self._in_order(value), value.shape
         output = self._new(value.dtype, (outer, inner), exact=exact and self.is_exact(value))
         kernel = kernel_name(f"reduce_{function}", [value.dtype])
-        self._add(
-            Reduce(kernel, _first(source), (outer, count, inner), _first(output)), source.slots
-        )
+        step = Reduce(kernel, function, _first(source), (outer, count, inner), _first(output))
+        self._add(step, source.slots)
         return output
 
     def linear(self, value: PerRow, weight: Floats, bias: Floats) -> PerRow:

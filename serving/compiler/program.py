@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from embedding_backend.base.arrays import Array, Int64s, ceil_divide, picker
+from embedding_backend.base.threads import run_together
 from embedding_backend.native.intrinsics import CACHE_LINE
 from embedding_backend.native.memory import aligned_zeros
 from serving.compiler.kernels import runner
@@ -13,7 +14,6 @@ from serving.compiler.kernels.linear import BLOCK_ROWS
 from serving.compiler.kernels.step import OVERRUN, SLOTS_PER_BUFFER, Layout
 from serving.compiler.library import open_library
 from serving.compiler.plan import Plan
-from serving.compiler.threads import run_together
 from serving.compiler.values import PerRow
 
 # A tile's values should stay in the second-level cache. But each tile reads all the weights, so

@@ -25,6 +25,8 @@ class Target:
 
 AVX2 = Target("AVX2", "x86-64-v3", lanes=8, panel_vectors=2, row_cost_percent=135)
 AVX512 = Target("AVX-512", "x86-64-v4", lanes=16, panel_vectors=4, row_cost_percent=170)
+# A GPU's kernels mask their loads, so its plans pad nothing. The other sizes are of no use to it.
+GPU = Target("tf32x3 on the GPU", "", lanes=1, panel_vectors=0, row_cost_percent=0)
 
 _AVX512_FEATURES = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 

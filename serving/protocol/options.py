@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, get_args
-
-from msgspec import Meta
+from typing import Any, Literal, get_args
 
 from embedding_backend.base.errors import InputError
 from embedding_backend.base.validation import (
@@ -16,6 +14,7 @@ from embedding_backend.base.validation import (
 )
 from embedding_backend.options import TableOptions
 from serving.protocol.named import NAMED_PARAMETERS
+from serving.protocol.settings import MAX_ROWS
 
 ExecutorChoice = Literal["auto", "compiled", "onnxruntime"]
 DenseMode = Literal["synchronised", "stream", "graph"]
@@ -25,17 +24,17 @@ LOG_COLUMNS = "log_columns_"  # starts the parameters that name a log's columns,
 
 # The backend works these out itself. The store's URL must not be a parameter, since any caller may
 # read those.
-_NOT_PARAMETERS = ("hot_set", "instances", "store")
+_NOT_PARAMETERS = ("hot_set", "instances", "instances_on_gpu", "store")
 
 
 @dataclass(frozen=True)
 class EngineOptions(TableOptions):
     """The options of `Engine.load`: those of the tables, and those of the dense part."""
 
-    threads: Annotated[int, Meta(ge=1, le=1024)] = 1
     dense_executor: ExecutorChoice = "auto"
     dense_mode: DenseMode = "synchronised"  # on a GPU
     dense_fp16: Switch = False  # on a GPU
+    warm_rows: Positive = MAX_ROWS  # on a GPU, the largest batch that the warm-up runs
 
 
 @dataclass(frozen=True)

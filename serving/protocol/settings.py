@@ -21,6 +21,12 @@ def instance_count(config: dict[str, Any]) -> int:
     return sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
 
 
+def instances_on_gpu(config: dict[str, Any], number: int) -> int:
+    """Count a model's instances on one GPU. Triton has listed the GPUs of every group."""
+    groups = config["instance_group"]
+    return sum(group["count"] for group in groups if number in group.get("gpus", ()))
+
+
 @dataclass(frozen=True)
 class TlsFiles:
     """The PEM files with which gRPC is served over TLS."""

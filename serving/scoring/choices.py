@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from embedding_backend.base.errors import InputError
 from serving.compiler.lowering import lower
-from serving.compiler.targets import host_targets
+from serving.compiler.targets import GPU, host_targets
 from serving.compiler.values import Unsupported
 from serving.protocol.options import ExecutorChoice
 from serving.repository.layout import DENSE_GRAPH, SHARED_GRAPH, ModelInfo
@@ -36,7 +36,11 @@ class Choices:
             self._choose(INDEX_GRAPH)
             self._choose(DENSE_GRAPH)
             if info.named.shared:
-                self.notes[SHARED_GRAPH] = "the graphs for shared calls run in ONNX Runtime"
+                self.notes[SHARED_GRAPH] = (
+                    f"shared calls run {DENSE_GRAPH}, with their shared inputs repeated"
+                    if gpu and DENSE_GRAPH in self.plans
+                    else "the graphs for shared calls run in ONNX Runtime"
+                )
         elif info.has_dense_part:
             self._choose(DENSE_GRAPH)
             if info.shares:
@@ -52,7 +56,7 @@ class Choices:
         if cause := self._why_not_to_try(name):
             self._pass_over(name, cause)
             return
-        target, named = host_targets()[0], self._info.named
+        target, named = GPU if self._is_on_gpu(name) else host_targets()[0], self._info.named
         fewest_rows = 2 if named and named.needs_two_rows else 1
         try:
             model = onnx.load(self._folder / name)
@@ -66,15 +70,18 @@ class Choices:
             self._pass_over(name, str(error))
 
     def _why_not_to_try(self, name: str) -> str | None:
-        named = self._info.named
+        named, on_gpu = self._info.named, self._is_on_gpu(name)
         causes = {
             "dense_executor says so": self._wanted == "onnxruntime",
-            "it is on a GPU": self._gpu and name != INDEX_GRAPH,
-            "this processor lacks AVX2": not host_targets(),
+            "a GPU compiles only with dense_executor=compiled": on_gpu and self._wanted == "auto",
+            "this processor lacks AVX2": not on_gpu and not host_targets(),
             "it is int8": self._info.dense_dtype == "int8",
             "the model is unbatched": named is not None and not named.signature.batched,
         }
         return next((cause for cause, holds in causes.items() if holds), None)
+
+    def _is_on_gpu(self, name: str) -> bool:
+        return self._gpu and name != INDEX_GRAPH
 
     def _pass_over(self, name: str, cause: str) -> None:
         if self._wanted == "compiled" and name != INDEX_GRAPH:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from embedding_backend.base.arrays import Array, Floats
+from embedding_backend.bags import Bags
+from embedding_backend.base.arrays import Array, Floats, TensorType
 from embedding_backend.base.errors import Error, InputError
+from embedding_backend.tables import BatchResult
 from serving.protocol.packed import DENSE, EMBEDDINGS
 from serving.repository.layout import ModelInfo
 
@@ -41,6 +43,35 @@ class DenseExecutor(Protocol):
         are torch tensors with a padded number of rows, and calls come one at a time. There the
         result may be a buffer that the stream has yet to fill; the lookup waits, and copies it.
         """
+
+
+class PipelineExecutor:
+    """An executor that also runs its graph's lookups, so that a GPU gets a whole batch at once."""
+
+    def takes(self, rows: int, types: Mapping[str, TensorType], bags: Mapping[str, Bags]) -> bool:
+        """Say whether it was compiled for inputs of these types, vectors included, and these bags.
+
+        A packed model's checked requests always are such.
+        """
+        raise NotImplementedError
+
+    def run(
+        self,
+        rows: int,
+        inputs: Mapping[str, Array],
+        bags: Mapping[str, Bags],
+        *,
+        dry_run: bool = False,
+        default_lost_rows: bool = False,
+    ) -> BatchResult[dict[str, Array]]:
+        """Compute the graph's outputs, with the options of `Tables.run`. It never fails on values.
+
+        `bags` has the ids of each input of vectors.
+        """
+        raise NotImplementedError
+
+
+Executor = DenseExecutor | PipelineExecutor
 
 
 def per_request_inputs(info: ModelInfo) -> list[str]:

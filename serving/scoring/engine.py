@@ -22,7 +22,7 @@ from serving.repository.layout import (
     model_info,
 )
 from serving.scoring.choices import Choices
-from serving.scoring.dense import DenseExecutor, per_request_inputs
+from serving.scoring.dense import per_request_inputs
 from serving.scoring.executors import open_executor
 from serving.scoring.load_checks import LoadChecks
 from serving.scoring.named_loading import load_named
@@ -39,17 +39,10 @@ class Engine:
     model has `named` for both.
     """
 
-    def __init__(
-        self,
-        tables: Tables,
-        info: ModelInfo,
-        executor: DenseExecutor | None,
-        shared_executor: DenseExecutor | None = None,
-        named: NamedScorer | None = None,
-    ) -> None:
+    def __init__(self, tables: Tables, info: ModelInfo, named: NamedScorer | None = None) -> None:
         self.tables, self.info, self.named = tables, info, named
         self.inputs = PackedInputs(info, tables.schema, tables.layout)
-        self.scorer = Scorer(tables, self.inputs, executor, shared_executor)
+        self.scorer = Scorer(tables, self.inputs)
         self.checks = LoadChecks(tables, info, self.inputs, self.scorer)
         self.executor_notes: list[str] = []  # for each graph, what runs it and why
 
@@ -80,18 +73,15 @@ class Engine:
                 "convert it without --dense-dtype"
             )
         tables = open_with_options(folder, device, options)
-        choices = Choices(folder, info, options.dense_executor, gpu=tables.gpu is not None)
-        executor = shared_executor = named = None
+        on_gpu = tables.gpu is not None
+        if on_gpu:
+            _check_gpu_options(options, info)
+        choices = Choices(folder, info, options.dense_executor, gpu=on_gpu)
         if info.named is not None:
-            named = load_named(folder, tables, info.named, options, choices)
-        elif info.has_dense_part:
-            executor = open_executor(folder / DENSE_GRAPH, tables.gpu, options, choices)
-            if info.shares:
-                shared_executor = open_executor(
-                    folder / SHARED_GRAPH, tables.gpu, options, choices, per_request_inputs(info)
-                )
-        engine = cls(tables, info, executor, shared_executor, named)
-        if named is None:
+            engine = cls(tables, info, load_named(folder, tables, info.named, options, choices))
+        else:
+            engine = cls(tables, info)
+            engine._open_executors(folder, options, choices)
             engine.checks.run(folder, options, choices)
         engine.executor_notes = list(choices.notes.values())
         return engine
@@ -130,8 +120,32 @@ class Engine:
             packed.by_name(dense, ids, lengths, shared_dense, shared_ids, shared_lengths)
         )
 
+    def _open_executors(self, folder: Path, options: EngineOptions, choices: Choices) -> None:
+        tables, scorer, shared = self.tables, self.scorer, self.inputs.shared
+        if self.info.has_dense_part:
+            layouts = {packed.EMBEDDINGS: tables.layout}
+            scorer.executor = open_executor(folder / DENSE_GRAPH, tables, layouts, options, choices)
+            if shared is not None:
+                per_request = per_request_inputs(self.info)
+                scorer.shared_executor = open_executor(
+                    folder / SHARED_GRAPH, tables, shared.layouts, options, choices, per_request
+                )
+
     def _predict(self, tensors: Mapping[str, ArrayLike]) -> Floats:
         (result,) = self.scorer.score([self.inputs.check(tensors)]).results
         if isinstance(result, Error):
             raise result
         return result
+
+
+def _check_gpu_options(options: EngineOptions, info: ModelInfo) -> None:
+    """Refuse the options of ONNX Runtime's packed executor, where they would have no effect."""
+    if options.dense_fp16 or options.dense_mode != "synchronised":
+        if info.named is not None:
+            raise InputError(
+                "dense_fp16 and dense_mode are for packed models, and this one is named"
+            )
+        if options.dense_executor == "compiled":
+            raise InputError(
+                "dense_fp16 and dense_mode are for ONNX Runtime, and dense_executor is compiled"
+            )

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from embedding_backend.base.arrays import Array, Floats
+from embedding_backend.gpu.batch import padded_size
 from embedding_backend.gpu.device import Gpu
-from embedding_backend.gpu.workspace import padded_size
 from serving.protocol.packed import SCORE
 
 

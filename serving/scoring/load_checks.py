@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedding_backend.base.arrays import Floats
+from embedding_backend.base.arrays import Floats, Int32s, Int64s
 from embedding_backend.base.errors import DeviceError, FormatError
 from embedding_backend.tables import BatchResult, Tables
 from serving.protocol import packed
@@ -17,7 +17,14 @@ from serving.protocol.options import EngineOptions
 from serving.repository.layout import DENSE_GRAPH, SHARED_GRAPH, ModelInfo
 from serving.scoring.choices import Choices
 from serving.scoring.compiled import CompiledExecutor
-from serving.scoring.dense import DenseExecutor, GraphError, per_request_inputs, run_on_host
+from serving.scoring.dense import (
+    DenseExecutor,
+    Executor,
+    GraphError,
+    per_request_inputs,
+    run_on_host,
+)
+from serving.scoring.gpu_warm_up import warm_every_size
 from serving.scoring.onnx_cpu import OnnxCpuExecutor
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.request import Request
@@ -30,6 +37,7 @@ SHARED_TOLERANCE = 1e-4  # between the two graphs, which do the same sums in ano
 _GPU_ROUNDS = 3  # ONNX Runtime replays a CUDA graph only from its third run.
 # Each sample's rows, and whether its bags are ragged. Between them they run every kernel.
 _GPU_SAMPLES = ((1, False), (7, True), (256, False), (256, False), (100, True))
+_DRAWN_FROM_ROWS = 61  # the sample from which batches of every size are drawn
 _CPU_SAMPLES = ((1, False), (7, True), (64, False), (29, True))
 # The rows of each call, in batches of shared calls. The second batch has the padded sizes of the
 # first, and the third has its padded rows but fewer requests.
@@ -58,11 +66,11 @@ class LoadChecks:
         tolerance = FP16_TOLERANCE if in_fp16 else TOLERANCE
 
         def checked(
-            executor: DenseExecutor,
+            executor: Executor,
             graph: Path,
             per_request: Collection[str],
             compare: Callable[[DenseExecutor, float], None],
-        ) -> DenseExecutor:
+        ) -> Executor:
             # Not isinstance: a subclass of the reference is another executor, and must match too.
             if type(executor) is OnnxCpuExecutor:
                 return executor
@@ -87,6 +95,8 @@ class LoadChecks:
             )
             # In float16, each of the two graphs may be off by the whole tolerance.
             self.compare_shared_graph(graph, 2 * tolerance if in_fp16 else SHARED_TOLERANCE)
+        if self._tables.gpu is not None:
+            self._check_every_size(options.warm_rows, 2 * tolerance)
 
     def warm_up(self) -> None:
         for request in self._samples():
@@ -120,9 +130,33 @@ class LoadChecks:
                 f"{error:.1e} away from {DENSE_GRAPH}"
             )
 
+    def _check_every_size(self, most_rows: int, tolerance: float) -> None:
+        """Warm a GPU up. Large batches have kernels of their own, and must score as small ones."""
+        scorer, shared = self._scorer, self._inputs.shared
+        dense, ids = self._values(_DRAWN_FROM_ROWS, seed=0, ragged=False)[:2]
+
+        def check(
+            run: Callable[..., BatchResult[Floats]], request: Callable[[Floats, Int64s], Request]
+        ) -> None:
+            expected = run(request(dense, ids), dry_run=True).output
+
+            def run_rows(rows: Int64s) -> None:
+                drawn = request(dense[rows], ids[rows])
+                if scorer.executor is None:
+                    run(drawn, dry_run=True)
+                else:
+                    self._compare(run, [drawn], [expected[rows]], tolerance)
+
+            warm_every_size(most_rows, _DRAWN_FROM_ROWS, run_rows)
+
+        with contextlib.suppress(GraphError):  # A user's graph need not take made-up values.
+            check(scorer.run, lambda *values: self._inputs.check(packed.by_name(*values, None)))
+            if shared is not None and scorer.shared_executor is not None:
+                check(scorer.run_shared, shared.from_rows)
+
     def _compare(
         self,
-        run: Callable[..., BatchResult],
+        run: Callable[..., BatchResult[Floats]],
         requests: Sequence[Request],
         expected: Sequence[Floats],
         tolerance: float,
@@ -142,7 +176,8 @@ class LoadChecks:
             )
         return _Mismatch(
             f"{self._tables.device} failed the check at load: its scores differ from the CPU's "
-            f"{difference}. Leave dense_mode and dense_fp16 unset, or serve on the CPU"
+            f"{difference}. Leave dense_executor, dense_mode and dense_fp16 unset, or serve on "
+            "the CPU"
         )
 
     def _shared_sample(self, sizes: Sequence[int]) -> Request:
@@ -157,12 +192,17 @@ class LoadChecks:
         return shared.join(calls)
 
     def _samples(self) -> list[Request]:
-        requests = []
         samples = _CPU_SAMPLES if self._tables.gpu is None else _GPU_SAMPLES
-        for seed, (rows, ragged) in enumerate(samples):
-            dense = np.random.default_rng(seed).random((rows, self._info.dense_features))
-            if self._info.transform != "none":  # It takes raw counts, of which some are missing.
-                dense = np.where(dense < 0.1, np.nan, 1000 * dense**8)
-            ids, lengths = self._tables.sample_request(rows, seed, ragged=ragged)
-            requests.append(self._inputs.check(packed.by_name(dense, ids, lengths)))
-        return requests
+        return [
+            self._inputs.check(packed.by_name(*self._values(rows, seed, ragged=ragged)))
+            for seed, (rows, ragged) in enumerate(samples)
+        ]
+
+    def _values(
+        self, rows: int, seed: int, *, ragged: bool
+    ) -> tuple[Floats, Int64s, Int32s | None]:
+        """Make up a request's `dense`, `ids` and `lengths`."""
+        dense = np.random.default_rng(seed).random((rows, self._info.dense_features))
+        if self._info.transform != "none":  # It takes raw counts, of which some are missing.
+            dense = np.where(dense < 0.1, np.nan, 1000 * dense**8)
+        return dense.astype(np.float32), *self._tables.sample_request(rows, seed, ragged=ragged)

@@ -32,8 +32,10 @@ class PlannedLookup:
 
     def shaped(self, index: Int64s, pooled: Floats) -> Floats:
         """Give the pooled vectors of `bags(index)` the shape that the dense graph takes."""
+        return pooled if self._form == "columns" else pooled.reshape(self.shape(index))
+
+    def shape(self, index: Int64s) -> tuple[int, ...]:
+        """Return the shape in which the dense graph takes an index's vectors."""
         if self._form == "columns":
-            return pooled
-        return pooled.reshape(
-            (index.shape if self._form == "rows" else index.shape[:-1]) + self._tail
-        )
+            return len(index), self._layout.width
+        return (index.shape if self._form == "rows" else index.shape[:-1]) + self._tail

@@ -233,14 +233,15 @@ class NamedScorer:
         default_lost_rows: bool,
     ) -> list[NamedReply]:
         """Look up the ids of every stage and tile together, so that all see the same delta."""
+        if route.rows.pipeline and (
+            reply := self._run_pipeline(route.rows, tiles[0], batch, dry_run, default_lost_rows)
+        ):
+            return [reply]
         if route.once is None and len(tiles) == 1 and not default_lost_rows:
             return [self._run_stage(route.rows, tiles[0], batch, dry_run)]
         started = time.perf_counter()
         steps = route.steps(tiles)
-        try:
-            indices = [stage.indices(inputs) for stage, inputs in steps]
-        except GraphFailure as failure:
-            raise _IndexFailure(str(failure)) from failure
+        indices = [_indices(stage, inputs) for stage, inputs in steps]
         pooled = self._tables.pool_many(
             [b for (stage, _), own in zip(steps, indices, strict=True) for b in stage.bags(own)],
             dry_run=dry_run,
@@ -270,16 +271,34 @@ class NamedScorer:
     ) -> NamedReply:
         """Do what `_run_tiles` does for the usual request, which has one stage and one tile."""
         started = time.perf_counter()
-        try:
-            indices = stage.indices(inputs)
-        except GraphFailure as failure:
-            raise _IndexFailure(str(failure)) from failure
+        indices = _indices(stage, inputs)
         pooled = self._tables.pool_many(stage.bags(indices), dry_run=dry_run)
         looked_up = time.perf_counter()
         outputs = stage.outputs(inputs, indices, pooled.vectors)
         batch.lookup_seconds += looked_up - started
         batch.compute_seconds += time.perf_counter() - looked_up
         return NamedReply(outputs, pooled.delta)
+
+    def _run_pipeline(
+        self,
+        stage: Stage,
+        inputs: Tensors,
+        batch: NamedBatch,
+        dry_run: bool,
+        default_lost_rows: bool,
+    ) -> NamedReply | None:
+        """Do the same on a GPU, unless an index lacks the rows that its kernels were made for."""
+        started, rows = time.perf_counter(), rows_of(inputs)
+        indices = _indices(stage, inputs)
+        if stage.pipeline is None or (bags := stage.for_pipeline(rows, inputs, indices)) is None:
+            return None
+        batch.lookup_seconds += time.perf_counter() - started
+        run = stage.pipeline.run(
+            rows, inputs, bags, dry_run=dry_run, default_lost_rows=default_lost_rows
+        )
+        batch.compute_seconds += run.compute_seconds
+        lost = None if run.lost_ids is None else self._by_row(stage, inputs, indices, run.lost_ids)
+        return NamedReply(run.output, run.delta, lost)
 
     def _tiles(self, request: Tensors) -> list[Tensors]:
         """Split a large batch into parts whose activations stay in the processor's cache."""
@@ -340,6 +359,13 @@ class NamedScorer:
         except GraphFailure:
             return True
         return False
+
+
+def _indices(stage: Stage, inputs: Tensors) -> list[Int64s]:
+    try:
+        return stage.indices(inputs)
+    except GraphFailure as failure:
+        raise _IndexFailure(str(failure)) from failure
 
 
 def _can_join(replies: Sequence[NamedReply]) -> bool:

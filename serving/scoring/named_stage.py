@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Floats, Int64s
+from serving.compiler.values import FLOAT
 from serving.protocol.named import Tensors
 from serving.scoring.compiled import CompiledGraph
+from serving.scoring.dense import PipelineExecutor
 from serving.scoring.named_graphs import Graph
 from serving.scoring.named_lookups import PlannedLookup
 
@@ -18,6 +20,7 @@ class Stage:
     index: Graph | CompiledGraph | None
     lookups: Sequence[PlannedLookup]
     dense: Graph | CompiledGraph | None
+    pipeline: PipelineExecutor | None = None  # the lookups and the dense graph at once, on a GPU
 
     def indices(self, inputs: Tensors) -> list[Int64s]:
         """Return the index of each lookup."""
@@ -26,6 +29,17 @@ class Stage:
 
     def bags(self, indices: Sequence[Int64s]) -> list[Bags]:
         return [lookup.bags(index) for lookup, index in zip(self.lookups, indices, strict=True)]
+
+    def for_pipeline(
+        self, rows: int, inputs: Tensors, indices: Sequence[Int64s]
+    ) -> dict[str, Bags] | None:
+        """Return the bags by their vectors' names, or None if the pipeline cannot take them."""
+        types = {name: (array.dtype, array.shape) for name, array in inputs.items()}
+        bags = {}
+        for lookup, index in zip(self.lookups, indices, strict=True):
+            types[lookup.vectors] = (FLOAT, lookup.shape(index))
+            bags[lookup.vectors] = lookup.bags(index)
+        return bags if self.pipeline and self.pipeline.takes(rows, types, bags) else None
 
     def outputs(
         self, inputs: Tensors, indices: Sequence[Int64s], pooled: Sequence[Floats]

@@ -20,6 +20,7 @@ CHUNK_ROWS = 512  # for each thread; a larger batch's activations fall out of th
 RUN_ERRORS = (Fail, InvalidArgument, RuntimeException)  # Operators differ in which they raise.
 OFFSETS_CHECK = "ctrserve/offsets_check"  # starts the name of a node that fails on bad offsets
 EMPTY_CHECK = "ctrserve/empty_check"  # the same, of one that fails on an empty sequence
+INDEX_CHECK = "ctrserve/index_check"  # is in the name of one that fails on a bad index
 _FAILED_NODE = re.compile(r"while running (\w+) node.*Status Message: (.*)", re.DOTALL)
 _DEVICE_FAILURE = re.compile(r"(CUDA|CUBLAS|CUDNN) (failure|error)", re.IGNORECASE)
 
@@ -36,6 +37,8 @@ def failure_on_values(error: Exception) -> str | None:
         )
     if f"Name:'{EMPTY_CHECK}" in found[0]:
         return "a GRU or an LSTM, which cannot take an empty sequence"
+    if INDEX_CHECK in found[0]:
+        return "a Gather or a Scatter, since an index is out of range"
     return f"{found[1]}: {found[2].strip()}"
 
 

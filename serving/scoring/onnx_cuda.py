@@ -6,22 +6,27 @@ graph. Those two run the padded size, since a graph gives stale results if a sha
 changes. For shared calls that is a pair of sizes: the rows, and the requests.
 """
 
+import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
+import torch
 from torch import Tensor
 
-from embedding_backend.base.errors import DeviceError
+from embedding_backend.base.errors import DeviceError, InputError
 from embedding_backend.gpu.device import Gpu
 from serving.protocol.options import DenseMode, EngineOptions
 from serving.protocol.packed import SCORE
-from serving.scoring.dense import REQUEST_OF_ROW, GraphError
+from serving.scoring.dense import REQUEST_OF_ROW, DenseExecutor, GraphError
 from serving.scoring.gpu_executor import GpuExecutor
-from serving.scoring.onnx_cpu import RUN_ERRORS, failure_on_values, open_session
-from serving.scoring.onnx_edits import with_fp16_products
+from serving.scoring.index_checks import with_index_checks
+from serving.scoring.onnx_cpu import RUN_ERRORS, OnnxCpuExecutor, failure_on_values, open_session
+from serving.scoring.onnx_edits import load_graph, use_fp16_products
+
+log = logging.getLogger(__name__)
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
@@ -31,30 +36,44 @@ class OnnxCudaExecutor(GpuExecutor):
 
     The inputs in `per_request` have a row for each request. They always run at their padded size,
     which changes no score, since no row belongs to a request in the padding.
+
+    If the graph fails on a batch's values, a `reference` on the CPU names the row and the cause.
     """
 
     def __init__(
-        self, session: Any, gpu: Gpu, mode: DenseMode, per_request: Collection[str] = ()
+        self,
+        session: Any,
+        gpu: Gpu,
+        mode: DenseMode,
+        per_request: Collection[str] = (),
+        reference: DenseExecutor | None = None,
     ) -> None:
         super().__init__(gpu)
         self._session, self._mode, self._per_request = session, mode, per_request
+        self._reference = reference
         # A binding and its run options, for each set of the inputs' padded sizes and addresses.
         self._bindings: dict[tuple[tuple[int, int], ...], tuple[Any, Any]] = {}
 
     def launch(self, rows: int, inputs: Mapping[str, Tensor], scores: Tensor) -> None:
         try:
             self._run(rows, inputs, scores)
-        except RUN_ERRORS as error:
+        except (*RUN_ERRORS, RuntimeError) as error:  # A run on a binding raises the last.
             if (cause := failure_on_values(error)) is None:
                 raise
-            raise GraphError(cause) from error
+            if self._reference is None:
+                raise GraphError(cause) from error
+            on_host = {
+                name: tensor[: None if name in self._per_request else rows].cpu().numpy()
+                for name, tensor in inputs.items()
+            }
+            # It has scores only if the failure was in the requests' padding.
+            scores[:rows] = torch.from_numpy(self._reference.run(rows, on_host, {}))
 
     def _run(self, rows: int, inputs: Mapping[str, Tensor], scores: Tensor) -> None:
         if self._mode == "synchronised":
             binding = self._bind(rows, inputs, scores)
             self.gpu.synchronize()
-            self._session.run_with_iobinding(binding)
-            binding.synchronize_outputs()
+            self._session.run_with_iobinding(binding)  # This waits for the provider's stream.
             return
         key = tuple((len(tensor), tensor.data_ptr()) for tensor in inputs.values())
         if key not in self._bindings:
@@ -82,9 +101,18 @@ def open_cuda_executor(
     graph: Path, gpu: Gpu, options: EngineOptions, per_request: Collection[str] = ()
 ) -> OnnxCudaExecutor:
     """Load a dense graph on a GPU, in the mode and precision that the options ask for."""
-    edited = with_fp16_products(graph) if options.dense_fp16 else graph
-    session = cuda_session(edited, gpu, options.dense_mode)
-    return OnnxCudaExecutor(session, gpu, options.dense_mode, per_request)
+    model, mode, reference = load_graph(graph), options.dense_mode, None
+    trusted = [REQUEST_OF_ROW] if per_request else []
+    if checked := with_index_checks(model, fixed_sizes=True, trusted=trusted):
+        # A check waits for the GPU, which a CUDA graph cannot do.
+        if mode != "synchronised":
+            log.warning("warning: %s runs synchronised, since it has indices to check", graph.name)
+        model, mode, reference = checked, "synchronised", OnnxCpuExecutor(graph, 1, per_request)
+    if options.dense_fp16 and not use_fp16_products(model):
+        raise InputError(f"dense_fp16 was asked for, but {graph} has no matrix product")
+    is_edited = checked or options.dense_fp16
+    session = cuda_session(model.SerializeToString() if is_edited else graph, gpu, mode)
+    return OnnxCudaExecutor(session, gpu, mode, per_request, reference)
 
 
 def cuda_session(graph: Path | bytes, gpu: Gpu, mode: DenseMode) -> Any:

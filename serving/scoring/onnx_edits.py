@@ -1,25 +1,30 @@
-"""Changing the precision of an ONNX graph's operators, and walking its subgraphs."""
+"""Reading an ONNX graph, changing the precision of its operators, and walking its subgraphs."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
-from embedding_backend.base.errors import InputError
+from embedding_backend.base.errors import FormatError
 from serving.protocol.packed import DENSE
 from serving.scoring.dense import REQUEST_OF_ROW
 
 
-def with_fp16_products(graph: Path) -> bytes:
-    """Return a serialised graph whose matrix products are computed in float16.
+def load_graph(graph: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(graph)
+    except DecodeError as error:
+        raise FormatError(f"{graph} is no ONNX model: {error}") from error
+
+
+def use_fp16_products(model: onnx.ModelProto) -> int:
+    """Make a graph compute its matrix products in float16, and return how many changed.
 
     A product of the raw `dense` input stays as it is, since that could overflow a float16.
     """
-    model = onnx.load(graph)
-    if not compute_in(model, ("Gemm", "MatMul"), TensorProto.FLOAT16):
-        raise InputError(f"dense_fp16 was asked for, but {graph} has no matrix product")
-    return model.SerializeToString()
+    return compute_in(model, ("Gemm", "MatMul"), TensorProto.FLOAT16)
 
 
 def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> int:

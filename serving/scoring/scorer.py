@@ -1,6 +1,6 @@
 """Scoring a batch of checked requests: one run against the tables, and a result for each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,14 @@ from embedding_backend.base.arrays import Array, Floats, Int32s, any_true
 from embedding_backend.base.errors import InputError, StoreError
 from embedding_backend.store.losses import LostRows
 from embedding_backend.tables import BatchResult, Tables
-from serving.protocol.packed import DENSE, EMBEDDINGS
-from serving.scoring.dense import REQUEST_OF_ROW, SHARED_EMBEDDINGS, DenseExecutor, GraphError
+from serving.protocol.packed import DENSE, EMBEDDINGS, SCORE
+from serving.scoring.dense import (
+    REQUEST_OF_ROW,
+    SHARED_EMBEDDINGS,
+    Executor,
+    GraphError,
+    PipelineExecutor,
+)
 from serving.scoring.packed_inputs import PackedInputs
 from serving.scoring.request import Request
 
@@ -25,7 +31,7 @@ class ScoredBatch:
 
     results: list[Result]  # its output, or why it alone failed
     deltas: list[int]  # the last live update that it saw
-    lost_ids: list[Int32s | None]  # as in `BatchResult`
+    lost_ids: list[Int32s | None]  # for each row, if lost rows were defaulted
     lookup_seconds: float = 0.0
     compute_seconds: float = 0.0
 
@@ -50,15 +56,10 @@ class Scorer:
     calls. They are broadcast if there is none, or if their batch has an ordinary request too.
     """
 
-    def __init__(
-        self,
-        tables: Tables,
-        inputs: PackedInputs,
-        executor: DenseExecutor | None,
-        shared_executor: DenseExecutor | None = None,
-    ) -> None:
+    def __init__(self, tables: Tables, inputs: PackedInputs) -> None:
         self._tables, self._inputs = tables, inputs
-        self.executor, self.shared_executor = executor, shared_executor
+        self.executor: Executor | None = None
+        self.shared_executor: Executor | None = None
 
     def score(
         self, requests: Sequence[Request], *, dry_run: bool = False, default_lost_rows: bool = False
@@ -82,31 +83,43 @@ class Scorer:
 
     def run(
         self, request: Request, *, dry_run: bool = False, default_lost_rows: bool = False
-    ) -> BatchResult:
+    ) -> BatchResult[Floats]:
         """Run one ordinary request, with the options of `Tables.run`."""
-        executor = self.executor
+        inputs, bags = {DENSE: request.dense}, {EMBEDDINGS: request.bags}
+        return self._run(self.executor, inputs, bags, dry_run, default_lost_rows)
+
+    def run_shared(self, request: Request, *, dry_run: bool = False) -> BatchResult[Floats]:
+        """Run shared calls, whose shared inputs are looked up and computed once a request."""
+        assert self.shared_executor is not None
+        return self._run(self.shared_executor, *shared_graph_inputs(request), dry_run, False)
+
+    def _run(
+        self,
+        executor: Executor | None,
+        inputs: Mapping[str, Array],
+        bags: Mapping[str, Bags],
+        dry_run: bool,
+        default_lost_rows: bool,
+    ) -> BatchResult[Floats]:
+        rows = bags[EMBEDDINGS].rows
+        if isinstance(executor, PipelineExecutor):
+            run = executor.run(
+                rows, inputs, bags, dry_run=dry_run, default_lost_rows=default_lost_rows
+            )
+            return BatchResult(
+                run.output[SCORE], run.delta, run.lookup_seconds, run.compute_seconds, run.lost_ids
+            )
 
         def dense_part(vectors: Sequence[Any]) -> Floats:
             assert executor is not None
-            return executor.run(request.bags.rows, {DENSE: request.dense}, {EMBEDDINGS: vectors[0]})
+            return executor.run(rows, inputs, dict(zip(bags, vectors, strict=True)))
 
         return self._tables.run(
-            [request.bags],
+            list(bags.values()),
             None if executor is None else dense_part,
             dry_run=dry_run,
             default_lost_rows=default_lost_rows,
         )
-
-    def run_shared(self, request: Request, *, dry_run: bool = False) -> BatchResult:
-        """Run shared calls, whose shared inputs are looked up and computed once a request."""
-        executor = self.shared_executor
-        assert executor is not None
-        inputs, bags = shared_graph_inputs(request)
-
-        def dense_part(vectors: Sequence[Any]) -> Floats:
-            return executor.run(request.bags.rows, inputs, dict(zip(bags, vectors, strict=True)))
-
-        return self._tables.run(list(bags.values()), dense_part, dry_run=dry_run)
 
     def _score_together(
         self, requests: Sequence[Request], dry_run: bool, default_lost_rows: bool
@@ -123,11 +136,11 @@ class Scorer:
             results = [_unless_unscored(scores) for scores in outputs]
         lost_ids: list[Int32s | None] = [None] * len(requests)
         if run.lost_ids is not None:
-            lost_ids = [*_split(run.lost_ids, requests)]
+            lost_ids = [*_split(run.lost_ids[0], requests)]
         deltas = [run.delta] * len(requests)
         return ScoredBatch(results, deltas, lost_ids, run.lookup_seconds, run.compute_seconds)
 
-    def _run_joined(self, requests: Sequence[Request], dry_run: bool) -> BatchResult:
+    def _run_joined(self, requests: Sequence[Request], dry_run: bool) -> BatchResult[Floats]:
         if len(requests) == 1 and requests[0].request_of_row is None and requests[0].bags.rows:
             return self.run(requests[0], dry_run=dry_run)
         if not any(request.bags.rows for request in requests):

@@ -25,6 +25,7 @@ from serving.protocol.packed import (
 )
 from serving.protocol.signature import Signature
 from serving.repository.layout import ModelInfo
+from serving.scoring.dense import SHARED_EMBEDDINGS
 from serving.scoring.request import Request, checked_dense
 
 
@@ -131,6 +132,13 @@ class SharedInputs:
         tables = np.concatenate([own.tables, shared.tables])[sources]
         bags = Bags(self._whole, own.rows, ids, tables, offsets.astype(np.int32), regular=False)
         return Request(dense, bags)
+
+    @property
+    def layouts(self) -> dict[str, FeatureLayout]:
+        """The layout of each input of vectors, in the graph for shared calls."""
+        return ({SHARED_EMBEDDINGS: self._shared} if self._shared else {}) | {
+            packed.EMBEDDINGS: self._own
+        }
 
     def from_rows(self, dense: Floats, ids: Int64s) -> Request:
         """Make a shared call of ordinary rows with no lengths, sharing the first row's user."""

@@ -12,7 +12,7 @@ from typing import Any
 from embedding_backend.base.resources import cpu_limit
 from embedding_backend.remote.client.url import STORE
 from serving.protocol.options import ModelOptions, parse_parameters
-from serving.protocol.settings import config_parameters, instance_count
+from serving.protocol.settings import MAX_ROWS, config_parameters, instance_count, instances_on_gpu
 from serving.protocol.status import status_folder, stop_notice
 from serving.scoring.engine import Engine
 
@@ -23,17 +23,19 @@ NOTICE_SECONDS = 0.25  # between looks for the supervisor's notice of a stop
 DELTA_SECONDS = 0.2  # between polls for a new delta
 
 
-def model_options(name: str, config: dict[str, Any]) -> ModelOptions:
-    """Make a model's options from the config that Triton gives its backend."""
+def model_options(args: Mapping[str, str], config: dict[str, Any]) -> ModelOptions:
+    """Make an instance's options from the arguments and the config that Triton gives it."""
     instances = instance_count(config)
     options = parse_parameters(
         config_parameters(config),
         instances=instances,
+        instances_on_gpu=instances_on_gpu(config, int(args["model_instance_device_id"])) or None,
+        warm_rows=min(config["max_batch_size"] or 1, MAX_ROWS),
         threads=max(1, cpu_limit() // instances),
         store=os.environ.get(STORE) or None,
     )
     if options.hot_sets:
-        return replace(options, hot_set=Path(options.hot_sets, f"{name}.npz"))
+        return replace(options, hot_set=Path(options.hot_sets, f"{args['model_name']}.npz"))
     return options
 
 

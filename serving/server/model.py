@@ -64,7 +64,7 @@ class TritonPythonModel:
     def _load(self, args: dict[str, str]) -> None:
         _check_tensor_round_trip()
         config = json.loads(args["model_config"])
-        self._options = model_options(args["model_name"], config)
+        self._options = model_options(args, config)
         if self._options.on_outage == "default":
             _require_defaulted_output(config)
         self._instance = Instance(args, self._options)

@@ -1,5 +1,7 @@
 """Where the GPU code runs in tests: on a GPU if there is one, else in Triton's interpreter."""
 
+import collections
+import contextlib
 import os
 from dataclasses import fields
 
@@ -46,7 +48,7 @@ def engine_on(device, folder, cache=None, *, check_at_load=False, **options):
 
     In the interpreter, ONNX Runtime's CPU provider stands in for CUDA's, on the same bindings.
     """
-    if device == "gpu" and ON_GPU and not HAS_PROVIDER:
+    if device == "gpu" and ON_GPU and not HAS_PROVIDER and "dense_executor" not in options:
         pytest.skip("needs onnxruntime-gpu")
     if device == "cpu" or ON_GPU:
         return Engine.load(folder, "cpu" if device == "cpu" else "cuda", cache, **options)
@@ -62,4 +64,22 @@ def engine_on(device, folder, cache=None, *, check_at_load=False, **options):
         )
         if not check_at_load:
             patch.setattr("serving.scoring.load_checks.LoadChecks.run", lambda *_: None)
-        return Engine.load(folder, **options)
+            patch.setattr("serving.scoring.named_loading._warm_up", lambda *_: [])
+            patch.setattr("serving.scoring.named_gpu.warm_up", lambda *_: None)
+        return Engine.load(folder, **{"warm_rows": 2} | options)
+
+
+@contextlib.contextmanager
+def replays_counted():
+    """Yield a count of the "captures" of CUDA graphs within the block, and of their "replays"."""
+    counts, kind = collections.Counter(), type(gpu())
+    capture = kind.capture
+
+    def counted_capture(self, launch):
+        replay = capture(self, launch)
+        counts["captures"] += 1
+        return lambda: (counts.update(["replays"]), replay())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "capture", counted_capture)
+        yield counts

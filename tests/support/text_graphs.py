@@ -5,12 +5,12 @@ import onnx
 from onnx import numpy_helper, parser
 
 from serving.convert.named.pipeline import convert_graph, read_graph_source
-from serving.convert.spec import Spec
+from tests.support.shared_calls import sharing
 
 TABLE = np.arange(400, dtype=np.float32).reshape(100, 4)
 
 
-def publish_graph(text, repository, name="small", renamed=None):
+def publish_graph(text, repository, name="small", renamed=None, shared=()):
     """Convert a graph that reads TABLE as `table`. `renamed` gives tensors any other names."""
     model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]>\n{text}')
     graph, renamed = model.graph, renamed or {}
@@ -20,4 +20,5 @@ def publish_graph(text, repository, name="small", renamed=None):
     for names in (names for node in graph.node for names in (node.input, node.output)):
         names[:] = [renamed.get(name, name) for name in names]
     onnx.save(model, path := repository.with_name(f"{name}.onnx"))
-    return convert_graph(read_graph_source(path, Spec()), Spec(), repository, name).folder
+    spec = sharing(*shared)
+    return convert_graph(read_graph_source(path, spec), spec, repository, name).folder

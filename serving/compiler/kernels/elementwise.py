@@ -37,6 +37,7 @@ _RUN_HEAD = 2
 @dataclass(frozen=True)
 class Elementwise:
     kernel: str
+    function: str
     operands: Int64s  # slots, [operands, elements]
     output: int
 

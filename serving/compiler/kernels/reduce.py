@@ -23,6 +23,7 @@ class _Parameters(NamedTuple):
 @dataclass(frozen=True)
 class Reduce:
     kernel: str
+    function: str
     source: int  # the first slot
     shape: tuple[int, int, int]
     output: int

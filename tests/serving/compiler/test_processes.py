@@ -8,7 +8,8 @@ import threading
 import numpy as np
 import pytest
 
-from serving.compiler import library, threads
+from embedding_backend.base import threads
+from serving.compiler import library
 from serving.compiler.targets import AVX2
 from serving.convert.graph import Builder
 from tests.support.compiled import compiled, model_of

@@ -81,5 +81,5 @@ def test_a_new_field_is_a_checked_parameter(monkeypatch, annotation, text, value
 
 def test_the_manual_names_every_option():
     page = REQUESTS_PAGE.read_text()
-    names = {field.name for field in fields(ModelOptions)} - {"instances"}
+    names = {field.name for field in fields(ModelOptions)} - {"instances", "instances_on_gpu"}
     assert [name for name in names if f"`{name}`" not in page] == []

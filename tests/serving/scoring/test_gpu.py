@@ -1,12 +1,12 @@
 """What is particular to a GPU: the checks at load, the dense part's bindings, and races."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from embedding_backend import DeviceError, open_tables
-from embedding_backend.gpu.launches import Launches
+from embedding_backend.gpu.device import Gpu
 from embedding_backend.store.schema import Table
-from loadtests.bench.gpu_latency import TorchCopy
 from loadtests.fixtures.models import write_tables
 from loadtests.fixtures.traces import raw_ids, zipf_rows
 from serving import Engine
@@ -19,7 +19,7 @@ from serving.scoring.gpu_executor import GpuExecutor
 from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
 from serving.scoring.onnx_cpu import CPU_PROVIDER, OnnxCpuExecutor, open_session
 from serving.scoring.onnx_cuda import OnnxCudaExecutor
-from serving.scoring.onnx_edits import with_fp16_products
+from serving.scoring.onnx_edits import load_graph, use_fp16_products
 from tests.support.devices import HAS_PROVIDER, ON_GPU, needs_gpu, open_on
 from tests.support.dlrm import Dlrm
 from tests.support.models import assert_same_bits
@@ -39,7 +39,9 @@ def tables(model):
 
 def engine_with(tables, part):
     info = model_info(tables.store.folder, tables.store.manifest)
-    return Engine(tables, info, part)
+    engine = Engine(tables, info)
+    engine.scorer.executor = part
+    return engine
 
 
 def assert_scores(engine, dlrm, tolerance=1e-5):
@@ -56,11 +58,13 @@ def test_onnx_runtime_reads_the_pooled_vectors_in_place(model, tables, mode):
     assert_scores(engine_with(tables, OnnxCudaExecutor(session, tables.gpu, mode)), model[0])
 
 
-@needs_gpu
-def test_a_dense_part_on_the_lookups_stream_gets_each_batchs_vectors(model, tables):
-    engine = engine_with(tables, TorchCopy(tables.gpu, model[0].weights, "log1p"))
-    engine.checks.compare_with(OnnxCpuExecutor(model[1] / "dense.onnx", 1), TOLERANCE)
-    assert_scores(engine, model[0])
+@pytest.mark.skipif(ON_GPU, reason="the CPU provider stands in only for the interpreter")
+def test_a_run_that_has_waited_does_not_wait_again(model, tables, monkeypatch):
+    monkeypatch.setattr(onnxruntime.IOBinding, "synchronize_outputs", None)
+    session = open_session(model[1] / "dense.onnx", 1, [CPU_PROVIDER])
+    engine = engine_with(tables, OnnxCudaExecutor(session, tables.gpu, "synchronised"))
+    request = model[0].request(np.random.default_rng(0), 1)
+    np.testing.assert_allclose(engine.predict(*request), model[0].scores(*request), atol=1e-5)
 
 
 @needs_gpu
@@ -83,20 +87,22 @@ def test_fp16_products_stay_close_even_for_counts_beyond_fp16(model):
     dlrm, folder = model
     dense, ids, _ = dlrm.request(np.random.default_rng(0), 50)
     dense[:, 0] = 1e6
-    session = open_session(with_fp16_products(folder / "dense.onnx"), 1, [CPU_PROVIDER])
+    graph = load_graph(folder / "dense.onnx")
+    assert use_fp16_products(graph)
+    session = open_session(graph.SerializeToString(), 1, [CPU_PROVIDER])
     scores = session.run(None, {"dense": dense, "embeddings": dlrm.twin.pool(ids)})[0]
     np.testing.assert_allclose(scores, dlrm.scores(dense, ids), atol=FP16_TOLERANCE)
 
 
 @pytest.mark.parametrize("lost", ["fill", "search"])
 def test_a_lookup_that_goes_wrong_is_refused_at_load(model, monkeypatch, lost):
-    launch = Launches.launch
+    launch = Gpu.launch
 
     def faulty(self, kernel, grid, **arguments):
         if kernel.fn.__name__ != lost:
             launch(self, kernel, grid, **arguments)
 
-    monkeypatch.setattr(Launches, "launch", faulty)
+    monkeypatch.setattr(Gpu, "launch", faulty)
     with pytest.raises(DeviceError, match="failed the check at load"):
         open_on("gpu", model[1], "5%", misses="zero-copy", check_at_load=True)
 

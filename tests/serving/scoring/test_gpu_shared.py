@@ -13,7 +13,7 @@ from serving.protocol.options import DENSE_MODES
 from serving.scoring.gpu_executor import GpuExecutor
 from serving.scoring.load_checks import FP16_TOLERANCE
 from serving.scoring.onnx_cpu import CPU_PROVIDER, open_session
-from serving.scoring.onnx_edits import with_fp16_products
+from serving.scoring.onnx_edits import use_fp16_products
 from tests.support.batches import checked, score_together
 from tests.support.deltas import append, random_edits
 from tests.support.devices import ON_GPU, engine_on
@@ -62,14 +62,15 @@ def test_in_fp16(tmp_path, dlrm, mode):
     assert_batch(engine, dlrm, np.random.default_rng(0), (3, 2), FP16_TOLERANCE)
 
 
-def test_fp16_spares_a_product_of_broadcast_counts(tmp_path):
+def test_fp16_spares_a_product_of_broadcast_counts():
     graph = Builder()
     counts = graph.op("Gather", "dense", "owners", axis=0)
     scaled = graph.op("MatMul", counts, np.full((1, 1), 1e-6, np.float32))
     graph.op("MatMul", scaled, np.full((1, 1), 0.5, np.float32), output="score")
     owners = onnx.helper.make_tensor_value_info("owners", TensorProto.INT64, ["batch"])
-    onnx.save(graph.model([matrix("dense", 1, "requests"), owners]), tmp_path / "graph.onnx")
-    session = open_session(with_fp16_products(tmp_path / "graph.onnx"), 1, [CPU_PROVIDER])
+    edited = graph.model([matrix("dense", 1, "requests"), owners])
+    assert use_fp16_products(edited) == 1
+    session = open_session(edited.SerializeToString(), 1, [CPU_PROVIDER])
     feed = {"dense": np.full((1, 1), 1e6, np.float32), "owners": np.zeros(2, np.int64)}
     np.testing.assert_allclose(session.run(None, feed)[0], 0.5, atol=FP16_TOLERANCE)
 

@@ -12,12 +12,8 @@ from embedding_backend.store.history import History
 from embedding_backend.store.losses import LostRows
 from embedding_backend.store.manifest import read_manifest
 from serving import Engine
-from serving.protocol.options import EngineOptions
-from serving.repository.layout import model_info
 from serving.scoring import named_scorer
-from serving.scoring.choices import Choices
-from serving.scoring.named_loading import load_named
-from tests.support.devices import open_on
+from tests.support.devices import engine_on
 from tests.support.dlrm import Dlrm
 from tests.support.ranker import Ranker
 from tests.support.text_graphs import TABLE, publish_graph
@@ -28,17 +24,9 @@ def ranker(tmp_path):
     return Ranker(tmp_path)
 
 
-def engine_on(device, ranker, cache):
-    tables = open_on(device, ranker.version, cache)
-    info = model_info(ranker.version, tables.store.manifest)
-    choices = Choices(ranker.version, info)
-    scorer = load_named(ranker.version, tables, info.named, EngineOptions(), choices)
-    return Engine(tables, info, None, named=scorer)
-
-
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_the_cache_is_invisible_and_deltas_and_unknown_ids_apply(ranker, device):
-    engine, request = engine_on(device, ranker, "10%"), ranker.request(6)
+    engine, request = engine_on(device, ranker.version, "10%"), ranker.request(6)
     first = engine.infer(request)
     ranker.check(first, request)
     np.testing.assert_array_equal(engine.infer(request)["delta"], first["delta"])

@@ -9,14 +9,10 @@ from embedding_backend.store.history import History
 from embedding_backend.store.losses import LostRows
 from embedding_backend.store.manifest import read_manifest
 from serving import Engine
-from serving.protocol.options import EngineOptions
-from serving.repository.layout import model_info
 from serving.scoring import named_scorer
-from serving.scoring.choices import Choices
 from serving.scoring.named_graphs import GraphFailure
-from serving.scoring.named_loading import load_named
 from serving.updates.compact import compact
-from tests.support.devices import open_on
+from tests.support.devices import engine_on
 from tests.support.ranker import SHARED, Ranker
 from tests.support.shared_calls import infer_unrepeated
 
@@ -29,13 +25,11 @@ def ranker(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_shared_ids_are_looked_up_once_however_many_tiles_there_are(ranker, monkeypatch, device):
     monkeypatch.setattr(named_scorer, "TILE_BYTES", 16)
-    tables = open_on(device, ranker.version, "10%")
-    info = model_info(ranker.version, read_manifest(ranker.version))
-    choices = Choices(ranker.version, info)
-    scorer = load_named(ranker.version, tables, info.named, EngineOptions(), choices)
+    engine = engine_on(device, ranker.version, "10%")
+    tables, scorer = engine.tables, engine.named
     call = ranker.shared_call(100, 7)
-    assert len(scorer._tiles(call)) > 1
-    ranker.check(infer_unrepeated(Engine(tables, info, None, named=scorer), call), call)
+    assert (len(scorer._tiles(call)) > 1) == (device == "cpu")
+    ranker.check(infer_unrepeated(engine, call), call)
     looked_up = {name: s["hits"] + s["misses"] for name, s in tables.stats().items()}
     assert looked_up == {"user_table": 100, "item_table": 7}
     assert sorted(scorer.id_counts(call).sum(axis=1)) == [7, 100]

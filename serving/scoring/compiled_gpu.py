@@ -1,0 +1,114 @@
+"""Running a dense graph in compiled kernels on a GPU, in one pipeline with its lookups."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import cast
+
+from torch import Tensor
+
+from embedding_backend.bags import Bags, FeatureLayout
+from embedding_backend.base.arrays import Array, TensorType
+from embedding_backend.gpu.arena import Arena, for_rows
+from embedding_backend.gpu.device import Gpu, Launch, in_turn
+from embedding_backend.gpu.lookup import GpuLookup
+from embedding_backend.gpu.packing import Chunk, HostBatch, PaddedSizes, Ports
+from embedding_backend.gpu.pipeline import Pipeline
+from embedding_backend.tables import BatchResult, Tables
+from serving.compiler.gpu.launches import take_rows
+from serving.compiler.gpu.program import GpuProgram
+from serving.compiler.values import INT64, PerRow
+from serving.scoring.compiled import Plans
+from serving.scoring.dense import REQUEST_OF_ROW, PipelineExecutor
+
+
+class CompiledGpuExecutor(PipelineExecutor):
+    """The plans of one graph, after the `lookups` that give it vectors.
+
+    Each lookup has a layout, and so many rows of bags for each row. The inputs and lookups in
+    `per_request` have a row for each request.
+    """
+
+    def __init__(
+        self,
+        plans: Plans,
+        tables: Tables,
+        lookups: Mapping[str, tuple[FeatureLayout, int]],
+        per_request: Collection[str] = (),
+    ) -> None:
+        self._tables, lookup = tables, cast(GpuLookup, tables.lookup)
+        read = _types(plans.rows.inputs) | _types(plans.requests.inputs if plans.requests else {})
+        self._read = {name: part for name, part in read.items() if name not in plans.broadcasts}
+        inputs = {name: part for name, part in self._read.items() if name not in lookups}
+        if plans.requests:
+            inputs[REQUEST_OF_ROW] = (INT64, (1,))
+        self._ports = Ports(inputs, lookups, _types(plans.rows.outputs), per_request)
+        self._fewest_rows = plans.rows.fewest_rows
+        with lookup.gpu.active():
+            self._pipeline = Pipeline(lookup, self._ports, _DensePart(plans, lookup.gpu))
+
+    def takes(self, rows: int, types: Mapping[str, TensorType], bags: Mapping[str, Bags]) -> bool:
+        return (
+            rows >= self._fewest_rows
+            and all(types[name] == for_rows(rows, part) for name, part in self._read.items())
+            and all(bags[name].rows == rows * own for name, (_, own) in self._ports.lookups.items())
+        )
+
+    def run(
+        self,
+        rows: int,
+        inputs: Mapping[str, Array],
+        bags: Mapping[str, Bags],
+        *,
+        dry_run: bool = False,
+        default_lost_rows: bool = False,
+    ) -> BatchResult[dict[str, Array]]:
+        requests = 0
+        for name in self._ports.per_request:
+            requests = bags[name].rows if name in bags else len(inputs[name])
+        return self._tables.run_pipeline(
+            self._pipeline,
+            HostBatch(rows, requests, inputs, bags),
+            dry_run=dry_run,
+            default_lost_rows=default_lost_rows,
+        )
+
+
+class _DensePart:
+    """A pipeline's `DensePart`. In shared calls, the first chunk also runs the requests' plan."""
+
+    def __init__(self, plans: Plans, gpu: Gpu) -> None:
+        self._gpu, self._broadcasts = gpu, plans.broadcasts
+        self._rows = GpuProgram(plans.rows, gpu)
+        self._requests = plans.requests and GpuProgram(plans.requests, gpu)
+        self._once = _types(plans.requests.outputs if plans.requests else {})
+        self._once_arena, self._broadcast_arena = Arena(gpu.zeros), Arena(gpu.zeros)
+
+    def bind(self, chunks: Sequence[Chunk], sizes: PaddedSizes) -> list[Launch]:
+        once = _tensors(self._once_arena, sizes.requests, self._once)
+        repeated = _tensors(
+            self._broadcast_arena,
+            sizes.rows,
+            {name: self._once[source] for name, source in self._broadcasts.items()},
+        )
+        launches: list[Launch] = []
+        for chunk in chunks:
+            header, work = chunk.ids.header, []
+            if self._requests and chunk is chunks[0]:
+                own_header = chunk.requests_header
+                work.append(self._requests.bind(own_header, sizes.requests, chunk.inputs, once))
+            for name, source in self._broadcasts.items():
+                request_of_row = chunk.inputs[REQUEST_OF_ROW]
+                work.append(
+                    take_rows(self._gpu, header, once[source], request_of_row, repeated[name])
+                )
+            work.append(self._rows.bind(header, sizes.rows, chunk.inputs | repeated, chunk.outputs))
+            launches.append(partial(in_turn, work))
+        return launches
+
+
+def _types(values: Mapping[str, PerRow]) -> dict[str, TensorType]:
+    return {name: (value.dtype, value.shape) for name, value in values.items()}
+
+
+def _tensors(arena: Arena, rows: int, parts: Mapping[str, TensorType]) -> dict[str, Tensor]:
+    return arena.lay_out({name: for_rows(rows, part) for name, part in parts.items()})[1]
