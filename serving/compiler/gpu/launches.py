@@ -207,4 +207,5 @@ def _sum_tile(terms: int) -> dict[str, int]:
 
 def _epilogue(gpu: Gpu, epilogue: Epilogue) -> dict[str, Any]:
     constants = np.array([constant for _, constant in epilogue] or [0], FLOAT)
-    return {"constants": upload(gpu, constants), "EPILOGUE": tuple(name for name, _ in epilogue)}
+    names = tuple(tl.constexpr(name) for name, _ in epilogue)  # Triton 3.6 takes no bare string.
+    return {"constants": upload(gpu, constants), "EPILOGUE": names}
