@@ -85,6 +85,11 @@ class NamedInfo:
         """The signature of a request whose strings have become ids."""
         return self.signature.retyped({name: e.datatype for name, e in self.encodings.items()})
 
+    @property
+    def fewest_rows(self) -> int:
+        """The fewest rows that its graphs are ever given."""
+        return 2 if self.needs_two_rows else 1
+
     def encoding_lines(self) -> list[str]:
         """Say how each input's strings become ids, under a heading."""
         lines = [f"  {name}: {encoding}" for name, encoding in self.encodings.items()]

@@ -37,7 +37,7 @@ class Choices:
             self._choose(DENSE_GRAPH)
             if info.named.shared:
                 self.notes[SHARED_GRAPH] = (
-                    f"shared calls run {DENSE_GRAPH}, with their shared inputs repeated"
+                    f"shared calls run in the kernels of {DENSE_GRAPH}"
                     if gpu and DENSE_GRAPH in self.plans
                     else "the graphs for shared calls run in ONNX Runtime"
                 )
@@ -57,7 +57,7 @@ class Choices:
             self._pass_over(name, cause)
             return
         target, named = GPU if self._is_on_gpu(name) else host_targets()[0], self._info.named
-        fewest_rows = 2 if named and named.needs_two_rows else 1
+        fewest_rows = named.fewest_rows if named else 1
         try:
             model = onnx.load(self._folder / name)
             self.plans[name] = (

@@ -17,6 +17,8 @@ from serving.protocol.packed import SCORE
 from serving.scoring.dense import REQUEST_OF_ROW
 from serving.scoring.named_graphs import Graph
 
+UNEVEN_ROWS = "its inputs do not all have the request's rows"  # why a graph is not compiled
+
 
 @dataclass(frozen=True)
 class Plans:
@@ -85,7 +87,7 @@ class CompiledGraph:
         try:
             outputs = self._program.run(values)
         except ShapeMismatch:
-            return "its inputs do not all have the request's rows"
+            return UNEVEN_ROWS
         for name, expected in self._reference.run(values).items():
             output = outputs[name]
             if (output.shape, output.dtype) != (expected.shape, expected.dtype) or not (

@@ -25,7 +25,8 @@ class CompiledGpuExecutor(PipelineExecutor):
     """The plans of one graph, after the `lookups` that give it vectors.
 
     Each lookup has a layout, and so many rows of bags for each row. The inputs and lookups in
-    `per_request` have a row for each request.
+    `per_request` have a row for each request. Unless the plans have one for requests, a batch is
+    then one request.
     """
 
     def __init__(
@@ -44,13 +45,19 @@ class CompiledGpuExecutor(PipelineExecutor):
         self._ports = Ports(inputs, lookups, _types(plans.rows.outputs), per_request)
         self._fewest_rows = plans.rows.fewest_rows
         with lookup.gpu.active():
-            self._pipeline = Pipeline(lookup, self._ports, _DensePart(plans, lookup.gpu))
+            self._pipeline = Pipeline(
+                lookup, self._ports, _DensePart(plans, lookup.gpu, per_request)
+            )
 
     def takes(self, rows: int, types: Mapping[str, TensorType], bags: Mapping[str, Bags]) -> bool:
+        def count(name: str) -> int:
+            return 1 if name in self._ports.per_request else rows
+
+        lookups = self._ports.lookups
         return (
             rows >= self._fewest_rows
-            and all(types[name] == for_rows(rows, part) for name, part in self._read.items())
-            and all(bags[name].rows == rows * own for name, (_, own) in self._ports.lookups.items())
+            and all(types[name] == for_rows(count(name), part) for name, part in self._read.items())
+            and all(bags[name].rows == count(name) * own for name, (_, own) in lookups.items())
         )
 
     def run(
@@ -76,9 +83,9 @@ class CompiledGpuExecutor(PipelineExecutor):
 class _DensePart:
     """A pipeline's `DensePart`. In shared calls, the first chunk also runs the requests' plan."""
 
-    def __init__(self, plans: Plans, gpu: Gpu) -> None:
+    def __init__(self, plans: Plans, gpu: Gpu, per_request: Collection[str]) -> None:
         self._gpu, self._broadcasts = gpu, plans.broadcasts
-        self._rows = GpuProgram(plans.rows, gpu)
+        self._rows = GpuProgram(plans.rows, gpu, once=per_request)
         self._requests = plans.requests and GpuProgram(plans.requests, gpu)
         self._once = _types(plans.requests.outputs if plans.requests else {})
         self._once_arena, self._broadcast_arena = Arena(gpu.zeros), Arena(gpu.zeros)
@@ -101,7 +108,8 @@ class _DensePart:
                 work.append(
                     take_rows(self._gpu, header, once[source], request_of_row, repeated[name])
                 )
-            work.append(self._rows.bind(header, sizes.rows, chunk.inputs | repeated, chunk.outputs))
+            inputs = chunks[0].inputs | chunk.inputs | repeated
+            work.append(self._rows.bind(header, sizes.rows, inputs, chunk.outputs))
             launches.append(partial(in_turn, work))
         return launches
 

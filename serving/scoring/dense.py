@@ -51,7 +51,7 @@ class PipelineExecutor:
     def takes(self, rows: int, types: Mapping[str, TensorType], bags: Mapping[str, Bags]) -> bool:
         """Say whether it was compiled for inputs of these types, vectors included, and these bags.
 
-        A packed model's checked requests always are such.
+        This is for one request to a named model. A packed model's checked requests always fit.
         """
         raise NotImplementedError
 

@@ -1,7 +1,6 @@
-"""Putting a named model's dense graphs on a GPU, and checking them against the CPU's."""
+"""Loading a named model's dense graphs on a GPU, and checking them against the CPU's."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,13 @@ from embedding_backend.gpu.device import Gpu
 from embedding_backend.tables import Tables
 from serving.protocol.named import Tensors, rows_of, take_rows
 from serving.scoring import onnx_cuda
-from serving.scoring.compiled import Plans
-from serving.scoring.compiled_gpu import CompiledGpuExecutor
 from serving.scoring.gpu_warm_up import warm_every_size
 from serving.scoring.index_checks import with_index_checks
 from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
-from serving.scoring.named_scorer import NamedScorer
-from serving.scoring.named_stage import Stage
+from serving.scoring.named_scorer import NamedReply, NamedScorer
 from serving.scoring.onnx_edits import load_graph
+
+_SAMPLE_ROWS = 23
 
 
 def cuda_opener(gpu: Gpu) -> Callable[[Path], Any]:
@@ -32,16 +30,6 @@ def cuda_opener(gpu: Gpu) -> Callable[[Path], Any]:
         return onnx_cuda.cuda_session(edited, gpu, "synchronised")
 
     return open_dense
-
-
-def with_pipeline(stage: Stage, plans: Plans, tables: Tables, example: Tensors) -> Stage:
-    """Give a stage its dense graph in compiled kernels. `example` has two rows or more."""
-    bags = stage.bags(stage.indices(example))
-    lookups = {
-        lookup.vectors: (own.layout, own.rows // rows_of(example))
-        for lookup, own in zip(stage.lookups, bags, strict=True)
-    }
-    return replace(stage, pipeline=CompiledGpuExecutor(plans, tables, lookups))
 
 
 def compare(
@@ -64,21 +52,31 @@ def compare(
                 )
 
 
-def warm_up(scorer: NamedScorer, tables: Tables, most_rows: int, expected: Tensors | None) -> None:
-    """Score every size of batch. If the example's outputs are `expected`, check each against them.
+def warm_up(
+    scorer: NamedScorer, tables: Tables, most_rows: int, reference: NamedScorer | None
+) -> None:
+    """Score every size of batch, and of shared call. With a `reference`, check each against it.
 
     Compiled kernels need that, since large batches have kernels of their own.
     """
+    signature = scorer.signature
 
-    def run(rows: Int64s) -> None:
-        request = take_rows(scorer.example, rows)
-        if scorer.signature.shared and expected is None:
-            scorer.score([scorer.signature.as_shared_call(request)], dry_run=True)
-        (result,) = scorer.score([request], dry_run=True).results
-        if expected is not None:
-            if isinstance(result, Error):
-                raise result
-            compare(tables, [result.outputs], [take_rows(expected, rows)], compiled=True)
+    def warm(sample: Tensors) -> None:
+        (expected,) = reference.score([sample], dry_run=True).results if reference else [None]
 
-    if scorer.signature.batched:
-        warm_every_size(most_rows, rows_of(scorer.example), run)
+        def run(rows: Int64s) -> None:
+            (result,) = scorer.score([signature.part(sample, rows)], dry_run=True).results
+            if isinstance(expected, NamedReply):
+                if isinstance(result, Error):
+                    raise result
+                compare(
+                    tables, [result.outputs], [take_rows(expected.outputs, rows)], compiled=True
+                )
+
+        warm_every_size(most_rows, signature.rows(sample), run)
+
+    if signature.batched:
+        sample = take_rows(scorer.example, np.arange(_SAMPLE_ROWS) % rows_of(scorer.example))
+        warm(sample)
+        if signature.shared:
+            warm(signature.as_shared_call(sample))

@@ -1,7 +1,7 @@
 """Running a named model's graphs, on any inputs, in ONNX Runtime."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
@@ -11,6 +11,13 @@ from serving.scoring.onnx_cpu import RUN_ERRORS, failure_on_values
 
 class GraphFailure(InputError):
     """A graph fails on a request's values. The message is only the cause."""
+
+
+class Runnable(Protocol):
+    """Any way to run one of a named model's graphs on the host's arrays."""
+
+    def run(self, values: Mapping[str, Array]) -> Tensors:
+        """Return all its outputs, or raise `GraphFailure`. `values` has its inputs, and others."""
 
 
 class Graph:

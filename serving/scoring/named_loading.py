@@ -14,7 +14,7 @@ from serving.protocol.options import EngineOptions
 from serving.repository.layout import DENSE_GRAPH
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo, StageInfo
 from serving.scoring.choices import Choices
-from serving.scoring.compiled import CompiledGraph
+from serving.scoring.compiled import UNEVEN_ROWS, CompiledGraph
 from serving.scoring.load_checks import TOLERANCE
 from serving.scoring.named_graphs import Graph, GraphFailure
 from serving.scoring.named_lookups import PlannedLookup
@@ -61,20 +61,22 @@ def load_named(
     if tables.gpu is None:
         return reference
 
-    from serving.scoring import named_gpu  # Only now, since it imports torch.
+    from serving.scoring import named_gpu, named_pipelines  # Only now, since they import torch.
 
     if plans := choices.plans.get(DENSE_GRAPH):
-        whole, shared = named_gpu.with_pipeline(whole, plans, tables, _checked_rows(info)), None
+        example, shared = _checked_rows(info), None
+        whole = named_pipelines.with_pipeline(whole, plans, tables, example)
+        if whole.for_pipeline(_CHECKED_ROWS, example, whole.indices(example)) is None:
+            choices.reject(DENSE_GRAPH, UNEVEN_ROWS)  # This raises, as kernels were asked for.
+        if info.signature.shared and whole.index:
+            shared = named_pipelines.shared_route(folder, tables, info, whole.index, example)
     else:
         on_gpu = named_gpu.cuda_opener(tables.gpu)
-        whole, shared = (
-            replace(whole, dense=Graph(on_gpu(folder / DENSE_GRAPH))),
-            open_shared(on_gpu),
-        )
+        whole = replace(whole, dense=Graph(on_gpu(folder / DENSE_GRAPH)))
+        shared = open_shared(on_gpu)
     scorer = NamedScorer(tables, info, Route(whole), shared, None, strings)
     named_gpu.compare(tables, _warm_up(scorer, folder), expected, compiled=plans is not None)
-    of_example = _outputs(reference, reference.example, folder) if plans else None
-    named_gpu.warm_up(scorer, tables, options.warm_rows, of_example)
+    named_gpu.warm_up(scorer, tables, options.warm_rows, reference if plans else None)
     return scorer
 
 
@@ -113,18 +115,15 @@ def _warm_up(scorer: NamedScorer, folder: Path) -> list[Tensors]:
     if signature.batched:
         rows = rows_of(scorer.example)
         requests = [take_rows(scorer.example, np.arange(size) % rows) for size in _WARM_ROWS]
-    outputs = [_outputs(scorer, request, folder) for request in requests]
+    outputs = []
+    for request in requests:
+        (result,) = scorer.score([request], dry_run=True).results
+        if isinstance(result, StoreError):
+            raise result
+        if isinstance(result, Error):
+            raise FormatError(f"{folder} fails on its own example: {result}")
+        outputs.append(result.outputs)
     if signature.shared:  # The graph need not accept one row's values beside another's.
-        (result,) = scorer.score([signature.as_shared_call(requests[-1])], dry_run=True).results
+        (result,) = scorer.score([signature.as_shared_call(request)], dry_run=True).results
         outputs.append({} if isinstance(result, Error) else result.outputs)
     return outputs
-
-
-def _outputs(scorer: NamedScorer, request: Tensors, folder: Path) -> Tensors:
-    """Score some of the example's rows."""
-    (result,) = scorer.score([request], dry_run=True).results
-    if isinstance(result, StoreError):
-        raise result
-    if isinstance(result, Error):
-        raise FormatError(f"{folder} fails on its own example: {result}")
-    return result.outputs

@@ -288,7 +288,7 @@ class NamedScorer:
         default_lost_rows: bool,
     ) -> NamedReply | None:
         """Do the same on a GPU, unless an index lacks the rows that its kernels were made for."""
-        started, rows = time.perf_counter(), rows_of(inputs)
+        started, rows = time.perf_counter(), self.signature.rows(inputs)
         indices = _indices(stage, inputs)
         if stage.pipeline is None or (bags := stage.for_pipeline(rows, inputs, indices)) is None:
             return None

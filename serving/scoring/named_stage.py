@@ -7,9 +7,8 @@ from embedding_backend.bags import Bags
 from embedding_backend.base.arrays import Floats, Int64s
 from serving.compiler.values import FLOAT
 from serving.protocol.named import Tensors
-from serving.scoring.compiled import CompiledGraph
 from serving.scoring.dense import PipelineExecutor
-from serving.scoring.named_graphs import Graph
+from serving.scoring.named_graphs import Runnable
 from serving.scoring.named_lookups import PlannedLookup
 
 
@@ -17,9 +16,9 @@ from serving.scoring.named_lookups import PlannedLookup
 class Stage:
     """The steps before and after the tables. A shared call's stages may lack either graph."""
 
-    index: Graph | CompiledGraph | None
+    index: Runnable | None
     lookups: Sequence[PlannedLookup]
-    dense: Graph | CompiledGraph | None
+    dense: Runnable | None
     pipeline: PipelineExecutor | None = None  # the lookups and the dense graph at once, on a GPU
 
     def indices(self, inputs: Tensors) -> list[Int64s]:

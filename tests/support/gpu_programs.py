@@ -11,9 +11,10 @@ from tests.support.devices import gpu
 UNWRITTEN = 0x55  # Every byte of the padding starts so, and must stay so.
 
 
-def run_on_gpu(plan, inputs, padded_rows=None):
-    """Return a plan's outputs by name, for inputs that each have a row for a row."""
+def run_on_gpu(plan, inputs, padded_rows=None, once=()):
+    """Return a plan's outputs by name. Of the inputs in `once`, it may read only the first row."""
     rows, device = len(next(iter(inputs.values()))), gpu()
+    inputs = inputs | {name: inputs[name][:1] for name in once}
     padded_rows = padded_rows or padded_size(rows + 1)
 
     def padded(value, given=None):
@@ -32,7 +33,7 @@ def run_on_gpu(plan, inputs, padded_rows=None):
         given = {name: padded(value, inputs[name]) for name, value in plan.inputs.items()}
         outputs = {name: padded(value) for name, value in plan.outputs.items()}
         header = torch.tensor(header_words(0, rows, 1), device=device.device)
-        GpuProgram(plan, device).bind(header, padded_rows, given, outputs)()
+        GpuProgram(plan, device, once).bind(header, padded_rows, given, outputs)()
         results = {}
         for name, tensor in outputs.items():
             live = rows * plan.outputs[name].shape[0]

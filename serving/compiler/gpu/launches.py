@@ -1,7 +1,7 @@
 """Each operation's kernel, tables, tile and grid. Grids depend only on a batch's padded rows."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from serving.compiler.gpu import kernels
 from serving.compiler.gpu.operations import (
     NO_SLOT,
     Epilogue,
+    FusedPlan,
     Interaction,
     Layer,
     Map,
@@ -27,7 +28,6 @@ from serving.compiler.gpu.operations import (
     buffer_of,
 )
 from serving.compiler.kernels.step import SLOTS_PER_BUFFER
-from serving.compiler.plan import Buffer
 from serving.compiler.values import BOOL, DOUBLE, FLOAT, INT32, INT64
 
 
@@ -74,22 +74,17 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8 if tensor.dtype == torch.bool else tensor.dtype)
 
 
-def row_stride(buffer: Buffer) -> int:
-    """Return the elements from one row of a buffer to the next."""
-    return buffer.size if buffer.constant is None else 0
-
-
-def binder(gpu: Gpu, operation: Operation, buffers: Sequence[Buffer]) -> Binder:
+def binder(gpu: Gpu, operation: Operation, plan: FusedPlan) -> Binder:
     """Upload an operation's tables. Returns what makes its launch, given a run's memory."""
     match operation:
         case Layer():
-            return _layer(gpu, operation, buffers)
+            return _layer(gpu, operation, plan)
         case Interaction():
-            return _interaction(gpu, operation, buffers)
+            return _interaction(gpu, operation, plan)
         case Map():
-            return _map(gpu, operation, buffers)
+            return _map(gpu, operation, plan)
         case Reduction():
-            return _reduction(gpu, operation, buffers)
+            return _reduction(gpu, operation, plan)
 
 
 def take_rows(gpu: Gpu, header: Tensor, source: Tensor, source_rows: Tensor, out: Tensor) -> Launch:
@@ -107,14 +102,14 @@ def take_rows(gpu: Gpu, header: Tensor, source: Tensor, source_rows: Tensor, out
     )
 
 
-def _layer(gpu: Gpu, layer: Layer, buffers: Sequence[Buffer]) -> Binder:
+def _layer(gpu: Gpu, layer: Layer, plan: FusedPlan) -> Binder:
     inputs, columns = layer.weight.shape
     more_inputs, more_columns = -inputs % _WEIGHT_PADDING, -columns % _WEIGHT_PADDING
     fixed = {
         "weight": upload(gpu, np.pad(layer.weight.T, ((0, more_columns), (0, more_inputs)))),
         "bias": upload(gpu, np.pad(layer.bias, (0, more_columns))),
         "HEIGHT": layer.height,
-        "STRIDE": buffers[buffer_of(layer.source)].size // layer.height,
+        "STRIDE": plan.buffers[buffer_of(layer.source)].size // layer.height,
         "INPUTS": inputs,
         "PADDED_INPUTS": inputs + more_inputs,
         "COLUMNS": columns,
@@ -142,11 +137,11 @@ def _layer(gpu: Gpu, layer: Layer, buffers: Sequence[Buffer]) -> Binder:
     return bind
 
 
-def _interaction(gpu: Gpu, interaction: Interaction, buffers: Sequence[Buffer]) -> Binder:
+def _interaction(gpu: Gpu, interaction: Interaction, plan: FusedPlan) -> Binder:
     is_product = interaction.right != NO_SLOT
     starts = np.append(interaction.left[is_product], interaction.right[is_product])
     numbers, elements = np.divmod(starts, SLOTS_PER_BUFFER)
-    strides = [row_stride(buffers[number]) for number in np.unique(numbers)]
+    strides = [plan.row_stride(number) for number in np.unique(numbers)]
     aligned_to = math.gcd(*strides, *np.unique(elements).tolist()) * FLOAT.itemsize
     fixed = {
         "lefts": upload(gpu, interaction.left),
@@ -155,32 +150,32 @@ def _interaction(gpu: Gpu, interaction: Interaction, buffers: Sequence[Buffer]) 
         "ALIGN": math.gcd(VECTOR_BYTES, aligned_to),
         **_sum_tile(interaction.length),
     }
-    launch = partial(_by_element, gpu, kernels.interact, interaction, buffers, fixed)
+    launch = partial(_by_element, gpu, kernels.interact, interaction, plan, fixed)
     return lambda memory: launch(memory, places=memory.places)
 
 
-def _map(gpu: Gpu, step: Map, buffers: Sequence[Buffer]) -> Binder:
+def _map(gpu: Gpu, step: Map, plan: FusedPlan) -> Binder:
     fixed = {
         "operands": upload(gpu, step.operands),
         "FUNCTION": "cast" if step.function.startswith("to_") else step.function,
-        "TYPES": tuple(_TYPES[buffers[buffer_of(slots[0])].dtype] for slots in step.operands),
+        "TYPES": tuple(_TYPES[plan.buffers[buffer_of(slots[0])].dtype] for slots in step.operands),
         "BLOCK": MAP_BLOCK,
         **_epilogue(gpu, step.epilogue),
     }
-    launch = partial(_by_element, gpu, kernels.elementwise, step, buffers, fixed)
+    launch = partial(_by_element, gpu, kernels.elementwise, step, plan, fixed)
     return lambda memory: launch(memory, places=memory.places)
 
 
-def _reduction(gpu: Gpu, reduction: Reduction, buffers: Sequence[Buffer]) -> Binder:
+def _reduction(gpu: Gpu, reduction: Reduction, plan: FusedPlan) -> Binder:
     _, count, inner = reduction.shape
     fixed = {
         "FUNCTION": reduction.function,
-        "STRIDE": row_stride(buffers[buffer_of(reduction.source)]),
+        "STRIDE": plan.row_stride(buffer_of(reduction.source)),
         "COUNT": count,
         "INNER": inner,
         **_sum_tile(count),
     }
-    launch = partial(_by_element, gpu, kernels.reduce, reduction, buffers, fixed)
+    launch = partial(_by_element, gpu, kernels.reduce, reduction, plan, fixed)
     return lambda memory: launch(memory, source=memory.starting_at(reduction.source))
 
 
@@ -188,13 +183,13 @@ def _by_element(
     gpu: Gpu,
     kernel: Any,
     operation: Operation,
-    buffers: Sequence[Buffer],
+    plan: FusedPlan,
     fixed: Mapping[str, Any],
     memory: Memory,
     **sources: Tensor,
 ) -> Launch:
     """Return the launch of a kernel that has a lane for each element of its output."""
-    size, out = buffers[operation.output].size, memory.tensors[operation.output]
+    size, out = plan.buffers[operation.output].size, memory.tensors[operation.output]
     grid = (ceil_divide(memory.rows * size, fixed["BLOCK"]),)
     arguments = {"header": memory.header, "out": out, "SIZE": size, **sources, **fixed}
     return partial(gpu.launch, kernel, grid, **arguments)

@@ -9,11 +9,12 @@ of steps are fused:
 """
 
 import collections
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from embedding_backend.base.arrays import Floats, Int64s
+from embedding_backend.base.arrays import Array, Floats, Int64s
 from serving.compiler.kernels.dots import Dots
 from serving.compiler.kernels.elementwise import Elementwise
 from serving.compiler.kernels.linear import Linear
@@ -21,7 +22,7 @@ from serving.compiler.kernels.pick import Pick
 from serving.compiler.kernels.reduce import Reduce
 from serving.compiler.kernels.step import SLOTS_PER_BUFFER, Step
 from serving.compiler.plan import Buffer, Plan
-from serving.compiler.values import FLOAT, PerRow
+from serving.compiler.values import FLOAT
 
 NO_SLOT = -1
 
@@ -94,24 +95,59 @@ class FusedPlan:
     """A plan's `operations`, and by name the buffers of its `inputs` and `outputs`.
 
     Each output has a buffer of its own, which an operation writes.
+
+    The inputs that are given `once` have one row, which stands for every row. So has whatever is
+    computed from them alone. The attribute of that name lists all those buffers.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, once: Collection[str] = ()) -> None:
         self.buffers: list[Buffer] = list(plan.buffers)
         self.operations = [_operation(step) for step in plan.steps]
         self.inputs = {name: buffer_of(value.slots.flat[0]) for name, value in plan.inputs.items()}
-        self.outputs: dict[str, int] = {}
-        for name, value in plan.outputs.items():
-            self.outputs[name] = self._own_buffer(value)
+        self.outputs = {n: buffer_of(value.slots.flat[0]) for n, value in plan.outputs.items()}
         self._fuse()
+        self.once = {number for name, number in self.inputs.items() if name in once}
+        for operation in self.operations if self.once else ():
+            if not any(map(self.row_stride, buffers_read(operation))):
+                self.once.add(operation.output)
+        self._copy_outputs()
 
-    def _own_buffer(self, value: PerRow) -> int:
-        number = buffer_of(value.slots.flat[0])
-        if number not in (*self.inputs.values(), *self.outputs.values()):
-            return number
-        self.buffers.append(self.buffers[number])
-        self.operations.append(Map(len(self.buffers) - 1, "copy", value.slots.reshape(1, -1)))
-        return len(self.buffers) - 1
+    def row_stride(self, number: int) -> int:
+        """Return the elements from one row of a buffer to the next."""
+        is_one_row = number in self.once or self.buffers[number].constant is not None
+        return 0 if is_one_row else self.buffers[number].size
+
+    def depending_on(self, inputs: Collection[str]) -> dict[str, Array]:
+        """Say for each output which of a row's elements may depend on these inputs."""
+        starts = np.cumsum([0, *(buffer.size for buffer in self.buffers)])
+        depends = np.zeros(starts[-1], bool)  # for the elements of all buffers, end to end
+
+        def at(slots: Int64s) -> Array:
+            places: Array = starts[slots // SLOTS_PER_BUFFER] + slots % SLOTS_PER_BUFFER
+            return places
+
+        for name in inputs:
+            depends[at(self._slots(self.inputs[name]))] = True
+        for own in self.operations:
+            if isinstance(own, Map):
+                result = depends[at(own.operands)].any(axis=0)
+            else:
+                result = any(depends[at(self._slots(n))].any() for n in buffers_read(own))
+            depends[at(self._slots(own.output))] = result
+        return {name: depends[at(self._slots(number))] for name, number in self.outputs.items()}
+
+    def _copy_outputs(self) -> None:
+        """Copy each output that is an input or another output, or that is computed only once."""
+        taken = {*self.inputs.values(), *self.once}
+        for name, number in self.outputs.items():
+            if number in taken:
+                self.outputs[name] = len(self.buffers)
+                self.operations.append(Map(len(self.buffers), "copy", self._slots(number)[None]))
+                self.buffers.append(self.buffers[number])
+            taken.add(number)
+
+    def _slots(self, number: int) -> Int64s:
+        return number * SLOTS_PER_BUFFER + np.arange(self.buffers[number].size)
 
     def _fuse(self) -> None:
         readers = collections.Counter(n for own in self.operations for n in buffers_read(own))
@@ -140,12 +176,10 @@ class FusedPlan:
         if len(makers) != 1 or not isinstance(maker := makers[0], Map | Layer):
             return None
         (first, *others), earlier = step.operands, maker.output
-        whole = earlier * SLOTS_PER_BUFFER + np.arange(self.buffers[earlier].size)
         is_of_floats = self.buffers[earlier].dtype == self.buffers[step.output].dtype == FLOAT
         constants = [self._one_constant(slots) for slots in others] or [0.0]
-        if not (is_of_floats and np.array_equal(first, whole) and len(constants) == 1):
-            return None
-        if constants[0] is None:
+        takes_all_in_order = np.array_equal(first, self._slots(earlier))
+        if not (is_of_floats and takes_all_in_order) or len(constants) > 1 or constants[0] is None:
             return None
         maker.epilogue.append((step.function, constants[0]))
         maker.output = step.output

@@ -16,14 +16,16 @@ from tests.support.batches import checked, score_together
 from tests.support.deltas import append, random_edits
 from tests.support.devices import ON_GPU, engine_on, replays_counted
 from tests.support.dlrm import Dlrm, shared_call
+from tests.support.shared_calls import infer_unrepeated
 from tests.support.sharing import SHARES, model, publish
 from tests.support.text_graphs import TABLE, publish_graph
 
 CHUNK_ROWS = 16
-# It has a lookup of each form, an input of bools, and an output of integers.
+# It has a lookup of each form, an input of bools, an output of integers, and one that depends
+# only on `history`, which is shared.
 NAMED = """
 ranker (int64[b] user, int64[b, 3] history, int64[b, 2] tags, bool[b, 1] known, int32[b, 1] age)
-    => (float[b] click, float[b, 3, 4] seen, int32[b, 1] decade) {
+    => (float[b] click, float[b, 3, 4] seen, int32[b, 1] decade, float[b, 1] taste) {
     one = Constant<value_ints = [1]>()
     ten = Constant<value = int32 {10}>()
     scale = Constant<value = float {0.001}>()
@@ -38,6 +40,9 @@ ranker (int64[b] user, int64[b, 3] history, int64[b, 2] tags, bool[b, 1] known, 
     small = Mul(flat, scale)
     click = ReduceSum<keepdims = 0>(small, one)
     decade = Div(age, ten)
+    joined = Flatten(items)
+    weights = Constant<value = float[12, 1] {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}>()
+    taste = MatMul(joined, weights)
 }
 """
 
@@ -71,6 +76,8 @@ def assert_named(outputs, request):
     np.testing.assert_array_equal(outputs["seen"], seen, strict=True)
     np.testing.assert_allclose(outputs["click"], seen.sum(axis=(1, 2)) / 1000, 1e-5)
     np.testing.assert_array_equal(outputs["decade"], request["age"] // 10, strict=True)
+    taste = TABLE[request["history"]].sum(axis=(1, 2))[:, None]
+    np.testing.assert_allclose(outputs["taste"], np.broadcast_to(taste, (len(seen), 1)), 1e-6)
 
 
 @pytest.mark.parametrize("misses", ["zero-copy", "staged"])
@@ -138,23 +145,29 @@ def named(tmp_path_factory):
     return publish_graph(NAMED, tmp_path_factory.mktemp("named") / "repo", shared=["history"])
 
 
-@pytest.fixture
-def only_in_the_pipeline(monkeypatch):
-    """Call it once an engine has loaded, to forbid vectors on the host."""
-    return lambda engine: monkeypatch.setattr(engine.tables, "pool_many", None)
-
-
-@pytest.mark.parametrize(("cache", "misses"), [("20%", "zero-copy"), ("20%", "staged")])
-def test_a_named_model_and_its_shared_calls(named, only_in_the_pipeline, cache, misses):
-    engine, rng = compiled(named, cache, misses=misses), np.random.default_rng(0)
-    only_in_the_pipeline(engine)
+@pytest.mark.parametrize("misses", ["zero-copy", "staged"])
+def test_a_named_model_and_its_shared_calls(named, monkeypatch, misses):
+    engine, rng, rows = compiled(named, "20%", misses=misses), np.random.default_rng(0), 19
+    monkeypatch.setattr(engine.tables, "pool_many", None)  # No vector may come to the host.
     assert "with tf32x3 on the GPU" in engine.executor_notes[1]
-    request = named_request(rng, CHUNK_ROWS + 3)
+    request, call = named_request(rng, rows), named_request(rng, rows)
     first = engine.infer(request)
-    call = named_request(rng, 4)
     call["history"] = call["history"][:1]
-    assert_named(engine.infer(call), call)
+    assert_named(infer_unrepeated(engine, call), call)
     assert_named(first, request)  # The later call has left it alone.
+    assert looked_up(engine) == {"table": rows * (1 + 3 + 2) + rows * (1 + 2) + 3}
+
+
+def test_a_graph_whose_lookups_do_not_have_the_requests_rows_is_refused(tmp_path):
+    graph = """g (int64[b, 3] ids) => (float[b, 12] y) {
+        flat = Constant<value_ints = [-1]>()
+        wide = Constant<value_ints = [-1, 12]>()
+        each = Reshape(ids, flat)
+        found = Gather(table, each)
+        y = Reshape(found, wide)
+    }"""
+    with pytest.raises(InputError, match=r"dense_executor is compiled, but dense\.onnx cannot be"):
+        compiled(publish_graph(graph, tmp_path / "repo"), "100%")
 
 
 def test_lost_rows_fail_a_named_request_or_count_for_their_own_rows(named, monkeypatch):
@@ -174,6 +187,9 @@ def test_lost_rows_fail_a_named_request_or_count_for_their_own_rows(named, monke
     assert isinstance(engine.named.score([request]).results[0], StoreError)
     (reply,) = engine.named.score([request], default_lost_rows=True).results
     assert reply.lost_ids.tolist() == [0, 2, 1]
+    call = request | {"history": request["history"][1:2]}
+    (reply,) = engine.named.score([call], default_lost_rows=True).results
+    assert reply.lost_ids.tolist() == [2, 2, 3]
 
 
 def test_kernels_never_read_vectors_that_lack_the_requests_rows(named):

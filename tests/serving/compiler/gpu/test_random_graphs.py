@@ -18,5 +18,7 @@ GRAPHS = int(os.environ.get("CTRSERVE_TEST_RANDOM_GRAPHS", "8"))
 def test_a_random_graph_gives_the_outputs_of_onnx_runtime(seed):
     graph = RandomGraph(seed)
     model = model_of(graph.builder, graph.inputs(1, awkward=False), graph.outputs)
-    inputs = graph.inputs(3, awkward=False)
-    assert_same_outputs(run_on_gpu(lower(model, GPU), inputs), reference(model, inputs))
+    inputs, once = graph.inputs(3, awkward=False), [[], ["x"], [], ["ids"]][seed % 4]
+    repeated = inputs | {name: inputs[name][[0, 0, 0]] for name in once}
+    outputs = run_on_gpu(lower(model, GPU), inputs, once=once)
+    assert_same_outputs(outputs, reference(model, repeated))
