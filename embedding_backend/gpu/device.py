@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torch import Tensor
 from embedding_backend.base.arrays import Array, ceil_divide
 from embedding_backend.base.devices import DRIVER, show_driver_to_compiler
 from embedding_backend.base.errors import DeviceError
+from embedding_backend.native.mapped_file import MADV_HUGEPAGE, advise
 
 LARGE_PAGE_BYTES = 2 << 20
 _PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister, and of cuMemHostAlloc
@@ -147,9 +148,8 @@ def _copy_and_register(source: Array) -> tuple[Array, Callable[[], object]]:
     A GPU maps such memory in 4 KiB pages, whatever pages the host has.
     """
     mapping = mmap.mmap(-1, len(source), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
     copy = np.frombuffer(mapping, np.uint8)
+    advise(copy, MADV_HUGEPAGE)
     copy[:] = source
     status = _cuda.cudart().cudaHostRegister(copy.ctypes.data, len(copy), _PORTABLE_AND_MAPPED)
     _check_pinned(status, len(copy))

@@ -16,6 +16,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array
 
 WINDOW_BYTES = 32 << 20  # how much of a mapping a streaming reader keeps in memory
+MADV_HUGEPAGE, MADV_NOHUGEPAGE = 14, 15  # Linux's. Some builds of Python lack these names.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p

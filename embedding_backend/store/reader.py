@@ -14,7 +14,7 @@ import numpy as np
 from embedding_backend.base.arrays import Array, Int32s, Int64s
 from embedding_backend.native.intrinsics import peek, prefetch, read_ahead
 from embedding_backend.native.jit import helper, kernel
-from embedding_backend.native.mapped_file import advise, map_file
+from embedding_backend.native.mapped_file import MADV_HUGEPAGE, MADV_NOHUGEPAGE, advise, map_file
 from embedding_backend.store import index
 from embedding_backend.store.base import UNKNOWN, BaseStore, WholeTable
 from embedding_backend.store.filter import build_filter
@@ -75,7 +75,7 @@ class LocalStore(BaseStore):
         """
         self.on_disk = True
         for mapping in self._mappings:
-            advise(mapping, mmap.MADV_NOHUGEPAGE)
+            advise(mapping, MADV_NOHUGEPAGE)
             advise(mapping, mmap.MADV_RANDOM)
 
     def locate(self, tables: Int32s, ids: Int64s) -> Int64s:
@@ -145,7 +145,7 @@ class LocalStore(BaseStore):
         if count == 0:
             return np.empty(0, dtype)
         mapping = map_file(path)
-        advise(mapping, mmap.MADV_HUGEPAGE)  # Random rows miss the TLB on small pages.
+        advise(mapping, MADV_HUGEPAGE)  # Random rows miss the TLB on small pages.
         self._mappings.append(mapping)
         return mapping.view(dtype)
 

@@ -10,6 +10,7 @@ from onnx import TensorProto
 from onnxruntime import OrtValue
 
 from embedding_backend.base.arrays import Array, Floats, Int64s
+from embedding_backend.native.mapped_file import MADV_NOHUGEPAGE
 from serving.convert.named.constants import Constant, Constants
 from serving.convert.named.cut import Cut
 from serving.convert.named.graph import EditedGraph, attribute, declared, is_op
@@ -142,5 +143,5 @@ def _untouched_zeros(values: Constant) -> Array:
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     memory = mmap.mmap(-1, values.nbytes, flags)
     with contextlib.suppress(OSError):  # Not every kernel has huge pages.
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        memory.madvise(MADV_NOHUGEPAGE)
     return np.frombuffer(memory, values.dtype).reshape(values.shape)
