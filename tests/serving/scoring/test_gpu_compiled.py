@@ -53,7 +53,7 @@ def small_chunks(monkeypatch):
 
 
 def compiled(folder, cache, **options):
-    return engine_on("gpu", folder, cache, dense_executor="compiled", **options)
+    return engine_on("gpu", folder, cache, dense_executor="compiled", **{"warm_rows": 2} | options)
 
 
 def looked_up(engine):
@@ -121,7 +121,7 @@ def test_a_failure_between_chunks_counts_as_a_fault_of_the_device(tmp_path, monk
     engine = compiled(dlrm.publish(tmp_path, "m"), "5%")
     monkeypatch.setattr(Launches, "upkeep", fail)
     with pytest.raises(DeviceError, match="while rows were admitted"):
-        engine.predict(*dlrm.request(np.random.default_rng(0), 20 * CHUNK_ROWS if ON_GPU else 17))
+        engine.predict(*dlrm.request(np.random.default_rng(0), CHUNK_ROWS + 1))
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ def test_a_gpu_compiles_nothing_unless_it_is_asked_to(tmp_path):
 def test_large_churning_batches_never_race(tmp_path, monkeypatch, cache):
     monkeypatch.setattr(pipeline, "CHUNK_ROWS", launches.FEWEST_ROWS_FOR_LARGE_TILES)
     folder, rng = Dlrm(transform="log1p").publish(tmp_path, "m"), np.random.default_rng(0)
-    on_gpu, on_cpu = compiled(folder, cache), Engine.load(folder)
+    on_gpu, on_cpu = compiled(folder, cache, warm_rows=8192), Engine.load(folder)
     for seed in range(60):
         rows = int(rng.integers(1, 8193))
         ids, lengths = on_cpu.tables.sample_request(rows, seed, ragged=seed % 3 == 0)
