@@ -2,12 +2,13 @@
 
 import ctypes
 import fcntl
+import gc
 import mmap
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from embedding_backend.base.errors import DeviceError
 from embedding_backend.native.mapped_file import MADV_HUGEPAGE, advise
 
 LARGE_PAGE_BYTES = 2 << 20
+# Kernels round as a CPU does: they fuse no multiply-add unasked, and flush no tiny value to zero.
+COMPILER_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister, and of cuMemHostAlloc
 
 _cuda: Any = torch.cuda  # largely untyped
@@ -47,6 +50,11 @@ class Gpu:
     def uuid(self) -> str:
         """What all processes call this GPU, whatever number it has in each."""
         return str(_cuda.get_device_properties(self.device).uuid)
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        major, minor = _cuda.get_device_capability(self.device)
+        return major, minor
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -101,17 +109,19 @@ class Gpu:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         """Launch one kernel, with its buffers and constants given by name."""
-        # No multiply-add is fused unasked, so that int8 rows decode to the same bits as on a CPU.
-        kernel[grid](**arguments, enable_fp_fusion=False)
+        kernel[grid](**arguments, **COMPILER_OPTIONS)
 
     def capture(self, launch: Launch) -> Launch:
         """Record work as a CUDA graph, without running it. Returns its replay function."""
         graph = _cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
+        with ExitStack() as ending:
+            # Freeing another engine's graphs or pinned memory would spoil the capture.
+            if gc.isenabled():
+                gc.disable()
+                ending.callback(gc.enable)
+            graph.capture_begin(capture_error_mode="thread_local")
+            ending.callback(graph.capture_end)
             launch()
-        finally:
-            graph.capture_end()
         replay: Launch = graph.replay
         return replay
 

@@ -28,13 +28,15 @@ _JOINED = ("headers", "ids", "tables")  # A chunk has one of each, for all its l
 class Ports:
     """What a dense part takes and gives, by name. A type is that of one row's part of a tensor.
 
-    The inputs and lookups in `per_request` have such a part for each request instead.
+    The inputs and lookups in `per_request` have such a part for each request instead. A batch's
+    requests are padded to `fewest_requests` or more.
     """
 
     inputs: Mapping[str, TensorType]  # from the host
     lookups: Mapping[str, tuple[FeatureLayout, int]]  # each one's rows of bags, for a row
     outputs: Mapping[str, TensorType]
-    per_request: Collection[str] = ()
+    per_request: Collection[str]
+    fewest_requests: int
 
 
 @dataclass(slots=True)
@@ -42,7 +44,7 @@ class HostBatch:
     """A batch's values, which agree with its dense part's `Ports`."""
 
     rows: int
-    requests: int  # 0 unless they are shared calls
+    requests: int  # 1 unless shared calls were joined
     inputs: Mapping[str, Array]
     bags: Mapping[str, Bags]
 

@@ -86,7 +86,7 @@ class Pipeline:
         else:
             chunks, rows = 1, padded_size(batch.rows, MIN_PADDED_ROWS)
             ids = sum(len(bags.ids) for bags in batch.bags.values())
-        requests = padded_size(batch.requests, MIN_PADDED_ROWS)
+        requests = padded_size(batch.requests, self._ports.fewest_requests)
         return PaddedSizes(chunks, rows, padded_size(ids, MIN_PADDED_IDS), requests)
 
     def _ids_in(self, batch: HostBatch, rows: range) -> int:

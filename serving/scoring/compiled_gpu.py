@@ -8,17 +8,20 @@ from torch import Tensor
 
 from embedding_backend.bags import Bags, FeatureLayout
 from embedding_backend.base.arrays import Array, TensorType
+from embedding_backend.base.errors import DeviceError
 from embedding_backend.gpu.arena import Arena, for_rows
 from embedding_backend.gpu.device import Gpu, Launch, in_turn
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.packing import Chunk, HostBatch, PaddedSizes, Ports
-from embedding_backend.gpu.pipeline import Pipeline
+from embedding_backend.gpu.pipeline import MIN_PADDED_ROWS, Pipeline
 from embedding_backend.tables import BatchResult, Tables
 from serving.compiler.gpu.launches import take_rows
 from serving.compiler.gpu.program import GpuProgram
 from serving.compiler.values import INT64, PerRow
 from serving.scoring.compiled import Plans
 from serving.scoring.dense import REQUEST_OF_ROW, PipelineExecutor
+
+_TF32_CAPABILITY = (8, 0)
 
 
 class CompiledGpuExecutor(PipelineExecutor):
@@ -37,13 +40,22 @@ class CompiledGpuExecutor(PipelineExecutor):
         per_request: Collection[str] = (),
     ) -> None:
         self._tables, lookup = tables, cast(GpuLookup, tables.lookup)
+        if lookup.gpu.capability < _TF32_CAPABILITY:
+            raise DeviceError(
+                f"dense_executor is compiled, but {lookup.gpu.name} has no tensor cores for TF32; "
+                "that needs compute capability 8.0, as an A100 has"
+            )
         read = _types(plans.rows.inputs) | _types(plans.requests.inputs if plans.requests else {})
         self._read = {name: part for name, part in read.items() if name not in plans.broadcasts}
         inputs = {name: part for name, part in self._read.items() if name not in lookups}
         if plans.requests:
             inputs[REQUEST_OF_ROW] = (INT64, (1,))
-        self._ports = Ports(inputs, lookups, _types(plans.rows.outputs), per_request)
-        self._fewest_rows = plans.rows.fewest_rows
+        outputs, fewest_requests = (
+            _types(plans.rows.outputs),
+            MIN_PADDED_ROWS if plans.requests else 1,
+        )
+        self._ports = Ports(inputs, lookups, outputs, per_request, fewest_requests)
+        self._fewest_rows, self._joins_requests = plans.rows.fewest_rows, bool(plans.requests)
         with lookup.gpu.active():
             self._pipeline = Pipeline(
                 lookup, self._ports, _DensePart(plans, lookup.gpu, per_request)
@@ -69,8 +81,9 @@ class CompiledGpuExecutor(PipelineExecutor):
         dry_run: bool = False,
         default_lost_rows: bool = False,
     ) -> BatchResult[dict[str, Array]]:
-        requests = 0
-        for name in self._ports.per_request:
+        requests = 1
+        if self._joins_requests:
+            name = next(iter(self._ports.per_request))
             requests = bags[name].rows if name in bags else len(inputs[name])
         return self._tables.run_pipeline(
             self._pipeline,

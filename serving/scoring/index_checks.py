@@ -18,6 +18,12 @@ from serving.scoring.onnx_edits import nested_graphs
 
 _ALONG_AN_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 _ALONG_LEADING_AXES = ("GatherND", "ScatterND")
+# For the operators whose inputs' values decide an output's size, the first of those inputs.
+_SIZED_BY = dict.fromkeys(
+    ("NonZero", "Unique", "Range", "ConstantOfShape", "If", "Loop"), 0
+) | dict.fromkeys(
+    ("Compress", "Slice", "Reshape", "Expand", "Tile", "TopK", "Pad", "Split", "OneHot"), 1
+)
 _STANDARD = ("", "ai.onnx")
 
 
@@ -26,11 +32,13 @@ def with_index_checks(
 ) -> onnx.ModelProto | None:
     """Return the model with a check before each index that could be bad, or None if none could.
 
-    With `fixed_sizes`, only the number of rows differs between requests. The values of the
+    With `fixed_sizes`, the inputs differ in size only by their rows. The values of the
     `trusted` inputs are good indices. Other indices that no request changes are checked at load.
     """
     model = inliner.inline_local_functions(model) if model.functions else model
     varying = _varying(model.graph, fixed_sizes, trusted)
+    if fixed_sizes and _is_sized_by(model.graph, varying):
+        return with_index_checks(model, fixed_sizes=False, trusted=trusted)
     sizes = {} if fixed_sizes else _known_sizes(model)
 
     def could_be_bad(node: onnx.NodeProto) -> bool:
@@ -91,6 +99,16 @@ def _varying(outer: onnx.GraphProto, fixed_sizes: bool, trusted: Collection[str]
             if varying.intersection(node.input) or any(nested_graphs(node)):
                 varying.update(node.output)
     return varying
+
+
+def _is_sized_by(outer: onnx.GraphProto, values: set[str]) -> bool:
+    """Say whether the size of some tensor follows from the elements of these values."""
+    return any(
+        values.intersection(node.input[_SIZED_BY[node.op_type] :])
+        for graph in nested_graphs(outer)
+        for node in graph.node
+        if node.op_type in _SIZED_BY
+    )
 
 
 def _known_sizes(model: onnx.ModelProto) -> dict[str, list[int]]:

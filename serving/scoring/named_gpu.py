@@ -77,6 +77,8 @@ def warm_up(
 
     if signature.batched:
         sample = take_rows(scorer.example, np.arange(_SAMPLE_ROWS) % rows_of(scorer.example))
-        warm(sample)
+        # ONNX Runtime keeps the memory of its largest run, which repeated inputs would make huge.
+        if reference or not signature.shared:
+            warm(sample)
         if signature.shared:
             warm(signature.as_shared_call(sample))

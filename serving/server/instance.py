@@ -30,7 +30,8 @@ def model_options(args: Mapping[str, str], config: dict[str, Any]) -> ModelOptio
         config_parameters(config),
         instances=instances,
         instances_on_gpu=instances_on_gpu(config, int(args["model_instance_device_id"])) or None,
-        warm_rows=min(config["max_batch_size"] or 1, MAX_ROWS),
+        # A model with shared inputs takes many rows, although Triton does not batch it.
+        warm_rows=min(config["max_batch_size"] or MAX_ROWS, MAX_ROWS),
         threads=max(1, cpu_limit() // instances),
         store=os.environ.get(STORE) or None,
     )

@@ -12,6 +12,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from embedding_backend.gpu.device import COMPILER_OPTIONS, Gpu
+
 ARCHITECTURES = (80, 90)  # A100, and H100 and H200
 
 
@@ -29,11 +36,6 @@ class Pointer:
 @contextlib.contextmanager
 def noting_launches():
     """Yield a list of the distinct launches within the block. None of them is run."""
-    import pytest
-    import torch
-
-    from embedding_backend.gpu.device import Gpu
-
     launches = []
 
     def note(_self, kernel, _grid, **arguments):
@@ -73,20 +75,16 @@ class _AbsentDriver:
         return 0
 
     def get_current_target(self):
-        from triton.backends.compiler import GPUTarget
-
         return GPUTarget("cuda", self._architecture, 32)
 
 
 def serve():
-    import triton
-
     launches, report = pickle.load(sys.stdin.buffer), []
     for architecture in ARCHITECTURES:
         triton.runtime.driver.set_active(_AbsentDriver(architecture))
         for module, name, arguments in launches:
             kernel = getattr(importlib.import_module(module), name)
-            compiled = kernel.warmup(**arguments, grid=(1,), enable_fp_fusion=False)
+            compiled = kernel.warmup(**arguments, grid=(1,), **COMPILER_OPTIONS)
             assert compiled.asm["cubin"]
             assert compiled.metadata.shared <= 160 << 10, "an A100 has no more shared memory"
             report.append((architecture, name, arguments, compiled.asm["ptx"]))

@@ -38,7 +38,7 @@ interpreter_builder.options = dataclasses.replace(
 class Interpreter(Gpu):
     """Kernels and everything above them are the real code."""
 
-    name, uuid = "the interpreter", "interpreter"
+    name, uuid, capability = "the interpreter", "interpreter", (9, 0)
 
     def __init__(self):
         self.device = torch.device("cpu")

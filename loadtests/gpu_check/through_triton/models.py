@@ -12,7 +12,7 @@ from loadtests.bench.workloads import DENSE, SHARED_FEATURES, TABLES, BenchModel
 from loadtests.fixtures.models import random_weights
 from loadtests.fixtures.traces import zipf_rows
 from serving.convert.named.pipeline import convert_graph, read_graph_source
-from serving.convert.spec import Spec
+from serving.convert.spec import InputSettings, Spec
 from serving.convert.weights import DenseWeights
 from serving.protocol import packed
 from serving.protocol.named import Tensors
@@ -24,6 +24,7 @@ DLRM, RANKER, NAMED = "dlrm", "ranker", "named"
 
 _RANKER = BenchModel(2000, (32, 16), (32, 1))
 _ROWS, _WIDTH, _HISTORY, _HIDDEN = 2000, 16, 5, 32  # of the named model
+_SHARED = ("user", "history")
 _NAMED_GRAPH = f"""
 <ir_version: 8, opset_import: ["" : 17]>
 named (int64[B] user, int64[B, {_HISTORY}] history, float[B, {DENSE}] context)
@@ -57,7 +58,8 @@ class Models:
         dlrm.publish(self.repository, DLRM)
         _RANKER.publish(self.repository, RANKER, shared=True)
         onnx.save(_named_model(), path := folder / "named.onnx")
-        convert_graph(read_graph_source(path, Spec()), Spec(), self.repository, NAMED)
+        spec = Spec(inputs={name: InputSettings(shared=True) for name in _SHARED})
+        convert_graph(read_graph_source(path, spec), spec, self.repository, NAMED)
 
     def reference(self, name: str) -> Engine:
         """Load a model's newest state on the CPU, with no cache and no compiled dense part."""
@@ -66,7 +68,10 @@ class Models:
         )
 
     def request(self, name: str, rows: int, seed: int) -> Tensors:
-        """Make the inputs of a request, which for the ranker is a shared call."""
+        """Make the inputs of a request.
+
+        The ranker's is a shared call, and so is the named model's if the seed is odd.
+        """
         if name == DLRM:
             return self.dlrm.requests(1, rows, seed)[0]
         if name == RANKER:
@@ -77,9 +82,10 @@ class Models:
                 packed.IDS: whole[packed.IDS][:, SHARED_FEATURES:],
             }
         rng = np.random.default_rng(seed)
+        users = 1 if seed % 2 else rows
         return {
-            "user": zipf_rows(rng, _ROWS, (rows,)),
-            "history": zipf_rows(rng, _ROWS, (rows, _HISTORY)),
+            "user": zipf_rows(rng, _ROWS, (users,)),
+            "history": zipf_rows(rng, _ROWS, (users, _HISTORY)),
             "context": rng.random((rows, DENSE), np.float32),
         }
 

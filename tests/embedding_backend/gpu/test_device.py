@@ -8,6 +8,7 @@ import subprocess
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,6 +84,13 @@ def test_no_thread_opens_a_context_on_another_gpu(contexts):
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(use).result() == (1, 0)
     assert contexts == {1}
+
+
+@pytest.mark.usefixtures("contexts")
+def test_no_garbage_is_collected_during_a_capture():
+    device._cuda.CUDAGraph, collecting = mock.Mock, []
+    device.Gpu("cuda:0").capture(lambda: collecting.append(gc.isenabled()))
+    assert (collecting, gc.isenabled()) == ([False], True)
 
 
 @pytest.mark.usefixtures("contexts")

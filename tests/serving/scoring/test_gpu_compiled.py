@@ -14,7 +14,7 @@ from serving import Engine
 from serving.compiler.gpu import launches
 from tests.support.batches import checked, score_together
 from tests.support.deltas import append, random_edits
-from tests.support.devices import ON_GPU, engine_on, replays_counted
+from tests.support.devices import ON_GPU, engine_on, gpu, replays_counted
 from tests.support.dlrm import Dlrm, shared_call
 from tests.support.shared_calls import infer_unrepeated
 from tests.support.sharing import SHARES, model, publish
@@ -156,6 +156,24 @@ def test_a_named_model_and_its_shared_calls(named, monkeypatch, misses):
     assert_named(infer_unrepeated(engine, call), call)
     assert_named(first, request)  # The later call has left it alone.
     assert looked_up(engine) == {"table": rows * (1 + 3 + 2) + rows * (1 + 2) + 3}
+
+
+def test_a_shared_sequence_has_room_for_one_row(tmp_path):
+    graph = """g (int64[b, 40] history, float[b, 1, 1] scale) => (float[b, 40, 4] y) {
+        found = Gather(table, history)
+        y = Mul(found, scale)
+    }"""
+    engine = compiled(publish_graph(graph, tmp_path / "repo", shared=["history"]), "100%")
+    call = {"history": np.arange(40)[None], "scale": np.float32([[[1]], [[2]]])}
+    np.testing.assert_array_equal(infer_unrepeated(engine, call)["y"], TABLE[:40] * call["scale"])
+    prepared = engine.named._shared.rows.pipeline._pipeline._prepared
+    assert {sizes.requests for sizes in prepared} == {1}
+
+
+def test_a_gpu_that_would_multiply_in_another_precision_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(gpu()), "capability", (7, 5))
+    with pytest.raises(DeviceError, match="no tensor cores for TF32"):
+        compiled(Dlrm().publish(tmp_path, "m"), "100%")
 
 
 def test_a_graph_whose_lookups_do_not_have_the_requests_rows_is_refused(tmp_path):

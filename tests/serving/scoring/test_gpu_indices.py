@@ -83,6 +83,13 @@ def test_a_constant_index_is_checked_only_against_a_size_that_is_open():
         with_checks(graph_of(third, "float[n, m] x")).run({"x": np.ones((1, 2), np.float32)})
 
 
+def test_fixed_inputs_may_still_make_a_size_that_depends_on_their_values():
+    nodes = "z = NonZero(x) i = Constant<value_int = 2>() y = Gather<axis = 1>(z, i)"
+    edited = with_index_checks(graph_of(nodes, "float[n, 3] x"), fixed_sizes=True)
+    with pytest.raises(GraphFailure, match=OUR_CAUSE):
+        on_cpu(edited).run({"x": np.float32([[1, 0, 1]])})
+
+
 def test_a_dlrm_needs_no_check():
     graph = build_graph(random_weights((3, 8), 4, (1,)), 4, "log1p")
     assert with_index_checks(graph, fixed_sizes=True) is None

@@ -25,7 +25,7 @@ def test_a_numbered_device_is_the_only_gpu(device, own_group, gpus):
     assert [list(group.gpus) for group in parse_config(text).instance_group] == [gpus]
 
 
-@pytest.mark.parametrize(("limit", "warm_rows"), [(0, 1), (1000, 1000), (10**6, MAX_ROWS)])
+@pytest.mark.parametrize(("limit", "warm_rows"), [(0, MAX_ROWS), (1000, 1000), (10**6, MAX_ROWS)])
 def test_an_instance_knows_how_many_share_its_gpu_and_its_largest_batch(limit, warm_rows):
     groups = [{"count": 2, "gpus": [0, 1, 2, 3]}, {"count": 1, "gpus": [0]}]
     config = {"instance_group": groups, "max_batch_size": limit}

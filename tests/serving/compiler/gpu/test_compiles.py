@@ -1,5 +1,7 @@
 """Every kernel of a dense part compiles for A100 and H100."""
 
+import re
+
 import numpy as np
 import torch
 
@@ -46,6 +48,7 @@ def test_kernels_compile():
     assert names == {"linear", "interact", "elementwise", "reduce", "take_rows"}
     assert max(len(arguments.get("EPILOGUE", ())) for *_, arguments in launches) > 15
     for _, name, _, ptx in compile_launches(launches):
+        assert not re.search(r"cvt\.r[mp]i\.ftz", ptx), "Floor or Ceil reads a tiny value as 0"
         if name == "linear":
             assert ".tf32.tf32" in ptx, "it does not use tensor cores"
         if name == "interact":

@@ -60,7 +60,7 @@ TWINS = {
     "quotient": lambda x, y: (x - np.fmod(x, y)) // y,
     "modulo": np.mod,
 } | {f"to_{dtype}": lambda x, dtype=dtype: cast(x, dtype) for dtype in DTYPES}
-FLOATS = (0.0, -0.0, 0.1, -0.3, 1.0, 2.5, -7.0, 60.0, 3e9, -1e19, np.inf, -np.inf, np.nan)
+FLOATS = (0.0, -0.0, 1e-40, 0.1, -0.3, 1.0, 2.5, -7.0, 60.0, 3e9, -1e19, np.inf, -np.inf, np.nan)
 rng = np.random.default_rng(0)
 
 
