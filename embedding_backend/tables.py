@@ -182,9 +182,13 @@ class Tables:
             return compute(vectors)
 
         consumer = None if compute is None else timed
-        finish, delta, lost_ids = self._locked(
-            batch, lambda: self._look_up(batch, consumer, dry_run), dry_run, default_lost_rows
-        )
+        with self._lock:
+            delta = self.delta
+            if default_lost_rows:
+                look_up = partial(self._look_up, batch, consumer, dry_run)
+                finish, lost_ids = self._defaulting(look_up, batch, dry_run)
+            else:
+                finish, lost_ids = self._look_up(batch, consumer, dry_run), None
         output = finish()
         ended = time.perf_counter()
         pooled = pooled or ended
@@ -194,8 +198,12 @@ class Tables:
         self, batch: Sequence[Bags], *, dry_run: bool = False, default_lost_rows: bool = False
     ) -> PooledBatch:
         """Look up all of `batch` under one delta, with the options of `run`."""
-        look_up = partial(self.lookup.pool_many, batch, dry_run=dry_run)
-        return PooledBatch(*self._locked(batch, look_up, dry_run, default_lost_rows))
+        with self._lock:
+            if not default_lost_rows:
+                return PooledBatch(self.lookup.pool_many(batch, dry_run=dry_run), self.delta)
+            look_up = partial(self.lookup.pool_many, batch, dry_run=dry_run)
+            vectors, lost_ids = self._defaulting(look_up, batch, dry_run)
+            return PooledBatch(vectors, self.delta, lost_ids)
 
     def run_pipeline(
         self,
@@ -210,8 +218,12 @@ class Tables:
         Its lookup cannot be timed apart, so all its time counts as computing.
         """
         started, run = time.perf_counter(), partial(pipeline.run, batch, dry_run=dry_run)
-        outputs, delta, lost = self._locked(batch.bags.values(), run, dry_run, default_lost_rows)
-        return BatchResult(outputs, delta, 0.0, time.perf_counter() - started, lost)
+        with self._lock:
+            if default_lost_rows:
+                outputs, lost_ids = self._defaulting(run, batch.bags.values(), dry_run)
+            else:
+                outputs, lost_ids = run(), None
+            return BatchResult(outputs, self.delta, 0.0, time.perf_counter() - started, lost_ids)
 
     def reference(self, bags: Bags) -> Floats:
         """Compute the vectors that a lookup must give, on the CPU and past every cache."""
@@ -283,20 +295,13 @@ class Tables:
         vectors = self.lookup.pool(bags, dry_run=dry_run)
         return lambda: vectors
 
-    def _locked(
-        self,
-        batch: Iterable[Bags],
-        look_up: Callable[[], Output],
-        dry_run: bool,
-        default_lost_rows: bool,
-    ) -> tuple[Output, int, list[Int32s] | None]:
-        """Call what looks up `batch`. Returns its result, the delta that it saw, and lost ids."""
-        with self._lock:
-            if not default_lost_rows:
-                return look_up(), self.delta, None
-            with tolerated() as losses:
-                result = look_up()
-            return result, self.delta, [self._count_lost(bags, losses, dry_run) for bags in batch]
+    def _defaulting(
+        self, look_up: Callable[[], Output], batch: Iterable[Bags], dry_run: bool
+    ) -> tuple[Output, list[Int32s]]:
+        """Call what looks up `batch`, with default vectors for lost rows. Also counts their ids."""
+        with tolerated() as losses:
+            result = look_up()
+        return result, [self._count_lost(bags, losses, dry_run) for bags in batch]
 
     def _count_lost(self, bags: Bags, losses: Sequence[LostRows], dry_run: bool) -> Int32s:
         """Add the ids whose rows were lost to `defaulted`, and return how many each row has."""

@@ -1,6 +1,6 @@
 """Scoring a batch of checked requests: one run against the tables, and a result for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,41 +85,38 @@ class Scorer:
         self, request: Request, *, dry_run: bool = False, default_lost_rows: bool = False
     ) -> BatchResult[Floats]:
         """Run one ordinary request, with the options of `Tables.run`."""
-        inputs, bags = {DENSE: request.dense}, {EMBEDDINGS: request.bags}
-        return self._run(self.executor, inputs, bags, dry_run, default_lost_rows)
-
-    def run_shared(self, request: Request, *, dry_run: bool = False) -> BatchResult[Floats]:
-        """Run shared calls, whose shared inputs are looked up and computed once a request."""
-        assert self.shared_executor is not None
-        return self._run(self.shared_executor, *shared_graph_inputs(request), dry_run, False)
-
-    def _run(
-        self,
-        executor: Executor | None,
-        inputs: Mapping[str, Array],
-        bags: Mapping[str, Bags],
-        dry_run: bool,
-        default_lost_rows: bool,
-    ) -> BatchResult[Floats]:
-        rows = bags[EMBEDDINGS].rows
+        executor, rows, inputs = self.executor, request.bags.rows, {DENSE: request.dense}
         if isinstance(executor, PipelineExecutor):
-            run = executor.run(
-                rows, inputs, bags, dry_run=dry_run, default_lost_rows=default_lost_rows
-            )
-            return BatchResult(
-                run.output[SCORE], run.delta, run.lookup_seconds, run.compute_seconds, run.lost_ids
+            bags = {EMBEDDINGS: request.bags}
+            return _scores(
+                executor.run(
+                    rows, inputs, bags, dry_run=dry_run, default_lost_rows=default_lost_rows
+                )
             )
 
         def dense_part(vectors: Sequence[Any]) -> Floats:
             assert executor is not None
-            return executor.run(rows, inputs, dict(zip(bags, vectors, strict=True)))
+            return executor.run(rows, inputs, {EMBEDDINGS: vectors[0]})
 
         return self._tables.run(
-            list(bags.values()),
+            [request.bags],
             None if executor is None else dense_part,
             dry_run=dry_run,
             default_lost_rows=default_lost_rows,
         )
+
+    def run_shared(self, request: Request, *, dry_run: bool = False) -> BatchResult[Floats]:
+        """Run shared calls, whose shared inputs are looked up and computed once a request."""
+        executor, rows = self.shared_executor, request.bags.rows
+        assert executor is not None
+        inputs, bags = shared_graph_inputs(request)
+        if isinstance(executor, PipelineExecutor):
+            return _scores(executor.run(rows, inputs, bags, dry_run=dry_run))
+
+        def dense_part(vectors: Sequence[Any]) -> Floats:
+            return executor.run(rows, inputs, dict(zip(bags, vectors, strict=True)))
+
+        return self._tables.run(list(bags.values()), dense_part, dry_run=dry_run)
 
     def _score_together(
         self, requests: Sequence[Request], dry_run: bool, default_lost_rows: bool
@@ -173,6 +170,13 @@ def shared_graph_inputs(request: Request) -> tuple[dict[str, Array], dict[str, B
     bags = {} if request.shared_bags is None else {SHARED_EMBEDDINGS: request.shared_bags}
     bags[EMBEDDINGS] = request.bags
     return {DENSE: request.dense, REQUEST_OF_ROW: request.request_of_row}, bags
+
+
+def _scores(run: BatchResult[dict[str, Array]]) -> BatchResult[Floats]:
+    """Turn a pipeline's outputs by name into the one that a packed model has."""
+    return BatchResult(
+        run.output[SCORE], run.delta, run.lookup_seconds, run.compute_seconds, run.lost_ids
+    )
 
 
 def _split(rows: Array, requests: Sequence[Request]) -> list[Array]:
