@@ -16,11 +16,11 @@ demo: $(VENV)/.installed
 # More workers than two cores can run at once, since tests of servers spend much time waiting.
 test: $(VENV)/.installed
 	$(MAKE) --no-print-directory -j 2 lint kernels
-	$(BIN)/pytest -n 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 # Otherwise every worker and server of a first test run would compile the common ones at once.
 kernels: $(VENV)/.installed
-	$(BIN)/python -c 'from embedding_backend.precompile import precompile; precompile([4, 8])'
+	$(BIN)/python -c 'from embedding_backend.precompile import precompile; precompile([4, 8, 16])'
 	$(BIN)/python -m serving.compiler.library
 
 test-quick: lint
