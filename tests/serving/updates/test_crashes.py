@@ -1,6 +1,7 @@
 """kill -9 and a full disk leave the state before or the state after, and the next run succeeds."""
 
 import errno
+import gc
 import os
 import shutil
 import subprocess
@@ -89,6 +90,7 @@ def test_a_real_disk_that_frees_a_page_at_a_time(start, small_disk, action):
             break
         except OSError as error:
             refusals.append(error.errno)
+        gc.collect(1)  # A command would have ended, and with it its mappings of deleted files.
         assert state(repository, start) == before
         assert not hidden_files(repository)
     assert set(refusals) == {errno.ENOSPC}
