@@ -17,7 +17,7 @@ from typing import Protocol
 
 from embedding_backend.base.arrays import Array, ceil_divide
 from embedding_backend.gpu.batch import MIN_PADDED_IDS, Scratch, padded_size
-from embedding_backend.gpu.device import Launch
+from embedding_backend.gpu.device import Launch, in_turn
 from embedding_backend.gpu.lookup import GpuLookup
 from embedding_backend.gpu.packing import (
     Arenas,
@@ -74,8 +74,7 @@ class Pipeline:
             if (prepared := self._prepared.get(sizes)) is None:
                 prepared = self._prepared[sizes] = self._prepare(sizes)
             prepared.packing.pack(batch)
-            for step in prepared.dry_steps if dry_run else prepared.steps:
-                step()
+            in_turn(prepared.dry_steps if dry_run else prepared.steps)
             self._lookup.finish(prepared.last_upkeep, dry_run=dry_run)
         return prepared.packing.unpack(batch.rows)
 

@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto, helper, inliner, numpy_helper
 
 from serving.scoring.onnx_cpu import INDEX_CHECK
-from serving.scoring.onnx_edits import nested_graphs
+from serving.scoring.onnx_edits import attribute, is_op, nested_graphs
 
 _ALONG_AN_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 _ALONG_LEADING_AXES = ("GatherND", "ScatterND")
@@ -24,7 +24,6 @@ _SIZED_BY = dict.fromkeys(
 ) | dict.fromkeys(
     ("Compress", "Slice", "Reshape", "Expand", "Tile", "TopK", "Pad", "Split", "OneHot"), 1
 )
-_STANDARD = ("", "ai.onnx")
 
 
 def with_index_checks(
@@ -42,12 +41,12 @@ def with_index_checks(
     sizes = {} if fixed_sizes else _known_sizes(model)
 
     def could_be_bad(node: onnx.NodeProto) -> bool:
-        if node.domain not in _STANDARD or node.op_type not in _ALONG_AN_AXIS + _ALONG_LEADING_AXES:
+        if not is_op(node, *_ALONG_AN_AXIS, *_ALONG_LEADING_AXES):
             return False
         if node.input[1] in varying or fixed_sizes:
             return node.input[1] in varying
         known = sizes.get(node.input[0])
-        return not (known and node.op_type in _ALONG_AN_AXIS and known[_attribute(node, "axis")])
+        return not (known and node.op_type in _ALONG_AN_AXIS and known[attribute(node, "axis", 0)])
 
     numbers = itertools.count()
     for graph in reversed(list(nested_graphs(model.graph))):  # An edit copies the graphs within.
@@ -74,9 +73,9 @@ def _add_check(graph: onnx.GraphProto, node: onnx.NodeProto, name: str) -> None:
 
     indices, shape = op("Cast", node.input[1], to=TensorProto.INT64), op("Shape", node.input[0])
     if node.op_type in _ALONG_AN_AXIS:
-        size = op("Gather", shape, constant(_attribute(node, "axis")))
+        size = op("Gather", shape, constant(attribute(node, "axis", 0)))
     else:
-        first = constant([_attribute(node, "batch_dims")])
+        first = constant([attribute(node, "batch_dims", 0)])
         axes = op("Gather", op("Shape", indices), constant([-1]))
         size = op("Slice", shape, first, op("Add", first, axes))
     too_low = op("Less", indices, op("Neg", size))
@@ -122,7 +121,3 @@ def _known_sizes(model: onnx.ModelProto) -> dict[str, list[int]]:
         value.name: [max(0, size.dim_value) for size in value.type.tensor_type.shape.dim]
         for value in (*graph.input, *graph.value_info)
     }
-
-
-def _attribute(node: onnx.NodeProto, name: str) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)

@@ -10,15 +10,13 @@ from embedding_backend.base.arrays import Int64s
 from embedding_backend.base.errors import DeviceError, Error
 from embedding_backend.gpu.device import Gpu
 from embedding_backend.tables import Tables
-from serving.protocol.named import Tensors, rows_of, take_rows
+from serving.protocol.named import Tensors, take_rows
 from serving.scoring import onnx_cuda
 from serving.scoring.gpu_warm_up import warm_every_size
 from serving.scoring.index_checks import with_index_checks
 from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
 from serving.scoring.named_scorer import NamedReply, NamedScorer
 from serving.scoring.onnx_edits import load_graph
-
-_SAMPLE_ROWS = 23
 
 
 def cuda_opener(gpu: Gpu) -> Callable[[Path], Any]:
@@ -53,11 +51,16 @@ def compare(
 
 
 def warm_up(
-    scorer: NamedScorer, tables: Tables, most_rows: int, reference: NamedScorer | None
+    scorer: NamedScorer,
+    tables: Tables,
+    example: Tensors,
+    most_rows: int,
+    reference: NamedScorer | None,
 ) -> None:
-    """Score every size of batch, and of shared call. With a `reference`, check each against it.
+    """Score a batched model at every size of batch and of shared call, on an example's rows.
 
-    Compiled kernels need that, since large batches have kernels of their own.
+    With a `reference`, each is checked against it. Compiled kernels need that, since large batches
+    have kernels of their own.
     """
     signature = scorer.signature
 
@@ -75,10 +78,8 @@ def warm_up(
 
         warm_every_size(most_rows, signature.rows(sample), run)
 
-    if signature.batched:
-        sample = take_rows(scorer.example, np.arange(_SAMPLE_ROWS) % rows_of(scorer.example))
-        # ONNX Runtime keeps the memory of its largest run, which repeated inputs would make huge.
-        if reference or not signature.shared:
-            warm(sample)
-        if signature.shared:
-            warm(signature.as_shared_call(sample))
+    # ONNX Runtime keeps the memory of its largest run, which repeated inputs would make huge.
+    if reference or not signature.shared:
+        warm(example)
+    if signature.shared:
+        warm(signature.as_shared_call(example))

@@ -76,7 +76,9 @@ def load_named(
         shared = open_shared(on_gpu)
     scorer = NamedScorer(tables, info, Route(whole), shared, None, strings)
     named_gpu.compare(tables, _warm_up(scorer, folder), expected, compiled=plans is not None)
-    named_gpu.warm_up(scorer, tables, options.warm_rows, reference if plans else None)
+    if info.signature.batched:
+        checked_against = reference if plans else None
+        named_gpu.warm_up(scorer, tables, _checked_rows(info), options.warm_rows, checked_against)
     return scorer
 
 

@@ -1,11 +1,12 @@
-"""Reading an ONNX graph, changing the precision of its operators, and walking its subgraphs."""
+"""Reading an ONNX graph and its nodes, changing their precision, and walking its subgraphs."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from embedding_backend.base.errors import FormatError
 from serving.protocol.packed import DENSE
@@ -58,6 +59,16 @@ def compute_in(model: onnx.ModelProto, kinds: Sequence[str], precision: int) -> 
     return count
 
 
+def is_op(node: NodeProto | None, *ops: str) -> bool:
+    """Tell whether a node is one of some standard operators."""
+    return node is not None and node.op_type in ops and node.domain in ("", "ai.onnx")
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    found = (helper.get_attribute_value(a) for a in node.attribute if a.name == name)
+    return next(found, default)
+
+
 def nested_graphs(outer: onnx.GraphProto | onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     """Yield a graph and all the graphs within it; for a node, just the latter."""
     if isinstance(outer, onnx.GraphProto):
@@ -65,8 +76,8 @@ def nested_graphs(outer: onnx.GraphProto | onnx.NodeProto) -> Iterator[onnx.Grap
         for node in outer.node:
             yield from nested_graphs(node)
         return
-    for attribute in outer.attribute:
-        for inner in attribute.graphs:
+    for own in outer.attribute:
+        for inner in own.graphs:
             yield from nested_graphs(inner)
-        if attribute.HasField("g"):
-            yield from nested_graphs(attribute.g)
+        if own.HasField("g"):
+            yield from nested_graphs(own.g)

@@ -13,9 +13,10 @@ import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
 from embedding_backend.base.arrays import Array, Int64s
-from serving.convert.named.graph import EditedGraph, attribute, is_op, is_repeatable
+from serving.convert.named.graph import EditedGraph, is_repeatable
 from serving.convert.named.sessions import open_graph
 from serving.scoring.named_graphs import Graph
+from serving.scoring.onnx_edits import attribute, is_op
 
 Rows = slice | Int64s
 

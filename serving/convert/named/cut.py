@@ -14,9 +14,10 @@ from embedding_backend.base.errors import InputError
 from embedding_backend.formats.source import short_list
 from serving.convert.named.constants import Constants
 from serving.convert.named.fold import Folded, Part, View, fold, reduced_axes
-from serving.convert.named.graph import EditedGraph, Shape, ValueType, attribute, is_op
+from serving.convert.named.graph import EditedGraph, Shape, ValueType
 from serving.convert.named.sites import Site
 from serving.repository.named_info import Columns, Form, NamedLookup
+from serving.scoring.onnx_edits import attribute, is_op
 
 # Narrower lookups are made as one, since each tensor has a cost. A wider one would be copied.
 MERGED_WIDTH = 128

@@ -2,8 +2,8 @@
 
 from onnx import NodeProto
 
-from serving.convert.named.graph import EditedGraph, is_op, reads
-from serving.scoring.onnx_edits import nested_graphs
+from serving.convert.named.graph import EditedGraph, reads
+from serving.scoring.onnx_edits import is_op, nested_graphs
 
 _SIZE_INPUTS = {
     "ConstantOfShape": slice(1),

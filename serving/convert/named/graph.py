@@ -12,7 +12,7 @@ from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from embedding_backend.base.arrays import Array
 from serving.convert.graph import standard_opset
-from serving.scoring.onnx_edits import nested_graphs
+from serving.scoring.onnx_edits import is_op, nested_graphs
 
 SMALL_BYTES = 1 << 10  # Only constants up to this size can be shapes, axes or bounds.
 
@@ -172,20 +172,10 @@ def reads(node: NodeProto) -> list[str]:
     return [name for name in node.input if name] + [n for n in used if n and n not in own]
 
 
-def is_op(node: NodeProto | None, *ops: str) -> bool:
-    """Tell whether a node is one of some standard operators."""
-    return node is not None and node.op_type in ops and node.domain in ("", "ai.onnx")
-
-
 def is_repeatable(node: NodeProto) -> bool:
     """Tell whether a node surely gives the same result each time."""
     is_random = node.op_type.startswith(_RANDOM) or node.op_type == "Dropout"
     return not is_random and not any(nested_graphs(node))
-
-
-def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    found = (helper.get_attribute_value(a) for a in node.attribute if a.name == name)
-    return next(found, default)
 
 
 def declared(name: str, array: Array) -> ValueInfoProto:

@@ -17,8 +17,8 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from embedding_backend.native.mapped_file import advise, map_file
 from serving.convert.graph import rename
-from serving.convert.named.graph import SMALL_BYTES, EditedGraph, attribute, is_op, reads
-from serving.scoring.onnx_edits import nested_graphs
+from serving.convert.named.graph import SMALL_BYTES, EditedGraph, reads
+from serving.scoring.onnx_edits import attribute, is_op, nested_graphs
 
 SUFFIX = ".onnx"
 

@@ -24,7 +24,7 @@ from serving.convert.named.constants import Constants
 from serving.convert.named.cut import Cut
 from serving.convert.named.examples import read_example
 from serving.convert.named.fingerprint import examine, graph_recipe
-from serving.convert.named.graph import EditedGraph, is_op
+from serving.convert.named.graph import EditedGraph
 from serving.convert.named.graph_file import read_graph_file
 from serving.convert.named.id_checks import IdChecks
 from serving.convert.named.meaning import NamedMeaning, check_meaning
@@ -43,7 +43,7 @@ from serving.repository.layout import DENSE_GRAPH, ModelInfo
 from serving.repository.named_info import INDEX_GRAPH, NamedInfo
 from serving.repository.new_version import NewVersion
 from serving.repository.recipe import Recipe
-from serving.scoring.onnx_edits import nested_graphs
+from serving.scoring.onnx_edits import is_op, nested_graphs
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from embedding_backend.base.arrays import Array
 from serving.convert.named.constants import Constants
 from serving.convert.named.dependence import varying_values
-from serving.convert.named.graph import EditedGraph, ValueType, attribute, is_op
+from serving.convert.named.graph import EditedGraph, ValueType
 from serving.scoring.onnx_cpu import EMPTY_CHECK
-from serving.scoring.onnx_edits import nested_graphs
+from serving.scoring.onnx_edits import attribute, is_op, nested_graphs
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _RECURRENCES = ("GRU", "LSTM", "DynamicQuantizeLSTM")

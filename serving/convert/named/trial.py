@@ -13,12 +13,12 @@ from embedding_backend.base.arrays import Array, Floats, Int64s
 from embedding_backend.native.mapped_file import MADV_NOHUGEPAGE
 from serving.convert.named.constants import Constant, Constants
 from serving.convert.named.cut import Cut
-from serving.convert.named.graph import EditedGraph, attribute, declared, is_op
+from serving.convert.named.graph import EditedGraph, declared
 from serving.convert.named.sessions import open_graph
 from serving.convert.named.sites import GraphTable
 from serving.protocol.named import Tensors
 from serving.repository.named_info import Columns, NamedLookup
-from serving.scoring.onnx_edits import nested_graphs
+from serving.scoring.onnx_edits import attribute, is_op, nested_graphs
 
 LARGE_BYTES = 16 << 20  # The source graph is given only the needed rows of a larger table.
 

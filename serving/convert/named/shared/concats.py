@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import NodeProto, helper
 
-from serving.convert.named.graph import attribute, is_op
 from serving.convert.named.shared.traces import SharingGraph, Traces
+from serving.scoring.onnx_edits import attribute, is_op
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze")

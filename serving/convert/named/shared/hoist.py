@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
-from serving.convert.named.graph import attribute, is_op
 from serving.convert.named.shared.once_forms import OnceForms, renamed
 from serving.convert.named.shared.traces import SharingGraph, Traces
+from serving.scoring.onnx_edits import attribute, is_op
 
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Where", "And", "Or", "Xor"),

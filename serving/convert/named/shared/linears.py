@@ -13,8 +13,8 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from embedding_backend.base.arrays import Array
-from serving.convert.named.graph import attribute, is_op
 from serving.convert.named.shared.traces import SharingGraph, Traces
+from serving.scoring.onnx_edits import attribute, is_op
 
 _LARGEST_FOLD = 32  # how many times a value's own weights those folded into them may be
 

@@ -7,8 +7,8 @@ sequence for every row.
 from onnx import NodeProto, helper
 
 from serving.convert.named.fold import reduced_axes
-from serving.convert.named.graph import attribute, is_op
 from serving.convert.named.shared.traces import SharingGraph, Traces
+from serving.scoring.onnx_edits import attribute, is_op
 
 
 def multiply_weighted_sums(sharing: SharingGraph, traces: Traces) -> SharingGraph:
