@@ -38,7 +38,7 @@ class TritonProcess:
         self._scratch, self._secrets = scratch, secrets
         self._last_lines: collections.deque[str] = collections.deque(maxlen=12)
         self._start_failure: Error | None = None
-        self._seen_running = time.monotonic()
+        self._stopped_since: float | None = None
         # Triton and its stubs get a process group of their own, which the clean-up script leads.
         # Ctrl-C then reaches only the supervisor, and one signal reaches every stub.
         self._group_leader = subprocess.Popen(
@@ -81,14 +81,18 @@ class TritonProcess:
     def faults(self) -> list[str]:
         """Return a sentence if Triton has ended or is frozen.
 
-        Call it often, since a freeze is timed from the last call that saw Triton running.
+        Call it often, since a freeze is timed from the first call that saw Triton stopped.
         """
         if (status := self._triton.poll()) is not None:
             how = f"signal {-status}" if status < 0 else f"exit status {status}"
             return [f"Triton has ended ({how})"]
         if heartbeat.thread_states(self._triton.pid) != {"T"}:
-            self._seen_running = time.monotonic()
-        seconds = time.monotonic() - self._seen_running
+            self._stopped_since = None
+            return []
+        now = time.monotonic()
+        if self._stopped_since is None:
+            self._stopped_since = now
+        seconds = now - self._stopped_since
         frozen = seconds > heartbeat.IDLE_SILENCE_SECONDS
         return [f"Triton has been frozen for {seconds:.0f} s"] if frozen else []
 

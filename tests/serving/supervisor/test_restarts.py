@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 
 from serving import Client
 from serving.protocol import heartbeat
+from serving.supervisor.process import TritonProcess
 from tests.support.dlrm import Dlrm
 from tests.support.servers import eventually, serve
 
@@ -102,6 +104,24 @@ def test_a_killed_supervisor_leaves_nothing_and_a_killed_container_is_cleared_up
         server.backends()[0].suspend()  # it cannot end by itself
         server.process.kill()
         eventually(lambda: are_gone(*before) and not list(tmp_path.glob("ctrserve-*")))
+
+
+def test_a_freeze_is_timed_from_when_it_is_first_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "IDLE_SILENCE_SECONDS", 0.1)
+    before = set(psutil.Process().children())
+    process = TritonProcess(["sleep", "600"], dict(os.environ), tmp_path, [])
+    try:
+        (child,) = (c for c in set(psutil.Process().children()) - before if c.name() == "sleep")
+        for _ in range(2):
+            time.sleep(0.2)  # Nobody looks while models load, or while the machine is paused.
+            child.suspend()
+            eventually(lambda: child.status() == psutil.STATUS_STOPPED)
+            assert process.faults() == []
+            assert "has been frozen" in eventually(process.faults)[0]
+            child.resume()
+            eventually(lambda: not process.faults())
+    finally:
+        process.kill()
 
 
 def test_a_silent_process_that_is_computing_has_as_long_as_a_batch(tmp_path, monkeypatch):
