@@ -67,15 +67,11 @@ class Engine:
         """Load a version, with options that have been checked."""
         folder = find_version(path)
         info = model_info(folder, check_graphs(folder, tables=options.store is None))
-        if info.dense_dtype == "int8" and (device := choose_device(device)) != "cpu":
-            raise DeviceError(
-                f"{folder} has an int8 dense part, which runs only on a CPU; use --device cpu, or "
-                "convert it without --dense-dtype"
-            )
-        tables = open_with_options(folder, device, options)
-        on_gpu = tables.gpu is not None
+        device = choose_device(device)
+        on_gpu = device != "cpu"
         if on_gpu:
-            _check_gpu_options(options, info)
+            _check_for_gpu(folder, info, options)
+        tables = open_with_options(folder, device, options)
         choices = Choices(folder, info, options.dense_executor, gpu=on_gpu)
         if info.named is not None:
             engine = cls(tables, info, load_named(folder, tables, info.named, options, choices))
@@ -138,8 +134,13 @@ class Engine:
         return result
 
 
-def _check_gpu_options(options: EngineOptions, info: ModelInfo) -> None:
-    """Refuse the options of ONNX Runtime's packed executor, where they would have no effect."""
+def _check_for_gpu(folder: Path, info: ModelInfo, options: EngineOptions) -> None:
+    """Refuse a model that no GPU runs, and options that would have no effect on this one."""
+    if info.dense_dtype == "int8":
+        raise DeviceError(
+            f"{folder} has an int8 dense part, which runs only on a CPU; use --device cpu, or "
+            "convert it without --dense-dtype"
+        )
     if options.dense_fp16 or options.dense_mode != "synchronised":
         if info.named is not None:
             raise InputError(

@@ -54,6 +54,7 @@ def engine_on(device, folder, cache=None, *, check_at_load=False, **options):
         return Engine.load(folder, "cpu" if device == "cpu" else "cuda", cache, **options)
     of_tables = {f.name: options[f.name] for f in fields(TableOptions) if f.name in options}
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("serving.scoring.engine.choose_device", lambda _: "cuda:0")
         patch.setattr(
             "serving.scoring.engine.open_with_options",
             lambda version, *_: open_on("gpu", version, cache, **of_tables),

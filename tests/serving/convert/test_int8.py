@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from embedding_backend import InputError
+from embedding_backend import DeviceError, InputError
 from embedding_backend.store.manifest import check_files
 from embedding_backend.store.schema import Feature
 from serving import Engine
@@ -18,6 +18,7 @@ from serving.quality import auc
 from serving.training.checkpoint import save_checkpoint
 from serving.training.synthetic import write_synthetic_log
 from serving.training.trainer import train
+from tests.support.devices import engine_on
 
 
 def trained(folder, lines):
@@ -52,6 +53,8 @@ def test_scores_are_close_and_do_not_depend_on_the_batch(synthetic):
     assert "QGemm" in kinds
     assert "DynamicQuantizeLinear" not in kinds
     assert check_files(converted.folder) > 0
+    with pytest.raises(DeviceError, match="runs only on a CPU"):
+        engine_on("gpu", converted.folder, dense_executor="compiled")
 
 
 def test_a_shared_call_gets_the_same_int8_scores(synthetic):

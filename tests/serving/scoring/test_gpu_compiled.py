@@ -244,9 +244,12 @@ def test_a_fault_that_only_large_batches_meet_is_refused_at_load(
 
 
 @pytest.mark.parametrize("option", [{"dense_fp16": True}, {"dense_mode": "graph"}])
-def test_no_precision_or_mode_is_ignored(tmp_path, option):
+def test_an_idle_precision_or_mode_is_refused_before_tables_load(tmp_path, monkeypatch, option):
+    folder = Dlrm().publish(tmp_path, "m")
+    monkeypatch.setattr("serving.scoring.engine.choose_device", lambda _: "cuda:0")
+    monkeypatch.setattr("serving.scoring.engine.open_with_options", lambda *_: pytest.fail("late"))
     with pytest.raises(InputError, match="are for ONNX Runtime"):
-        compiled(Dlrm().publish(tmp_path, "m"), "100%", **option)
+        Engine.load(folder, "cuda", dense_executor="compiled", **option)
 
 
 def test_a_gpu_compiles_nothing_unless_it_is_asked_to(tmp_path):
