@@ -13,6 +13,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from embedding_backend.base.errors import Error
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _REPLY_SECONDS = 0.3  # from the end of a batch until its replies are in their sockets
+_FAULT_SECONDS = 2 * heartbeat.BEAT_SECONDS  # for which a backend's fault must last
 _FULL_SOCKET_BYTES = 16 << 10  # With so many unsent, Triton may be holding more of a reply.
 _QUEUED = "nv_inference_pending_request_count"
 _ANSWERED = ("nv_inference_request_success", "nv_inference_request_failure")
@@ -45,6 +47,7 @@ class Drain:
         self._status_folder, self._stall_seconds = status_folder, stall_seconds
         self._metrics_port, self._request_ports, self._served = metrics_port, request_ports, served
         self._deadline = 0.0
+        self._faulty_since: dict[Path, float] = {}  # by the backend's file
 
     def run(self, seconds: float) -> None:
         """Return once Triton can be killed with no loss, or after so many seconds."""
@@ -131,14 +134,25 @@ class Drain:
 
     def _working_versions(self) -> set[tuple[str, int]]:
         """Return the versions whose queues move. One that is being replaced still has backends."""
-        running = heartbeat.backends(self._status_folder, self._stall_seconds)
+        running = self._backends()
         versions = {(model, n) for model, numbers in self._served.items() for n in numbers}
         versions |= {(backend.model, backend.version) for backend in running}
         return versions - {(backend.model, backend.version) for backend in running if backend.fault}
 
     def _sound_backends(self) -> list[heartbeat.Backend]:
+        return [backend for backend in self._backends() if not backend.fault]
+
+    def _backends(self) -> list[heartbeat.Backend]:
+        """List the backends, with only the faults that have lasted.
+
+        A pause of the whole machine makes every heartbeat old, until its next beat.
+        """
+        now = time.monotonic()
         running = heartbeat.backends(self._status_folder, self._stall_seconds)
-        return [backend for backend in running if not backend.fault]
+        since = {b.file: self._faulty_since.get(b.file, now) for b in running if b.fault}
+        self._faulty_since = since
+        lasting = {file for file, first in since.items() if now - first >= _FAULT_SECONDS}
+        return [b if b.file in lasting else replace(b, fault=None) for b in running]
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():

@@ -2,20 +2,25 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import socket
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
 
 from serving import Client, ServerError
+from serving.protocol import heartbeat
 from serving.protocol.metrics_page import samples
 from serving.protocol.signature import json_inputs
+from serving.supervisor.drain import Drain
+from serving.supervisor.ports import free_ports
 from serving.supervisor.server import DRAIN_SECONDS
 from tests.support.dlrm import Dlrm
 from tests.support.faulty import fault, make_faulty
@@ -65,6 +70,21 @@ def test_running_and_queued_requests_get_their_scores(tmp_path):
             for reply in replies:
                 np.testing.assert_allclose(reply.result(), SCORES, atol=1e-5)
         assert ended_in_time(server)
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+def test_a_batch_is_given_up_only_for_a_fault_that_lasts(tmp_path, monkeypatch, caplog, lasts):
+    readings, read = itertools.count(), heartbeat.backends
+
+    def as_after_a_pause(*arguments):
+        is_old = lasts or next(readings) % 2 == 1
+        return [replace(b, fault="has been frozen" if is_old else None) for b in read(*arguments)]
+
+    monkeypatch.setattr(heartbeat, "backends", as_after_a_pause)
+    (closed_port,) = free_ports(1)
+    with contextlib.closing(heartbeat.Heartbeat(tmp_path, "ads", 1)) as beating, beating:
+        Drain(tmp_path, 30, closed_port, (), {"ads": [1]}).run(30 if lasts else 1.5)
+    assert ("unfinished" in caplog.text) != lasts
 
 
 def test_busy_and_idle_callers_neither_delay_a_stop_nor_get_a_final_error(tmp_path):
