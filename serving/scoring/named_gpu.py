@@ -13,17 +13,17 @@ from embedding_backend.tables import Tables
 from serving.protocol.named import Tensors, take_rows
 from serving.scoring import onnx_cuda
 from serving.scoring.gpu_warm_up import warm_every_size
-from serving.scoring.index_checks import with_index_checks
 from serving.scoring.load_checks import FP16_TOLERANCE, TOLERANCE
 from serving.scoring.named_scorer import NamedReply, NamedScorer
 from serving.scoring.onnx_edits import load_graph
+from serving.scoring.value_checks import with_value_checks
 
 
 def cuda_opener(gpu: Gpu) -> Callable[[Path], Any]:
     """Return what loads a dense graph in ONNX Runtime's CUDA provider."""
 
     def open_dense(graph: Path) -> Any:
-        checked = with_index_checks(load_graph(graph), fixed_sizes=False)
+        checked = with_value_checks(load_graph(graph), fixed_sizes=False)
         edited = graph if checked is None else checked.SerializeToString()
         return onnx_cuda.cuda_session(edited, gpu, "synchronised")
 

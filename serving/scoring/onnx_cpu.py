@@ -21,6 +21,7 @@ RUN_ERRORS = (Fail, InvalidArgument, RuntimeException)  # Operators differ in wh
 OFFSETS_CHECK = "ctrserve/offsets_check"  # starts the name of a node that fails on bad offsets
 EMPTY_CHECK = "ctrserve/empty_check"  # the same, of one that fails on an empty sequence
 INDEX_CHECK = "ctrserve/index_check"  # is in the name of one that fails on a bad index
+DIVISOR_CHECK = "ctrserve/divisor_check"  # the same, of one that fails on an integer divisor of 0
 _FAILED_NODE = re.compile(r"while running (\w+) node.*Status Message: (.*)", re.DOTALL)
 _DEVICE_FAILURE = re.compile(r"(CUDA|CUBLAS|CUDNN) (failure|error)", re.IGNORECASE)
 
@@ -39,6 +40,8 @@ def failure_on_values(error: Exception) -> str | None:
         return "a GRU or an LSTM, which cannot take an empty sequence"
     if INDEX_CHECK in found[0]:
         return "a Gather or a Scatter, since an index is out of range"
+    if DIVISOR_CHECK in found[0]:
+        return "a Div or a Mod, since an integer is divided by zero"
     return f"{found[1]}: {found[2].strip()}"
 
 

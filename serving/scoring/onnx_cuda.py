@@ -22,9 +22,9 @@ from serving.protocol.options import DenseMode, EngineOptions
 from serving.protocol.packed import SCORE
 from serving.scoring.dense import REQUEST_OF_ROW, DenseExecutor, GraphError
 from serving.scoring.gpu_executor import GpuExecutor
-from serving.scoring.index_checks import with_index_checks
 from serving.scoring.onnx_cpu import RUN_ERRORS, OnnxCpuExecutor, failure_on_values, open_session
 from serving.scoring.onnx_edits import load_graph, use_fp16_products
+from serving.scoring.value_checks import with_value_checks
 
 log = logging.getLogger(__name__)
 
@@ -103,10 +103,10 @@ def open_cuda_executor(
     """Load a dense graph on a GPU, in the mode and precision that the options ask for."""
     model, mode, reference = load_graph(graph), options.dense_mode, None
     trusted = [REQUEST_OF_ROW] if per_request else []
-    if checked := with_index_checks(model, fixed_sizes=True, trusted=trusted):
+    if checked := with_value_checks(model, fixed_sizes=True, trusted=trusted):
         # A check waits for the GPU, which a CUDA graph cannot do.
         if mode != "synchronised":
-            log.warning("warning: %s runs synchronised, since it has indices to check", graph.name)
+            log.warning("warning: %s runs synchronised, since it has values to check", graph.name)
         model, mode, reference = checked, "synchronised", OnnxCpuExecutor(graph, 1, per_request)
     if options.dense_fp16 and not use_fp16_products(model):
         raise InputError(f"dense_fp16 was asked for, but {graph} has no matrix product")

@@ -1,5 +1,6 @@
-"""Reading an ONNX graph and its nodes, changing their precision, and walking its subgraphs."""
+"""Reading an ONNX graph and its nodes, changing their precision or order, and walking subgraphs."""
 
+import graphlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import NodeProto, TensorProto, helper
 
-from embedding_backend.base.errors import FormatError
+from embedding_backend.base.errors import FormatError, InputError
 from serving.protocol.packed import DENSE
 from serving.scoring.dense import REQUEST_OF_ROW
 
@@ -81,3 +82,30 @@ def nested_graphs(outer: onnx.GraphProto | onnx.NodeProto) -> Iterator[onnx.Grap
             yield from nested_graphs(inner)
         if own.HasField("g"):
             yield from nested_graphs(own.g)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Return the values that a node reads, including those that its subgraphs take from outside."""
+    inner = list(nested_graphs(node))
+    if not inner:
+        return [name for name in node.input if name]
+    own = {value.name for graph in inner for value in graph.input}
+    own.update(tensor.name for graph in inner for tensor in graph.initializer)
+    own.update(name for graph in inner for n in graph.node for name in n.output)
+    used = [name for graph in inner for n in graph.node for name in n.input]
+    used += [value.name for graph in inner for value in graph.output]
+    return [name for name in node.input if name] + [n for n in used if n and n not in own]
+
+
+def in_order(nodes: list[NodeProto]) -> list[NodeProto]:
+    """Sort nodes so that each follows those it reads. ONNX Runtime accepts any order."""
+    maker = {name: number for number, node in enumerate(nodes) for name in node.output}
+    before = {
+        n: [maker[name] for name in reads(node) if name in maker] for n, node in enumerate(nodes)
+    }
+    if all(earlier < number for number, listed in before.items() for earlier in listed):
+        return nodes
+    try:
+        return [nodes[number] for number in graphlib.TopologicalSorter(before).static_order()]
+    except graphlib.CycleError as error:
+        raise InputError("the graph has a cycle, so it cannot run") from error

@@ -31,9 +31,9 @@ from serving.convert.modules.exporter_faults import (
 )
 from serving.convert.modules.plain_lookups import PlainLookups, name_offsets_checks
 from serving.convert.modules.torchrec_tables import reading_raw_ids
-from serving.convert.named.graph import declared, reads
+from serving.convert.named.graph import declared
 from serving.protocol.named import Tensors
-from serving.scoring.onnx_edits import is_op, nested_graphs
+from serving.scoring.onnx_edits import is_op, nested_graphs, reads
 
 Axis = tuple[str, int]  # of the input with that name
 

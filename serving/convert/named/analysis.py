@@ -23,14 +23,14 @@ from serving.convert.named.constants import Constants
 from serving.convert.named.cut import Cut, folded_cut, plain_cut
 from serving.convert.named.dependence import sized_by_values
 from serving.convert.named.examples import RequestMaker, Run, runs
-from serving.convert.named.graph import EditedGraph, reads, value_type
+from serving.convert.named.graph import EditedGraph, value_type
 from serving.convert.named.sites import GraphTable, Site, tables_of
 from serving.convert.named.trial import SourceRun, TrialRun
 from serving.convert.operators import dynamic_quantiser
 from serving.protocol.named import NamedSignature, NamedTensor, Tensors, rows_of, take_rows
 from serving.protocol.signature import ANY_SIZE, NUMPY_TYPES
 from serving.scoring.named_graphs import GraphFailure
-from serving.scoring.onnx_edits import is_op
+from serving.scoring.onnx_edits import is_op, reads
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from onnx import NodeProto
 
-from serving.convert.named.graph import EditedGraph, reads
-from serving.scoring.onnx_edits import is_op, nested_graphs
+from serving.convert.named.graph import EditedGraph
+from serving.scoring.onnx_edits import is_op, nested_graphs, reads
 
 _SIZE_INPUTS = {
     "ConstantOfShape": slice(1),

@@ -15,13 +15,13 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper, numpy_helper
 from embedding_backend.base.arrays import Array
 from serving.convert.kinds import GRAPH
 from serving.convert.named.constants import Constants
-from serving.convert.named.graph import EditedGraph, reads, value_type
-from serving.convert.named.graph_file import in_order, is_graph_file
+from serving.convert.named.graph import EditedGraph, value_type
+from serving.convert.named.graph_file import is_graph_file
 from serving.convert.named.sites import GraphTable, Site, find_sites
 from serving.convert.recipe import array_digest, digest, table_origins, vocabulary_origins
 from serving.convert.spec import Spec
 from serving.repository.recipe import Fingerprint, Recipe
-from serving.scoring.onnx_edits import is_op
+from serving.scoring.onnx_edits import in_order, is_op, reads
 
 _MAPPERS = ("CategoryMapper", "LabelEncoder")
 _KEYS, _VALUES = ("keys_", "cats_strings"), ("values_", "cats_int64s")  # their attributes' starts

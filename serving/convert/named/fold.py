@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from onnx import NodeProto, helper
 
 from serving.convert.named.constants import Constants
-from serving.convert.named.graph import EditedGraph, ValueType, reads
+from serving.convert.named.graph import EditedGraph, ValueType
 from serving.convert.named.sites import Site
 from serving.repository.named_info import Columns
-from serving.scoring.onnx_edits import attribute, is_op
+from serving.scoring.onnx_edits import attribute, is_op, reads
 
 MOST_IDS = 1024  # in a row of one site's index, if the site is to be a view
 MOST_LONE_IDS = 16  # the same, if nothing is folded into it

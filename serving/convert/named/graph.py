@@ -12,7 +12,7 @@ from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from embedding_backend.base.arrays import Array
 from serving.convert.graph import standard_opset
-from serving.scoring.onnx_edits import is_op, nested_graphs
+from serving.scoring.onnx_edits import is_op, nested_graphs, reads
 
 SMALL_BYTES = 1 << 10  # Only constants up to this size can be shapes, axes or bounds.
 
@@ -157,19 +157,6 @@ class EditedGraph:
                     continue
             nodes.append(node)
         self.nodes = nodes
-
-
-def reads(node: NodeProto) -> list[str]:
-    """Return the values that a node reads, including those that its subgraphs take from outside."""
-    inner = list(nested_graphs(node))
-    if not inner:
-        return [name for name in node.input if name]
-    own = {value.name for graph in inner for value in graph.input}
-    own.update(tensor.name for graph in inner for tensor in graph.initializer)
-    own.update(name for graph in inner for n in graph.node for name in n.output)
-    used = [name for graph in inner for n in graph.node for name in n.input]
-    used += [value.name for graph in inner for value in graph.output]
-    return [name for name in node.input if name] + [n for n in used if n and n not in own]
 
 
 def is_repeatable(node: NodeProto) -> bool:

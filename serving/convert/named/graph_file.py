@@ -1,7 +1,6 @@
 """Reading an ONNX file. Constants in external files are mapped, and not loaded."""
 
 import contextlib
-import graphlib
 import itertools
 import math
 import mmap
@@ -17,8 +16,8 @@ from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from embedding_backend.native.mapped_file import advise, map_file
 from serving.convert.graph import rename
-from serving.convert.named.graph import SMALL_BYTES, EditedGraph, reads
-from serving.scoring.onnx_edits import attribute, is_op, nested_graphs
+from serving.convert.named.graph import SMALL_BYTES, EditedGraph
+from serving.scoring.onnx_edits import attribute, in_order, is_op, nested_graphs
 
 SUFFIX = ".onnx"
 
@@ -191,20 +190,6 @@ def _constant(node: onnx.NodeProto, files: ExternalFiles) -> Array | None:
         if kind in _PLAIN_CONSTANTS
         else None
     )
-
-
-def in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Sort nodes so that each follows those it reads. ONNX Runtime accepts any order."""
-    maker = {name: number for number, node in enumerate(nodes) for name in node.output}
-    before = {
-        n: [maker[name] for name in reads(node) if name in maker] for n, node in enumerate(nodes)
-    }
-    if all(earlier < number for number, listed in before.items() for earlier in listed):
-        return nodes
-    try:
-        return [nodes[number] for number in graphlib.TopologicalSorter(before).static_order()]
-    except graphlib.CycleError as error:
-        raise InputError("the graph has a cycle, so it cannot run") from error
 
 
 def _is_archived_model(path: Path) -> bool:

@@ -19,14 +19,14 @@ from embedding_backend.store.base import UNKNOWN
 from embedding_backend.store.reader import LocalStore
 from embedding_backend.store.schema import Table
 from serving.convert.named.analysis import Analysis
-from serving.convert.named.graph import EditedGraph, reads
+from serving.convert.named.graph import EditedGraph
 from serving.convert.named.sessions import open_graph
 from serving.convert.named.sites import Site, tables_of
 from serving.convert.named.strings import TextInput
 from serving.protocol.named import Tensors
 from serving.repository.named_info import NamedLookup
 from serving.scoring.named_graphs import GraphFailure
-from serving.scoring.onnx_edits import attribute, is_op
+from serving.scoring.onnx_edits import attribute, is_op, reads
 
 # These keep nothing of an id but whether it is padding, or its tensor's shape.
 _MASKS = (

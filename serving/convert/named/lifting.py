@@ -12,10 +12,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from embedding_backend.strings.tokens import Tokens
-from serving.convert.named.graph import EditedGraph, reads, value_type
+from serving.convert.named.graph import EditedGraph, value_type
 from serving.convert.named.sessions import open_graph
 from serving.convert.named.vocabulary_file import SourceVocabulary
-from serving.scoring.onnx_edits import is_op, nested_graphs
+from serving.scoring.onnx_edits import is_op, nested_graphs, reads
 
 _MAPPERS = ("CategoryMapper", "LabelEncoder")
 _KEYS = ("cats_strings", "keys_strings", "classes_strings", "keys_tensor")  # attributes

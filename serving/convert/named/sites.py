@@ -20,8 +20,8 @@ from embedding_backend.store.writer import Chunk, chunk_rows
 from serving.convert.named import rewrites
 from serving.convert.named.constants import Constant, Constants
 from serving.convert.named.dependence import varying_values
-from serving.convert.named.graph import EditedGraph, reads
-from serving.scoring.onnx_edits import attribute, is_op
+from serving.convert.named.graph import EditedGraph
+from serving.scoring.onnx_edits import attribute, is_op, reads
 
 _KEY_CHUNK = 1 << 22
 _NAME_ENDINGS = re.compile(r"([._/]weight)?(_quantized)?(:\d+)?$")

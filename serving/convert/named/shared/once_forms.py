@@ -18,13 +18,13 @@ from onnx import NodeProto, ValueInfoProto, helper
 from embedding_backend.base.arrays import Array
 from embedding_backend.base.errors import InputError
 from serving.convert.named.dependence import size_inputs, sized_by_values, varying_values
-from serving.convert.named.graph import reads, value_type
+from serving.convert.named.graph import value_type
 from serving.convert.named.sessions import open_graph
 from serving.convert.named.shared.repeats import Repeat, agree, fitting_repeats, varied_like
 from serving.convert.named.shared.traces import SharingGraph, Traces
 from serving.protocol.named import Tensors
 from serving.scoring.named_graphs import Graph
-from serving.scoring.onnx_edits import is_op, nested_graphs
+from serving.scoring.onnx_edits import is_op, nested_graphs, reads
 
 # A node, after those that make what it reads and the traces cannot hold, such as a sequence.
 _Step = list[NodeProto]

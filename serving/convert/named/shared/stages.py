@@ -9,12 +9,13 @@ from onnx import ValueInfoProto, helper
 
 from embedding_backend.base.arrays import Array
 from serving.convert.named.cut import Cut
-from serving.convert.named.graph import EditedGraph, ValueType, reads
+from serving.convert.named.graph import EditedGraph, ValueType
 from serving.convert.named.graph_file import ExternalFiles, from_model
 from serving.convert.named.sites import GraphTable
 from serving.convert.named.trial import TrialRun
 from serving.protocol.named import Tensors
 from serving.repository.named_info import NamedLookup, SharedInfo, StageInfo
+from serving.scoring.onnx_edits import reads
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from onnx import NodeProto, TensorProto, ValueInfoProto
 
 from serving.convert.named.constants import Constants
 from serving.convert.named.cut import plain_cut
-from serving.convert.named.graph import EditedGraph, reads
+from serving.convert.named.graph import EditedGraph
 from serving.convert.named.sites import Site, tables_of
 from serving.convert.named.trial import TrialRun
 from serving.protocol.named import Tensors
-from serving.scoring.onnx_edits import is_op
+from serving.scoring.onnx_edits import is_op, reads
 
 
 @dataclass(frozen=True)
