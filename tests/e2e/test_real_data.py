@@ -6,6 +6,7 @@ import pytest
 from serving.logs.criteo import read_log
 from serving.quality import auc
 from serving.training.checkpoint import load_checkpoint
+from tests.support.checkpoints import ctrserve as in_process
 from tests.support.plain import plain_infer
 from tests.support.servers import ctrserve, serve
 
@@ -35,8 +36,8 @@ def work(reference_data, tmp_path_factory):
     ctrserve("convert", "checkpoint", "--out", "repo", "--name", "criteo", cwd=folder)
     for name in TORCHREC:
         source = reference_data / "checkpoints/torchrec" / name / "model.pt"
-        flags = ["--from", "torchrec", *(["--spec", "spec.toml"] * ("shared" in name))]
-        ctrserve("convert", source, "--out", "repo", "--name", name, *flags, cwd=folder)
+        flags = ["--from", "torchrec", *(["--spec", folder / "spec.toml"] * ("shared" in name))]
+        in_process("convert", source, "--out", folder / "repo", "--name", name, *flags)
     return folder
 
 
