@@ -40,7 +40,8 @@ def with_value_checks(
     model = _as_it_runs(model)
     varying = _varying(model.graph, fixed_sizes, trusted)
     if fixed_sizes and _is_sized_by(model.graph, varying):
-        return with_value_checks(model, fixed_sizes=False, trusted=trusted)
+        fixed_sizes = False
+        varying = _varying(model.graph, fixed_sizes, trusted)
 
     def has_varying_divisor(node: onnx.NodeProto) -> bool:
         return is_op(node, *_DIVISIONS) and node.input[1] in varying

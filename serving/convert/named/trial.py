@@ -1,6 +1,5 @@
 """Running a cut before anything is written, and running the source graph to compare it with."""
 
-import contextlib
 import mmap
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from onnx import TensorProto
 from onnxruntime import OrtValue
 
 from embedding_backend.base.arrays import Array, Floats, Int64s
-from embedding_backend.native.mapped_file import MADV_NOHUGEPAGE
+from embedding_backend.native.mapped_file import MADV_NOHUGEPAGE, advise
 from serving.convert.named.constants import Constant, Constants
 from serving.convert.named.cut import Cut
 from serving.convert.named.graph import EditedGraph, declared
@@ -141,7 +140,6 @@ def _as_input(array: Array) -> Any:
 def _untouched_zeros(values: Constant) -> Array:
     """Return zeros of a constant's shape, which take memory only where they are written."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    memory = mmap.mmap(-1, values.nbytes, flags)
-    with contextlib.suppress(OSError):  # Not every kernel has huge pages.
-        memory.madvise(MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, values.dtype).reshape(values.shape)
+    zeros = np.frombuffer(mmap.mmap(-1, values.nbytes, flags), values.dtype)
+    advise(zeros, MADV_NOHUGEPAGE)
+    return zeros.reshape(values.shape)

@@ -168,46 +168,48 @@ def test_a_dlrm_needs_no_check():
     assert with_value_checks(graph, fixed_sizes=True) is None
 
 
-@pytest.mark.parametrize("mode", ["synchronised", "graph"])
-def test_a_packed_request_fails_alone_with_the_cpus_message(tmp_path, caplog, mode):
+def publish_own(graph, repository):
     dlrm = Dlrm()
-    source = Source("own", dlrm.source().tables).with_graph(hourly_graph())
-    folder = convert(source, dlrm.spec, tmp_path, "hourly").folder
-    engine = engine_on("gpu", folder, "100%", dense_mode=mode)
-    assert ("runs synchronised" in caplog.text) == (mode == "graph")
-    ids = dlrm.request(np.random.default_rng(0), 3)[1]
-    good, bad = (np.float32([[1, 0, 0], [hour, 0, 0], [2, 0, 0]]) for hour in (23, 24))
+    source = Source("own", dlrm.source().tables).with_graph(graph)
+    return convert(source, dlrm.spec, repository, "own").folder
+
+
+def scores_beside_a_failure(engine, folder, good, bad, cause):
+    """Check that `bad` fails in its second row as on a CPU. Returns the scores of `good`."""
+    ids = Dlrm().request(np.random.default_rng(0), 3)[1]
     with pytest.raises(InputError, match="row 1 has no score") as on_the_cpu:
         Engine.load(folder).predict(bad, ids)
     batch = engine.scorer.score([checked(engine, dense, ids) for dense in (bad, good)])
     assert str(batch.results[0]) == str(on_the_cpu.value)
-    np.testing.assert_array_equal(batch.results[1][:, 0], HOURLY[[1, 23, 2]])
-    with pytest.raises(GraphFailure, match=OUR_CAUSE):  # It was not the provider that refused.
+    with pytest.raises(GraphFailure, match=cause):  # It was not the provider that refused.
         Graph(engine.scorer.executor._session).run(
             {"dense": bad, "embeddings": np.zeros((3, 32), np.float32)}
         )
+    return batch.results[1][:, 0]
+
+
+@pytest.mark.parametrize("mode", ["synchronised", "graph"])
+def test_a_packed_request_fails_alone_with_the_cpus_message(tmp_path, caplog, mode):
+    folder = publish_own(hourly_graph(), tmp_path)
+    engine = engine_on("gpu", folder, "100%", dense_mode=mode)
+    assert ("runs synchronised" in caplog.text) == (mode == "graph")
+    good, bad = (np.float32([[1, 0, 0], [hour, 0, 0], [2, 0, 0]]) for hour in (23, 24))
+    scores = scores_beside_a_failure(engine, folder, good, bad, OUR_CAUSE)
+    np.testing.assert_array_equal(scores, HOURLY[[1, 23, 2]])
 
 
 def test_a_packed_request_that_divides_by_zero_fails_alone_with_the_cpus_message(tmp_path):
-    graph, dlrm = Builder("own"), Dlrm()
+    graph = Builder("own")
     first = graph.op("Gather", "dense", np.array([0]), axis=1)
     divisor = graph.op("Sub", np.array(1000), graph.op("Cast", first, to=onnx.TensorProto.INT64))
     rest = graph.op("Mod", np.array(1), divisor)
     graph.op("Cast", rest, to=onnx.TensorProto.FLOAT, output="score")
     own = OwnGraph(graph.model([matrix("dense", 3), matrix("embeddings", 32)]), "g", "probability")
-    source = Source("own", dlrm.source().tables).with_graph(own)
-    folder = convert(source, dlrm.spec, tmp_path, "rest").folder
-    engine, ids = engine_on("gpu", folder, "100%"), dlrm.request(np.random.default_rng(0), 3)[1]
+    folder = publish_own(own, tmp_path)
+    engine = engine_on("gpu", folder, "100%")
     good, bad = (np.float32([[2, 0, 0], [n, 0, 0], [3, 0, 0]]) for n in (999, 1000))
-    with pytest.raises(InputError, match="row 1 has no score") as on_the_cpu:
-        Engine.load(folder).predict(bad, ids)
-    batch = engine.scorer.score([checked(engine, dense, ids) for dense in (bad, good)])
-    assert str(batch.results[0]) == str(on_the_cpu.value)
-    assert batch.results[1][:, 0].tolist() == [1, 0, 1]
-    with pytest.raises(GraphFailure, match=OUR_CAUSE_FOR_ZERO):
-        Graph(engine.scorer.executor._session).run(
-            {"dense": bad, "embeddings": np.zeros((3, 32), np.float32)}
-        )
+    scores = scores_beside_a_failure(engine, folder, good, bad, OUR_CAUSE_FOR_ZERO)
+    assert scores.tolist() == [1, 0, 1]
 
 
 def test_a_named_request_is_refused_with_its_input_and_row(tmp_path):
